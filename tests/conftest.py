@@ -1,0 +1,45 @@
+import importlib
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def lacking(what):
+    """Skips a test for want of something optional. CI has everything, so there it fails."""
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must provide {what}")
+    pytest.skip(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference results and real data beside the checkout."""
+    if not (SHARED / "reference").is_dir():
+        lacking("../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def workload(shared):
+    """The benchmark's inputs: Fashion-MNIST split among 1,000 clients."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(shared / "bench")
+        module = importlib.import_module("workload")
+    if not module.FASHION_MNIST.is_dir():
+        lacking("Debian's dataset-fashion-mnist")
+    return module
+
+
+@pytest.fixture(scope="session")
+def need():
+    """`need("torch")` imports an optional package."""
+
+    def load(name):
+        if importlib.util.find_spec(name.partition(".")[0]) is None:
+            lacking(name)
+        return importlib.import_module(name)
+
+    return load
