@@ -1,0 +1,74 @@
+"""Matches containers to struct types.
+
+Inside covey a struct is a plain tuple in the order of its type. The type remembers the user's
+container, which is rebuilt only where a value is handed to the user's code.
+"""
+
+import reprlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from covey.core.containers import split
+from covey.core.errors import FederatedTypeError
+from covey.core.types import StructType, Type
+
+
+def children(value: Any, type_: StructType) -> list[Any]:
+    """A container's children in the order of `type_`: by key where both have keys."""
+    parts = split(value)
+    if parts is None:
+        raise FederatedTypeError(
+            f"Expected {type_} but got {reprlib.repr(value)}. Pass a tuple or a dict."
+        )
+    container, found = parts
+    if container.keys is None or container.keys == type_.names:
+        if len(found) != len(type_):
+            raise FederatedTypeError(
+                f"Expected the {len(type_)} elements of {type_} but got {len(found)}."
+            )
+        return found
+    by_name = dict(zip(container.names(len(found)), found, strict=True))
+    if by_name.keys() != set(type_.names):
+        cure = "Pass a tuple." if None in type_.names else "Use the type's names as keys."
+        raise FederatedTypeError(f"Expected {type_} but got the keys {list(by_name)}. {cure}")
+    return [by_name[name] for name in type_.names]
+
+
+def leaves_of(value: Any, type_: Type) -> list[Any]:
+    """The leaves of a user's value, one for each of `type_.leaves`."""
+    if not isinstance(type_, StructType):
+        return [value]
+    pairs = zip(children(value, type_), type_, strict=True)
+    return [leaf for child, member in pairs for leaf in leaves_of(child, member)]
+
+
+def build(leaves: Iterable[Any], type_: Type) -> Any:
+    """The inverse of `leaves_of`: puts leaves into the user's containers."""
+    rest = iter(leaves)
+    if isinstance(type_, StructType):
+        return type_.container.build([build(rest, member) for member in type_.members])
+    return next(rest)
+
+
+def flatten(value: Any) -> list[Any]:
+    """The leaves of nested tuples."""
+    if type(value) is not tuple:
+        return [value]
+    return [leaf for child in value for leaf in flatten(child)]
+
+
+def unflatten(leaves: Iterable[Any], type_: Type) -> Any:
+    """The inverse of `flatten`."""
+    rest: Iterator[Any] = iter(leaves)
+    if isinstance(type_, StructType):
+        return tuple([unflatten(rest, member) for member in type_.members])
+    return next(rest)
+
+
+def paths(type_: Type, prefix: str = "") -> list[str]:
+    """A readable name for each leaf, such as `x` or `layers.0`."""
+    if not isinstance(type_, StructType):
+        return [prefix]
+    names = [str(index) if name is None else name for index, name in enumerate(type_.names)]
+    named = zip(names, type_, strict=True)
+    return [p for name, m in named for p in paths(m, f"{prefix}.{name}" if prefix else name)]
