@@ -1,0 +1,6 @@
+"""Clients' data: in memory, made on demand, or read from files."""
+
+from covey.data.client_data import ClientData
+from covey.data.in_memory import FromTensorSlicesClientData
+
+__all__ = ["ClientData", "FromTensorSlicesClientData"]

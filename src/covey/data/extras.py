@@ -1,0 +1,13 @@
+"""Imports optional packages."""
+
+import importlib
+from types import ModuleType
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This needs {module}, which is not installed: pip install 'covey[{extra}]'."
+        ) from error
