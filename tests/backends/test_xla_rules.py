@@ -1,0 +1,159 @@
+"""Each CPU rule against the operation it replaces, with the gradients that operation gives.
+
+Inputs are small integers, so sums are exact in any order and ties are common.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from covey.backends.xla import tuned_jit
+
+
+def seeds(quick, slow):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, slow))]
+
+
+def integers(rng, shape, dtype=np.float32):
+    return rng.integers(-2, 3, shape).astype(dtype)
+
+
+def assert_same(fn, *args):
+    # Left on, XLA's simplifier aborts the process on some of these layouts.
+    expected = jax.jit(fn, compiler_options={"xla_disable_hlo_passes": "algsimp"})(*args)
+    found = tuned_jit(fn)(*args)
+    jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), found, expected)
+
+
+def assert_same_with_gradients(rng, fn, *args):
+    def both(cotangent, *args):
+        value, pull_back = jax.vjp(fn, *args)
+        return value, pull_back(cotangent)
+
+    result = jax.eval_shape(fn, *args)
+    assert_same(both, integers(rng, result.shape, result.dtype), *args)
+
+
+def random_convolution(rng, rank, kind):
+    """Returns the function and its operands' shapes, with their axes in a random order."""
+    groups = 1 if kind in ("dense", "grey") else 3
+    inputs = 1 if kind in ("depthwise", "grey") else 2
+    features, batches = (1, groups) if kind == "batch groups" else (groups, 1)
+    window, strides, spread, dilation = rng.integers(1, [[4], [4], [3], [3]], (4, rank)).tolist()
+    space = [k * d + int(rng.integers(2, 4)) for k, d in zip(window, dilation, strict=True)]
+    layout = lax.ConvDimensionNumbers(*(tuple(rng.permutation(rank + 2).tolist()) for _ in "xky"))
+    fn = functools.partial(
+        lax.conv_general_dilated,
+        window_strides=strides,
+        padding=[tuple(pair) for pair in rng.integers(-1, 3, (rank, 2)).tolist()],
+        lhs_dilation=spread,
+        rhs_dilation=dilation,
+        dimension_numbers=layout,
+        feature_group_count=features,
+        batch_group_count=batches,
+    )
+    x = np.array([rng.integers(1, 4) * batches, inputs * features, *space])
+    kernel = np.array([rng.integers(1, 3) * groups, inputs, *window])
+    return fn, x[np.argsort(layout.lhs_spec)], kernel[np.argsort(layout.rhs_spec)]
+
+
+@pytest.mark.parametrize("seed", seeds(1, 9))
+@pytest.mark.parametrize("kind", ["dense", "grey", "depthwise", "feature groups", "batch groups"])
+def test_convolution(kind, seed):
+    rng = np.random.default_rng([seed, *kind.encode()])
+    fn, *shapes = random_convolution(rng, 1 + (seed + 1) % 3, kind)
+    assert_same_with_gradients(rng, fn, *(integers(rng, shape) for shape in shapes))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 4))
+@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
+def test_convolution_under_vmap(axes, seed):
+    rng = np.random.default_rng(seed)
+    fn, *shapes = random_convolution(rng, 1, ["dense", "depthwise"][seed % 2])
+    shapes = [s if axis is None else (2, *s) for s, axis in zip(shapes, axes, strict=True)]
+    assert_same_with_gradients(rng, jax.vmap(fn, axes), *(integers(rng, s) for s in shapes))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result", "unit"),
+    [
+        (jnp.bfloat16, None, 1),
+        (jnp.bfloat16, np.float32, 1),
+        (np.float64, None, 2**30 + 1),
+        (np.int32, None, 2**24 + 1),
+        (np.complex64, None, 1 + 1j),
+    ],
+)
+def test_convolution_keeps_types_and_their_precision(dtype, result, unit):
+    rng = np.random.default_rng(0)
+    x, kernel = integers(rng, (2, 2, 6), dtype) * dtype(unit), integers(rng, (3, 2, 3), dtype)
+    with jax.enable_x64(True):
+        assert_same(lambda x, k: lax.conv(x, k, (1,), "SAME", None, result), x, kernel)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 6), (2, 2, 1), (2, 2, 3)])
+def test_convolution_of_no_rows_or_of_less_than_a_window(shape):
+    rng = np.random.default_rng(0)
+    x, kernel = integers(rng, shape), integers(rng, (3, 2, 4))
+    assert_same_with_gradients(rng, lambda x, k: lax.conv(x, k, (2,), "SAME"), x, kernel)
+
+
+POOLS = {"max": (-math.inf, lax.max), "min": (math.inf, lax.min), "sum": (0.0, lax.add)}
+
+
+def random_pool(rng, kind):
+    rank = int(rng.integers(1, 4))
+    window, strides = rng.integers(1, 4, (2, rank)).tolist()
+    padding = [tuple(rng.integers(0, n, 2).tolist()) for n in window]
+
+    def pool(x, **dilations):
+        return lax.reduce_window(x, *POOLS[kind], window, strides, padding, **dilations)
+
+    return pool, integers(rng, rng.integers(5, 9, rank))
+
+
+@pytest.mark.parametrize("seed", seeds(2, 12))
+@pytest.mark.parametrize("kind", POOLS)
+def test_pooling_and_its_ties(kind, seed):
+    rng = np.random.default_rng([seed, *kind.encode()])
+    assert_same_with_gradients(rng, *random_pool(rng, kind))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 4))
+@pytest.mark.parametrize("kind", POOLS)
+def test_dilated_pooling(kind, seed):
+    rng = np.random.default_rng(seed)
+    pool, x = random_pool(rng, kind)
+    base, window = rng.integers(1, 3, (2, x.ndim)).tolist()
+    assert_same(functools.partial(pool, base_dilation=base, window_dilation=window), x)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 6))
+def test_pooling_of_infinities_and_nan(seed):
+    rng = np.random.default_rng(seed)
+    pool, x = random_pool(rng, "max")
+    x = rng.choice(np.float32([-np.inf, -np.inf, 0, 1, np.inf, np.nan]), x.shape)
+    assert_same_with_gradients(rng, pool, x)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 12))
+def test_dense_layer(seed):
+    rng = np.random.default_rng(seed)
+    rows, inputs, outputs = rng.integers([1, 400, 2], [36, 2000, 300])
+    operands = (integers(rng, shape) for shape in [(rows, inputs), (inputs, outputs), outputs])
+    assert_same_with_gradients(rng, lambda x, w, b: x @ w + b, *operands)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 0, 1), (0, 1), (0, 1, 2, 3)])
+def test_sums(axes):
+    assert_same(lambda x: x.sum(axes), integers(np.random.default_rng(0), (7, 9, 11, 13)))
+
+
+def test_long_sums_stay_accurate():
+    found = tuned_jit(lambda x: x.sum(0))(np.full((10**6, 2), 0.1, np.float32))
+    np.testing.assert_allclose(found, 1e5, rtol=1e-5)
