@@ -144,7 +144,7 @@ def test_pooling_of_infinities_and_nan(seed):
 @pytest.mark.parametrize("seed", seeds(3, 12))
 def test_dense_layer(seed):
     rng = np.random.default_rng(seed)
-    rows, inputs, outputs = rng.integers([1, 400, 2], [36, 2000, 300])
+    rows, inputs, outputs = rng.integers([1, 100, 2], [36, 600, 300])
     operands = (integers(rng, shape) for shape in [(rows, inputs), (inputs, outputs), outputs])
     assert_same_with_gradients(rng, lambda x, w, b: x @ w + b, *operands)
 

@@ -61,8 +61,8 @@ def _rewrite(root: core.ClosedJaxpr, rules: Rules) -> core.ClosedJaxpr:
 
 def _apply(rule: Rule, eqn: core.JaxprEqn) -> core.JaxprEqn:
     """Returns one call of the rule's code, on the operation's own variables."""
-    operands, results = [v.aval for v in eqn.invars], [v.aval for v in eqn.outvars]
-    if any(aval.size == 0 for aval in operands + results):
+    operands: list[Any] = [v.aval for v in eqn.invars]
+    if any(aval.size == 0 for aval in operands + [v.aval for v in eqn.outvars]):
         return eqn
 
     def replacement(*operands: jax.Array) -> jax.Array | None:

@@ -27,8 +27,10 @@ _CPU_OPTIONS = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Ignored on processors with narrower vectors.
     "xla_cpu_prefer_vector_width": 512,
-    # Eigen's kernels beat YNNPACK's on small batches.
-    "xla_cpu_experimental_ynn_fusion_type": "",
+    # YNNPACK for products and sums, but not for convolutions, where Eigen is faster.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    ),
 }
 
 
