@@ -1,0 +1,99 @@
+"""Tells what the text of cells stands for, and turns it into numbers."""
+
+import enum
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# What stands for a missing value among numbers, in any letter case.
+MISSING = ("", "?", "-", ".", "n/a", "n.a.", "#n/a", "na", "<na>", "nan", "null", "none", "\\n")
+
+_SIGN = r"[+\-\x{2212}]?"
+_GAP = r" '\x{a0}\x{2009}\x{2019}\x{202f}"  # between thousands
+_EXPONENT = r"([eE](-\d+|\+?0*([12]?\d?\d|30[0-7])))?"  # a larger one would overflow
+
+
+class Kind(enum.IntEnum):
+    WORD = 0
+    MISSING = enum.auto()
+    BOOLEAN = enum.auto()
+    INTEGER = enum.auto()
+    PLAIN = enum.auto()  # the same number whatever the decimal mark: 1e5
+    POINT = enum.auto()  # a number only if the decimal mark is a point: 1.5
+    COMMA = enum.auto()  # 1,5
+    POINT_3 = enum.auto()  # a number with either mark, but not the same one: 1.234
+    COMMA_3 = enum.auto()  # 1,234
+    DRESSED = enum.auto()  # meant as a number, but not plainly one: $5, 7%, (3)
+
+
+def _number(mark: str, group: str) -> str:
+    plain = rf"(\d+\{mark}\d*|\{mark}\d+){_EXPONENT}"
+    grouped = rf"[1-9]\d{{0,2}}((\{group}\d{{3}})+|([{_GAP}]\d{{3}})+)(\{mark}\d*)?"
+    return f"{_SIGN}({plain}|{grouped})"
+
+
+# The first pattern that fits decides.
+_PATTERNS = {
+    Kind.INTEGER: rf"{_SIGN}\d+",
+    Kind.POINT_3: rf"{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}",
+    Kind.COMMA_3: rf"{_SIGN}[1-9]\d{{0,2}},\d{{3}}",
+    Kind.PLAIN: rf"{_SIGN}((\d+|[1-9]\d{{0,2}}([{_GAP}]\d{{3}})+){_EXPONENT}|(?i:inf(inity)?))",
+    Kind.POINT: _number(".", ","),
+    Kind.COMMA: _number(",", "."),
+    Kind.BOOLEAN: "(?i:true|false)",
+    Kind.DRESSED: rf"[(\p{{Sc}} ]*{_SIGN}\p{{Sc}}? ?\p{{Nd}}+([,.{_GAP}]\d{{3}})*([.,]\p{{Nd}}+)?"
+    r"[)%\-\p{Sc} \x{a0}]*",
+}
+
+
+def classify(cells: Any, missing: Sequence[str]) -> np.ndarray:
+    """The `Kind` of each cell. `missing` are further ways to write a missing value."""
+    absent = is_missing(cells, (*MISSING, *missing))
+    kinds = np.where(absent, Kind.MISSING, Kind.WORD).astype(np.int8)
+    rest = np.flatnonzero(~absent)
+    for kind, pattern in _PATTERNS.items():
+        if not len(rest):
+            break
+        unknown = cells if len(rest) == len(cells) else cells.take(rest)
+        fits = mask(pc.match_substring_regex(unknown, f"^({pattern})$"))
+        kinds[rest[fits]] = kind
+        rest = rest[~fits]
+    return kinds
+
+
+def is_missing(cells: Any, spellings: Sequence[str]) -> np.ndarray:
+    known = pa.array([spelling.lower() for spelling in spellings], cells.type)
+    return mask(pc.is_in(pc.utf8_lower(cells), known))
+
+
+def to_numbers(cells: Any, dtype: np.dtype, decimal: str, missing: Sequence[str]) -> Any:
+    """Converts cells that are all numbers, truth values or missing."""
+    absent = is_missing(cells, (*MISSING, *missing))
+    cells = pc.if_else(absent, None, cells) if absent.any() else cells
+    target = pa.from_numpy_dtype(dtype)
+    if decimal == ".":
+        try:
+            return cells.cast(target)
+        except pa.ArrowInvalid:
+            pass
+    group = "," if decimal == "." else "."
+    cells = pc.replace_substring_regex(pc.utf8_lower(cells), rf"^\+|[{group}{_GAP}]", "")
+    for old, new in ((decimal, "."), ("\N{MINUS SIGN}", "-"), ("true", "1"), ("false", "0")):
+        cells = pc.replace_substring(cells, old, new)
+    return cells.cast(target)
+
+
+def without(numbers: Any, missing: Sequence[str]) -> Any:
+    """Stored numbers, with nulls for those that stand for a missing value."""
+    codes = [float(code) for code in missing if re.fullmatch(r"[+-]?\d+(\.\d*)?", code)]
+    if not codes or pa.types.is_null(numbers.type):
+        return numbers
+    return pc.if_else(np.isin(numbers.to_numpy(zero_copy_only=False), codes), None, numbers)
+
+
+def mask(truths: Any) -> np.ndarray:
+    return truths.to_numpy(zero_copy_only=False)

@@ -1,0 +1,42 @@
+"""Matches column names, whatever their letter case, spaces and underscores."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+
+def key(name: str) -> str:
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def listed(names: Iterable[str], most: int = 30) -> str:
+    shown = list(map(repr, names))
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+class Spellings:
+    """Gives every column the spelling with which it was first seen."""
+
+    def __init__(self) -> None:
+        self._by_key: defaultdict[str, list[str]] = defaultdict(list)
+        self._resolved: dict[tuple[str, ...], list[str]] = {}
+
+    def resolve(self, header: Sequence[str]) -> list[str]:
+        """The known spelling of each name. Names in one header stay apart, like `t` and `T`."""
+        if (header := tuple(header)) not in self._resolved:
+            names = [name.strip() for name in header]
+            present = set(names)
+            new = Counter(key(name) for name in present if name not in self._by_key[key(name)])
+            self._resolved[header] = [self._spelling(name, present, new) for name in names]
+        return self._resolved[header]
+
+    def _spelling(self, name: str, present: set[str], new: Counter[str]) -> str:
+        known = self._by_key[key(name)]
+        if name not in known:
+            absent = [spelling for spelling in known if spelling not in present]
+            if len(absent) == 1 and new[key(name)] == 1:
+                return absent[0]
+            known.append(name)
+        return name
