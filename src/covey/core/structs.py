@@ -10,7 +10,9 @@ from typing import Any
 
 from covey.core.containers import split
 from covey.core.errors import FederatedTypeError
-from covey.core.types import StructType, Type
+from covey.core.types import StructType, TensorType, Type
+
+_ANY_LEAF = TensorType(bool)
 
 
 def children(value: Any, type_: StructType) -> list[Any]:
@@ -50,11 +52,20 @@ def build(leaves: Iterable[Any], type_: Type) -> Any:
     return next(rest)
 
 
-def flatten(value: Any) -> list[Any]:
-    """The leaves of nested tuples."""
-    if type(value) is not tuple:
-        return [value]
-    return [leaf for child in value for leaf in flatten(child)]
+def outline(value: Any) -> Type:
+    """A type with the containers of `value`, for `leaves_of` and `build`. Its leaves are dummies."""
+    parts = split(value)
+    return StructType.of(parts[0], map(outline, parts[1])) if parts else _ANY_LEAF
+
+
+def flatten(value: Any, type_: Type | None = None) -> list[Any]:
+    """The leaves of nested tuples. A struct with a placement is one leaf, which takes `type_`
+    to see."""
+    if type_ is None and type(value) is tuple:
+        return [leaf for child in value for leaf in flatten(child)]
+    if isinstance(type_, StructType):
+        return [leaf for pair in zip(value, type_, strict=True) for leaf in flatten(*pair)]
+    return [value]
 
 
 def unflatten(leaves: Iterable[Any], type_: Type) -> Any:

@@ -21,6 +21,10 @@ def is_jax_array(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ()))
+
+
 def to_tensor(value: Any, type_: TensorType) -> Any:
     """Returns a NumPy or JAX array of that type, or a `str` for a scalar string."""
     if type(value) is str and type_.dtype == STRING and type_.shape == ():
@@ -35,6 +39,8 @@ def to_tensor(value: Any, type_: TensorType) -> Any:
     if array.shape == (0,) and len(type_.dims) > 1 and not type_.dims[0]:
         array = array.reshape(type_.dims)  # [] has no way to state its other dimensions
     if array.dtype != type_.dtype or type_.dtype == STRING:
+        if is_tracer(array):
+            raise _refusal(value, type_, f"it holds {array.dtype}")
         array = cast(np.asarray(array), type_)
     if not type_.fits(array.shape):
         raise _refusal(value, type_, f"its shape is {list(array.shape)}")

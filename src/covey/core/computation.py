@@ -1,0 +1,209 @@
+"""Computations as users hold them: callables with a type, or that get one when they are used."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from covey.core import context, ir
+from covey.core.errors import FederatedTypeError
+from covey.core.types import FunctionType, StructType, Type, to_type
+from covey.core.values import type_of
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Computation:
+    """A typed function. `node` is its IR; calling it runs it, or adds it to the program being
+    traced."""
+
+    def __init__(self, node: ir.Node, name: str = "computation") -> None:
+        if not isinstance(getattr(node, "type_signature", None), FunctionType):
+            raise TypeError(f"A computation is made from an IR node of function type: {node!r}.")
+        self.node = node
+        self.__name__ = name
+        self._keyword: str | None = None  # the name of its parameter, if it has just one
+        self._captured: frozenset[Any] = frozenset()  # the traces whose values it refers to
+
+    @property
+    def type_signature(self) -> FunctionType:
+        assert isinstance(self.node.type_signature, FunctionType)
+        return self.node.type_signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not args and kwargs.keys() == {self._keyword}:
+            args, kwargs = tuple(kwargs.values()), {}
+        argument = pack(self.__name__, self.type_signature.parameter, args, kwargs)
+        return context.current().call(self, argument)
+
+    def __repr__(self) -> str:
+        return f"<computation {self.__name__}: {self.type_signature}>"
+
+
+def pack(name: str, parameter: Type | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Makes a computation's one argument out of a call's arguments."""
+    if parameter is None and not args and not kwargs:
+        return None
+    if parameter is not None and len(args) == 1 and not kwargs:
+        return args[0]
+    if isinstance(parameter, StructType) and len(args) + len(kwargs) == len(parameter):
+        rest = parameter.names[len(args) :]
+        if kwargs.keys() == set(rest):
+            return (*args, *(kwargs[key] for key in rest if key))
+    given = f"{len(args)} arguments" + (f" and the keywords {list(kwargs)}" if kwargs else "")
+    raise TypeError(f"{name} takes {parameter or 'no arguments'} but was given {given}.")
+
+
+class Function:
+    """A user's Python function, with the way in which one argument fills its parameters.
+
+    `spread` holds, for each element of a struct argument, its keyword, or None if it goes by
+    position. Where `spread` is None the argument is passed whole.
+    """
+
+    def __init__(
+        self,
+        python: Callable[..., Any],
+        parameter: Type | None,
+        spread: Sequence[str | None] | None = None,
+    ) -> None:
+        self.python = python
+        self.parameter = parameter
+        self.spread = spread
+        self.name = name_of(python)
+
+    @property
+    def types(self) -> tuple[Type, ...]:
+        """The type of each argument that the Python function gets."""
+        if self.parameter is None:
+            return ()
+        return (self.parameter,) if self.spread is None else self.parameter.parts
+
+    def __call__(self, argument: Any, convert: Callable[[Any, Type], Any]) -> Any:
+        """Calls it on an indexable `argument`, each part of which passes through `convert`."""
+        if self.spread is None:
+            return self.python(*(convert(argument, type_) for type_ in self.types))
+        parts = [convert(argument[index], type_) for index, type_ in enumerate(self.types)]
+        pairs = list(zip(self.spread, parts, strict=True))
+        positional = [part for keyword, part in pairs if keyword is None]
+        return self.python(*positional, **{keyword: part for keyword, part in pairs if keyword})
+
+
+Builder = Callable[[Function], Computation]
+
+
+class Polymorphic:
+    """A computation without declared types. It is traced once for each type of argument."""
+
+    def __init__(self, python: Callable[..., Any], build: Builder) -> None:
+        self.__name__ = name_of(python)
+        functools.update_wrapper(self, python, updated=())
+        self._python = python
+        self._build = build
+        self._instances: dict[Any, Computation] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        types = [type_of(value) for value in (*args, *kwargs.values())]
+        if len(args) == 1 and not kwargs:
+            return self.instance(types[0], spread=False)(*args)
+        keywords = [None] * len(args) + list(kwargs)
+        _bind(self._python, keywords)
+        parameter = StructType(zip(keywords, types, strict=True)) if types else None
+        return self._instance(parameter, keywords if types else None)(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<polymorphic computation {self.__name__}>"
+
+    def instance(self, parameter: Type | None, spread: bool) -> Computation:
+        """The computation for one argument type. A struct fills several parameters if only that
+        fits the function, or if both ways do and `spread` is true."""
+        return self._instance(parameter, _choose_spread(self._python, parameter, spread))
+
+    def _instance(self, parameter: Type | None, spread: Sequence[str | None] | None) -> Computation:
+        key = parameter and parameter.key, None if spread is None else tuple(spread)
+        if key not in self._instances:
+            self._instances[key] = _define(Function(self._python, parameter, spread), self._build)
+        return self._instances[key]
+
+
+def decorator(build: Builder, args: Sequence[Any]) -> Any:
+    """Serves the forms `@d`, `@d(*types)` and `d(function, *types)`."""
+    if args and callable(args[0]) and not isinstance(args[0], type):
+        return _decorate(build, [to_type(spec) for spec in args[1:]], args[0])
+    return functools.partial(_decorate, build, [to_type(spec) for spec in args])
+
+
+def _decorate(build: Builder, types: list[Type], python: Callable[..., Any]) -> Any:
+    if not callable(python):
+        raise TypeError(f"Only a function can become a computation, not {python!r}.")
+    names = [p.name for p in _signature(python).parameters.values() if p.kind in _POSITIONAL]
+    if not types and _signature(python).parameters:
+        return Polymorphic(python, build)
+    if len(types) <= 1:
+        parameter = types[0] if types else None
+        function = Function(python, parameter, _choose_spread(python, parameter, spread=False))
+    else:
+        _bind(python, [None] * len(types))
+        labels = names if len(names) >= len(types) else [None] * len(types)
+        parameter = StructType(zip(labels, types, strict=False))
+        function = Function(python, parameter, [None] * len(types))
+    computation = _define(function, build)
+    computation._keyword = names[0] if names and function.spread is None else None
+    return computation
+
+
+def _define(function: Function, build: Builder) -> Computation:
+    computation = build(function)
+    computation.__name__ = function.name
+    computation.__doc__ = function.python.__doc__
+    return computation
+
+
+def _choose_spread(
+    python: Callable[..., Any], parameter: Type | None, spread: bool
+) -> list[str | None] | None:
+    if not isinstance(parameter, StructType):
+        _bind(python, [] if parameter is None else [None])
+        return None
+    # Names that the function does not have are no keywords, and must not be matched by position.
+    keywords = list(parameter.names)
+    if _can_bind(python, keywords) and (spread or not _can_bind(python, [None])):
+        return keywords
+    _bind(python, [None] if _can_bind(python, [None]) else keywords)
+    return None
+
+
+def _bind(python: Callable[..., Any], keywords: Sequence[str | None]) -> None:
+    positional = [None for keyword in keywords if keyword is None]
+    try:
+        _signature(python).bind(*positional, **dict.fromkeys(filter(None, keywords)))
+    except TypeError as error:
+        named = list(filter(None, keywords))
+        given = f"{len(positional)} arguments" + (f" and the keywords {named}" if named else "")
+        raise FederatedTypeError(
+            f"{name_of(python)}{_signature(python)} cannot take {given}: {error}. "
+            "Give one value, or one type, for each parameter."
+        ) from None
+
+
+def _can_bind(python: Callable[..., Any], keywords: Sequence[str | None]) -> bool:
+    try:
+        _bind(python, keywords)
+    except FederatedTypeError:
+        return False
+    return True
+
+
+def _signature(python: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(python)
+    except ValueError:  # some builtins have none
+        return inspect.signature(lambda *args: None)
+
+
+def name_of(python: Any) -> str:
+    while isinstance(python, functools.partial):
+        python = python.func
+    return getattr(python, "__name__", type(python).__name__).strip("<>")

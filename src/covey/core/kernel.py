@@ -1,0 +1,54 @@
+"""What the IR knows about a local computation. Backends implement it."""
+
+import abc
+from typing import Any
+
+from covey.core.errors import PlacementError
+from covey.core.types import FederatedType, FunctionType, Type
+
+
+class Kernel(abc.ABC):
+    """A function that runs in one place. It takes and returns values as `core.values` holds them.
+
+    `obstacle` is None if the kernel can be traced into a larger JAX program, else the reason.
+    `caveat` names data on which it would be slow all the same.
+    A kernel that is not `pure` may answer differently each time, so its calls are never shared.
+    """
+
+    name: str
+    type: FunctionType
+    obstacle: str | None = None
+    caveat: str | None = None
+    pure: bool = True
+    needs_x64: bool = False
+
+    @abc.abstractmethod
+    def run(self, argument: Any) -> Any:
+        """Computes the result. Several threads may call this at once."""
+
+    def interpret(self, argument: Any) -> Any:
+        """Like `run`, in the plainest way that the backend has."""
+        return self.run(argument)
+
+    def trace(self, argument: Any) -> Any:
+        """Like `run`, on JAX tracers."""
+        raise Untraceable(f"{self.name}: {self.obstacle}")
+
+
+class Untraceable(TypeError):
+    """This code cannot be compiled for every size of client. The runtime takes a slower way."""
+
+
+def require_local(name: str, type_: Type | None) -> None:
+    if type_ is None:
+        return
+    if type_.contains(FederatedType):
+        raise PlacementError(
+            f"{name} is a local computation, so it cannot take or return {type_}. Write it for "
+            "values without a placement, and apply it with federated_map."
+        )
+    if type_.contains(FunctionType):
+        raise PlacementError(
+            f"{name} is a local computation, so it cannot take or return {type_}. "
+            "Only a federated_computation handles functions as values."
+        )

@@ -1,0 +1,266 @@
+"""The operators, as they are called in the body of a federated computation.
+
+Wherever one takes a placed value it also takes a tuple or dict of values in one place, and zips
+them. Wherever one takes a function it takes a computation, or plain JAX code.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from covey.core import ir, rules
+from covey.core.computation import Computation
+from covey.core.containers import split
+from covey.core.errors import FederatedTypeError
+from covey.core.tracing import Value, conform, current_trace, to_function, to_node, traced
+from covey.core.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    FunctionType,
+    Placement,
+    StructType,
+    Type,
+    join,
+    map_leaves,
+    unplaced,
+)
+
+
+def federated_broadcast(value: Any) -> Value:
+    """Sends a value from the server to every client: `T@SERVER -> T@CLIENTS`."""
+    return _emit("federated_broadcast", _placed(value))
+
+
+def federated_map(fn: Any, arg: Any) -> Value:
+    """Applies a local function where its argument is: `{T}@CLIENTS -> {U}@CLIENTS`, or at SERVER.
+
+    Several arguments are given as a tuple, or as a dict by name.
+    """
+    node = _placed(arg)
+    if not isinstance(node.type_signature, FederatedType):
+        rules.RULES["federated_map"](node.type_signature, node.type_signature)
+    spread = isinstance(arg, tuple | dict)
+    return _emit("federated_map", _function(fn, unplaced(node.type_signature), spread), node)
+
+
+def federated_zip(value: Any) -> Value:
+    """Turns a struct of values in one place into a placed struct."""
+    node = to_node(value)
+    return value if _is_placed(node) else _emit("federated_zip", node)
+
+
+def federated_value(value: Any, placement: Placement) -> Value:
+    """Places a constant, or another value without a placement, at SERVER or at all CLIENTS."""
+    return _emit(f"federated_value_at_{_where(placement)}", to_node(value))
+
+
+def federated_eval(fn: Any, placement: Placement) -> Value:
+    """Calls a function without parameters at the server, or once at each client."""
+    return _emit(f"federated_eval_at_{_where(placement)}", to_function(fn, None, spread=False))
+
+
+def federated_index() -> Value:
+    """Each client's position in the cohort, as `{int32}@CLIENTS`. It makes seeds differ."""
+    return _emit("federated_index")
+
+
+def federated_sum(value: Any) -> Value:
+    """Adds up the clients' values. An integer sum is exact, or raises OverflowError."""
+    return _emit("federated_sum", _placed(value))
+
+
+def federated_mean(value: Any, weight: Any = None) -> Value:
+    """Averages the clients' floats. No clients, or a total weight of zero, is an error."""
+    weights = [] if weight is None else [_placed(weight)]
+    return _emit("federated_mean", _placed(value), *weights)
+
+
+def federated_min(value: Any) -> Value:
+    """The least of the clients' values, element by element."""
+    return _emit("federated_min", _placed(value))
+
+
+def federated_max(value: Any) -> Value:
+    """The greatest of the clients' values, element by element."""
+    return _emit("federated_max", _placed(value))
+
+
+def federated_secure_sum(value: Any, max_input: Any) -> Value:
+    """Adds up integers that must lie in `[0, max_input]`. The simulation uses no cryptography."""
+    return _secure_sum("federated_secure_sum", value, max_input)
+
+
+def federated_secure_sum_bitwidth(value: Any, bitwidth: Any) -> Value:
+    """Like `federated_secure_sum`, for integers in `[0, 2**bitwidth)`."""
+    return _secure_sum("federated_secure_sum_bitwidth", value, bitwidth)
+
+
+def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, report: Any) -> Value:
+    """Folds the clients' values into one at the server.
+
+    Groups of clients are folded from `zero` with `accumulate(state, value)`, the groups' states
+    are combined in order with `merge(state, state)`, and the result is `report(state)`. So `zero`
+    must be neutral, and `merge` must agree with `accumulate`.
+    """
+    node = _placed(value)
+    member = rules.member_at("federated_aggregate", CLIENTS, node.type_signature)
+    start, step, state = _fold(zero, accumulate, member)
+    combine = _returning(_function(merge, StructType([state, state]), spread=True), state)
+    state = join(state, _signature(combine).result)
+    finish = _function(report, state, spread=False)
+    return _emit("federated_aggregate", node, start, step, combine, finish)
+
+
+def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> Value:
+    """Gives each client the sequence of `select_fn(server_val, key)` for its keys, which must lie
+    in `[0, max_key]`."""
+    return _select("federated_select", client_keys, max_key, server_val, select_fn)
+
+
+def federated_secure_select(
+    client_keys: Any, max_key: Any, server_val: Any, select_fn: Any
+) -> Value:
+    """`federated_select` with keys that the server must not learn. The simulation uses no
+    cryptography."""
+    return _select("federated_secure_select", client_keys, max_key, server_val, select_fn)
+
+
+def sequence_map(fn: Any, arg: Any) -> Value:
+    """Applies a function to each element of a sequence, placed or not."""
+    node = to_node(arg)
+    if _is_placed(node):
+        return federated_map(_inside(lambda items: sequence_map(fn, items), arg), arg)
+    return _emit("sequence_map", _function(fn, _element("sequence_map", node), False), node)
+
+
+def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
+    """Folds a sequence, placed or not, from `zero` with `op(state, element)`."""
+    node = to_node(value)
+    if not _is_placed(node):
+        start, step, _ = _fold(zero, op, _element("sequence_reduce", node))
+        return _emit("sequence_reduce", node, start, step)
+    if callable(zero) and not isinstance(zero, Value):
+        zero = Value(_zero(zero, None), current_trace("sequence_reduce"))
+    if not to_node(zero).type_signature.contains(FederatedType):
+        return federated_map(_inside(lambda items: sequence_reduce(items, zero, op), value), value)
+    pair = federated_zip((value, zero))
+    return federated_map(_inside(lambda p: sequence_reduce(p[0], p[1], op), pair), pair)
+
+
+def sequence_sum(value: Any) -> Value:
+    """Adds up the elements of a sequence, placed or not."""
+    node = to_node(value)
+    if _is_placed(node):
+        return federated_map(_inside(sequence_sum, value), value)
+    return _emit("sequence_sum", node)
+
+
+def _emit(name: str, *operands: ir.Node) -> Value:
+    return current_trace(name).bind(ir.Operation(name, operands))
+
+
+def _is_placed(node: ir.Node) -> bool:
+    return isinstance(node.type_signature, FederatedType)
+
+
+def _placed(value: Any) -> ir.Node:
+    current_trace("An operator")
+    node = to_node(value)
+    zippable = isinstance(node.type_signature, StructType)
+    if zippable and node.type_signature.contains(FederatedType):
+        return ir.Operation("federated_zip", [node])
+    return node
+
+
+def _where(placement: Placement) -> str:
+    if placement not in (SERVER, CLIENTS):
+        raise FederatedTypeError(f"A placement is covey.SERVER or CLIENTS, not {placement!r}.")
+    return placement.name.lower()
+
+
+def _element(who: str, node: ir.Node) -> Type:
+    return rules.element_of(who, node.type_signature)
+
+
+def _inside(body: Any, placed: Value) -> Computation:
+    return traced(body, unplaced(placed.type_signature))
+
+
+def _signature(function: ir.Node) -> FunctionType:
+    if not isinstance(function.type_signature, FunctionType):
+        raise FederatedTypeError(f"Expected a function but got {function.type_signature}.")
+    return function.type_signature
+
+
+def _function(function: Any, argument: Type, spread: bool) -> ir.Node:
+    """The IR of `function`, taking `argument` even if that has its keys in another order."""
+    node = to_function(function, argument, spread)
+    given, want = ir.Reference("given", argument), _signature(node).parameter
+    adapted = conform(given, want)
+    if want is None or adapted is given or not want.is_assignable_from(adapted.type_signature):
+        return node
+    return ir.Lambda(given, ir.Call(node, adapted))
+
+
+def _returning(function: ir.Node, want: Type) -> ir.Node:
+    """`function`, with its result's keys in the order of `want`."""
+    signature = _signature(function)
+    result = ir.Reference("result", signature.result)
+    adapted = conform(result, want)
+    if signature.parameter is None or adapted.type_signature == signature.result:
+        return function
+    given = ir.Reference("given", signature.parameter)
+    return ir.Lambda(given, ir.Block([("result", ir.Call(function, given))], adapted))
+
+
+def _zero(zero: Any, want: Type | None) -> ir.Node:
+    if callable(zero) and not isinstance(zero, Value):
+        return conform(ir.Call(to_function(zero, None, spread=False)), want)
+    return to_node(zero, want)
+
+
+def _fold(zero: Any, step: Any, element: Type) -> tuple[ir.Node, ir.Node, Type]:
+    """The IR of a fold's zero and step, and the type of its state."""
+    declared = getattr(getattr(step, "type_signature", None), "parameter", None)
+    if isinstance(declared, StructType) and len(declared) == 2:
+        function = _function(step, StructType([declared[0], element]), spread=True)
+        start = _zero(zero, declared[0])
+        return start, _returning(function, declared[0]), declared[0]
+    start = _zero(zero, None)
+    state = start.type_signature
+    for _ in range(8):  # each pass frees a size or promotes a constant, so a few are enough
+        function = _returning(_function(step, StructType([state, element]), spread=True), state)
+        result = _signature(function).result
+        if _dtypes(result) != _dtypes(state) and _is_python(zero):
+            start = _zero(zero, result)
+            state = start.type_signature
+        elif (grown := join(state, result)) != state:
+            state = grown
+        else:
+            break
+    return start, function, state
+
+
+def _dtypes(type_: Type) -> list[np.dtype]:
+    return [leaf.dtype for leaf in type_.tensors]
+
+
+def _is_python(value: Any) -> bool:
+    """Whether a constant has Python numbers in it, which take the dtype that they need."""
+    parts = split(value)
+    return any(map(_is_python, parts[1])) if parts else type(value) in (int, float)
+
+
+def _secure_sum(name: str, value: Any, bound: Any) -> Value:
+    node = _placed(value)
+    outline = map_leaves(lambda _: rules.INT32, unplaced(node.type_signature))
+    return _emit(name, node, conform(to_node(bound), outline))
+
+
+def _select(name: str, keys: Any, max_key: Any, table: Any, function: Any) -> Value:
+    if not isinstance(max_key, Value):
+        max_key = federated_value(max_key, SERVER)
+    node = _placed(table)
+    argument = StructType([rules.member_at(name, SERVER, node.type_signature), rules.INT32])
+    return _emit(name, _placed(keys), to_node(max_key), node, _function(function, argument, True))

@@ -1,0 +1,199 @@
+"""Values as the runtimes hold them, and their conversion to and from users' Python values.
+
+A tensor is a NumPy or JAX array (a `str` if it is one string), a struct is a tuple, a sequence is
+a Dataset, a value at the server or equal at all clients is its member, and any other value at
+the clients is a sequence with one member for each client.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from covey.core import structs
+from covey.core.cohort import Cohort
+from covey.core.containers import split
+from covey.core.dataset import Dataset
+from covey.core.errors import FederatedTypeError, add_context
+from covey.core.table import read_only
+from covey.core.tensors import infer_tensor, is_jax_array, to_tensor
+from covey.core.types import (
+    CLIENTS,
+    FederatedType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    varies_by_client,
+)
+
+
+class LazyClients(Sequence[Any]):
+    """A cohort's datasets, checked against their type as they are read."""
+
+    def __init__(self, cohort: Cohort, member: Type) -> None:
+        self.cohort = cohort
+        self.member = member
+
+    def __len__(self) -> int:
+        return len(self.cohort)
+
+    def __iter__(self) -> Iterator[Any]:
+        datasets = iter(self.cohort)
+        for client_id in self.cohort.client_ids:
+            try:
+                value = from_python(next(datasets), self.member)
+            except Exception as error:
+                if repr(client_id) not in str(error):
+                    add_context(error, f"  in the data of client {client_id!r}")
+                raise
+            yield value
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LazyClients(self.cohort[index], self.member)
+        return from_python(self.cohort[index], self.member)
+
+
+def type_of(value: Any) -> Type:
+    """The type of a Python value. Python's numbers are int32 and float32, lists are structs."""
+    if hasattr(value, "type_signature"):  # a computation, or a traced value
+        return value.type_signature
+    if hasattr(value, "element_type") and hasattr(value, "reduce"):
+        return SequenceType(value.element_type)
+    if hasattr(value, "element_spec"):
+        return SequenceType(value.element_spec)
+    if isinstance(value, Cohort) and len(value):
+        return FederatedType(type_of(value[0]), CLIENTS)
+    if parts := split(value):
+        return StructType.of(parts[0], map(type_of, parts[1]))
+    array = value if is_jax_array(value) else infer_tensor(value)
+    return TensorType(array.dtype, array.shape)
+
+
+def from_python(value: Any, type_: Type) -> Any:
+    """Checks a user's value against its type, and returns it as the runtimes hold it."""
+    if isinstance(type_, TensorType):
+        return to_tensor(value, type_)
+    if isinstance(type_, SequenceType):
+        return to_dataset(value, type_.element)
+    if isinstance(type_, StructType):
+        members = []
+        for index, child in enumerate(structs.children(value, type_)):
+            try:
+                members.append(from_python(child, type_.members[index]))
+            except FederatedTypeError as error:
+                add_context(error, f"  in the field {type_.names[index] or index!r}")
+                raise
+        return tuple(members)
+    if varies_by_client(type_):
+        return _from_clients(value, type_)
+    if isinstance(type_, FederatedType):
+        return from_python(value, type_.member)
+    raise FederatedTypeError(f"Expected a computation of type {type_} but got {value!r}.")
+
+
+def to_dataset(value: Any, element_type: Type | None = None) -> Any:
+    """Takes a Dataset, a `tf.data.Dataset` or any other iterable of elements."""
+    if hasattr(value, "_as"):
+        return value if element_type is None else value._as(element_type)
+    if hasattr(value, "element_spec"):
+        own_type = SequenceType(value.element_spec).element
+        return to_dataset(Dataset.from_elements(value.as_numpy_iterator(), own_type), element_type)
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
+        raise FederatedTypeError(
+            f"Expected a sequence {element_type or ''}* but got a {type(value).__name__}. "
+            "Pass a list of elements, or columns as Dataset.from_tensor_slices(columns)."
+        )
+    return Dataset.from_elements(value, element_type)
+
+
+def _from_clients(value: Any, type_: FederatedType) -> Sequence[Any]:
+    member = type_.member
+    if isinstance(value, Cohort):
+        return LazyClients(value, member)
+    is_array = hasattr(value, "__array__") and np.ndim(value) > 0
+    if not is_array and (not isinstance(value, Iterable) or isinstance(value, str | Mapping)):
+        cure = "clients.datasets(ids)" if hasattr(value, "datasets") else "a list"
+        raise FederatedTypeError(
+            f"Expected {type_}, one value for each client, but got one {type(value).__name__}. "
+            f"Pass {cure}."
+        )
+    value = np.asarray(value) if is_array else list(value)
+    if isinstance(member, TensorType) and member.is_static and (is_array or not member.shape):
+        try:
+            return np.asarray(to_tensor(value, TensorType(member.dtype, (None, *member.dims))))
+        except FederatedTypeError:
+            pass  # the loop below finds the client at fault
+    members = []
+    for position, item in enumerate(value):
+        try:
+            members.append(_owned(from_python(item, member), position))
+        except FederatedTypeError as error:
+            add_context(error, f"  in the value of client {position}")
+            raise
+    return members
+
+
+def _owned(value: Any, position: int) -> Any:
+    """Lets datasets that have no client id go by their client's position."""
+    if type(value) is tuple:
+        return tuple([_owned(child, position) for child in value])
+    anonymous = isinstance(value, Dataset) and not isinstance(value._owner, str)
+    return value._owned_by(position) if anonymous else value
+
+
+def to_python(value: Any, type_: Type, tensor: Callable[[Any], Any]) -> Any:
+    """Puts a value into the user's containers, with `tensor` applied to each tensor."""
+    if isinstance(type_, TensorType):
+        return tensor(value)
+    if isinstance(type_, StructType):
+        pairs = zip(value, type_.members, strict=True)
+        return type_.container.build([to_python(child, t, tensor) for child, t in pairs])
+    if isinstance(type_, SequenceType):
+        return value._as(type_.element)
+    assert isinstance(type_, FederatedType)
+    if varies_by_client(type_):
+        return [to_python(member, type_.member, tensor) for member in value]
+    return to_python(value, type_.member, tensor)
+
+
+def borrowed(tensor: Any) -> Any:
+    """A NumPy value that others may be reading too, and so is read-only."""
+    if isinstance(tensor, str | bytes | np.generic):
+        return tensor
+    array = np.asarray(tensor)
+    return read_only(array) if array.ndim else array[()]
+
+
+def owned(tensor: Any) -> Any:
+    """A NumPy value that the caller may change."""
+    if isinstance(tensor, str | bytes | np.generic):
+        return tensor
+    array = np.asarray(tensor)
+    if not array.ndim:
+        return array[()]
+    return array if array.flags.writeable else array.copy()
+
+
+def count_clients(value: Any, type_: Type | None, default: int | None) -> int | None:
+    """The number of clients in an argument, or `default` if it holds no value of theirs."""
+    leaves = zip(structs.flatten(value, type_), type_.leaves, strict=True) if type_ else ()
+    counts = {len(leaf) for leaf, leaf_type in leaves if varies_by_client(leaf_type)}
+    if len(counts) > 1:
+        raise ValueError(
+            f"The arguments hold values for different numbers of clients: {sorted(counts)}. "
+            "Each value at CLIENTS needs one entry for every client."
+        )
+    return counts.pop() if counts else default
+
+
+def require_clients(count: int | None) -> int:
+    if count is None:
+        raise ValueError(
+            "The number of clients is unknown, because no argument has a value for each client. "
+            "State it: `with covey.runtime.local(num_clients=3): ...`."
+        )
+    return count
