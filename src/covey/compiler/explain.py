@@ -1,0 +1,84 @@
+"""Describes a computation's plan in words."""
+
+from collections.abc import Iterable, Iterator
+
+from covey.compiler import fusion
+from covey.compiler.folds import Builtin
+from covey.compiler.plan import Aggregation, Bindings, Stage
+from covey.compiler.staging import plan_of
+from covey.core import ir
+from covey.core.computation import Computation
+from covey.core.kernel import Kernel
+from covey.core.traversal import kernels
+from covey.core.types import StructType, Type
+
+
+def explain(computation: Computation) -> str:
+    """The stages of a computation, the type and size of all that leaves a client, and where the
+    program falls off the fast path."""
+    if not isinstance(computation, Computation):
+        raise TypeError(
+            f"explain takes a computation with declared types, not {computation!r}. "
+            "For a process, pass its `next`."
+        )
+    plan = plan_of(computation)
+    lines = [f"{computation.__name__}: {computation.type_signature}"]
+    for number, stage in enumerate(plan.stages, 1):
+        lines.append(f"stage {number} of {len(plan.stages)}")
+        lines += [f"  {label:<10} {text}" for label, text in _describe(stage)]
+    if final := _server_work(plan.server):
+        lines += ["finally" if plan.stages else "no stages", f"  {'server':<10} {final}"]
+    return "\n".join(lines)
+
+
+def _describe(stage: Stage) -> Iterator[tuple[str, str]]:
+    if work := _server_work(stage.server):
+        yield "server", work
+    for reference in stage.broadcast:
+        yield "broadcast", _sized(reference.type_signature)
+    local = kernels(stage.work)
+    yield "clients", _names(local) or "no work of their own"
+    uploads = stage.work.body.type_signature.parts[0]
+    for aggregation, upload in zip(stage.aggregations, uploads.parts, strict=True):
+        yield (
+            "upload",
+            f"{_sized(upload)} per client, to {aggregation.operator}{_growth(aggregation)}",
+        )
+    for kernel in local:
+        if isinstance(kernel, Builtin) and kernel.name.endswith(".keys"):
+            keys = kernel.type.parts[0].parts[0]
+            yield "upload", f"{_sized(keys)} per client, as the keys of {kernel.name[:-5]}"
+    for reference in stage.kept:
+        yield "kept", f"{_sized(reference.type_signature)} per client, in memory for all of them"
+    if obstacle := fusion.work_obstacle(stage):
+        yield "slow path", f"called from Python for each client, as {obstacle}"
+        return
+    yield "fast path", "one compiled loop over the clients"
+    for kernel in local:
+        if kernel.caveat:
+            yield "slower if", f"{kernel.name} {kernel.caveat}"
+    for aggregation in stage.aggregations:
+        if obstacle := fusion.fold_obstacle(aggregation):
+            yield "slow path", f"{aggregation.operator} is called for each client, as {obstacle}"
+
+
+def _growth(aggregation: Aggregation) -> str:
+    if aggregation.state.type_signature.is_static:
+        return ""
+    return ", whose state can grow until it holds all uploads"
+
+
+def _server_work(bindings: Bindings) -> str:
+    return _names(kernels(ir.Struct(node for _, node in bindings)))
+
+
+def _names(used: Iterable[Kernel]) -> str:
+    own = (k.name for k in used if not isinstance(k, Builtin) or k.name.endswith("sum.accumulate"))
+    return ", ".join(dict.fromkeys(name.removesuffix(".accumulate") for name in own))
+
+
+def _sized(type_: Type) -> str:
+    text = str(type_)
+    if len(text) > 400 and isinstance(type_, StructType):
+        text = f"{text[:300]}...> ({len(type_.leaves)} tensors)"
+    return f"{text}, " + ("size varies" if type_.nbytes is None else f"{type_.nbytes:,} bytes")

@@ -1,0 +1,282 @@
+"""The built-in aggregations, each as zero, accumulate, merge and report.
+
+The arithmetic is written once, for NumPy and JAX alike, so it can be fused into a compiled loop
+over clients or follow a Python computation. A fold keeps a tuple of arrays for each tensor.
+"""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from covey.core import structs
+from covey.core.kernel import Kernel
+from covey.core.tensors import is_tracer, kind_of
+from covey.core.types import FunctionType, StructType, TensorType, Type, map_leaves
+
+State = tuple[Any, ...]
+
+
+class Builtin(Kernel):
+    """A kernel given as `function(array module, argument)`."""
+
+    def __init__(
+        self,
+        name: str,
+        type_: FunctionType,
+        function: Callable[[Any, Any], Any],
+        obstacle: str | None = None,
+    ) -> None:
+        self.name, self.type, self.function, self.obstacle = name, type_, function, obstacle
+
+    def run(self, argument: Any) -> Any:
+        with np.errstate(all="ignore"):  # integers wrap on purpose, and infinities pass through
+            return self.function(np, _as_numpy(argument))
+
+    def trace(self, argument: Any) -> Any:
+        if self.obstacle:
+            return super().trace(argument)
+        tracer = next(filter(is_tracer, structs.flatten(argument)), None)
+        if tracer is None:
+            return self.run(argument)
+        return self.function(tracer.__array_namespace__(), argument)
+
+
+def _as_numpy(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([_as_numpy(child) for child in value])
+    return value if value is None else np.asarray(value)
+
+
+class Fold(abc.ABC):
+    """How one tensor is aggregated."""
+
+    can_refuse = False  # whether `report` looks at values in order to raise an error
+
+    def __init__(self, type_: TensorType) -> None:
+        self.type = type_
+        self.dtype = type_.dtype
+
+    @abc.abstractmethod
+    def zero(self) -> State: ...
+
+    @abc.abstractmethod
+    def lift(self, xp: Any, value: Any) -> State:
+        """The state of one value."""
+
+    @abc.abstractmethod
+    def merge(self, xp: Any, a: State, b: State) -> State: ...
+
+    @abc.abstractmethod
+    def report(self, state: State) -> Any: ...
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """A sum in 16-bit floats would stall: in bfloat16, 256 + 1 is 256."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+
+
+class FloatSum(Fold):
+    def zero(self) -> State:
+        return (np.zeros(self.type.dims, widened(self.dtype)),)
+
+    def lift(self, xp: Any, value: Any) -> State:
+        return (xp.asarray(value, widened(self.dtype)),)
+
+    def merge(self, xp: Any, a: State, b: State) -> State:
+        return (a[0] + b[0],)
+
+    def report(self, state: State) -> Any:
+        return state[0].astype(self.dtype)
+
+
+class IntegerSum(Fold):
+    """A wrapping sum, and the net number of times it wrapped: exact in any order."""
+
+    can_refuse = True
+
+    def zero(self) -> State:
+        return np.zeros(self.type.dims, self.dtype), np.zeros(self.type.dims, np.int32)
+
+    def lift(self, xp: Any, value: Any) -> State:
+        return value, np.int32(0)
+
+    def merge(self, xp: Any, a: State, b: State) -> State:
+        x, y = a[0], b[0]
+        total, top = x + y, 8 * self.dtype.itemsize - 1
+        if self.dtype.kind == "u":
+            wraps = ((x & y) | ((x | y) & ~total)) >> top
+        else:  # it wrapped if its sign differs from both of theirs, in the direction of their sign
+            wraps = (((x ^ total) & (y ^ total)) >> top) & ((y >> top) | 1)
+        return total, a[1] + b[1] + wraps.astype(np.int32)
+
+    def report(self, state: State) -> Any:
+        if state[1].any():
+            raise overflow(self.dtype)
+        return state[0]
+
+
+def overflow(dtype: np.dtype) -> OverflowError:
+    wider = "a wider type, such as int64" if dtype.itemsize < 8 else "float64"
+    return OverflowError(f"The sum does not fit in {dtype}. Cast the values to {wider} first.")
+
+
+class SecureSum(IntegerSum):
+    """An integer sum that also keeps the least and the greatest input."""
+
+    def zero(self) -> State:
+        return (*super().zero(), np.zeros((), self.dtype), np.zeros((), self.dtype))
+
+    def lift(self, xp: Any, value: Any) -> State:
+        return (*super().lift(xp, value), xp.min(value, initial=0), xp.max(value, initial=0))
+
+    def merge(self, xp: Any, a: State, b: State) -> State:
+        return (*super().merge(xp, a, b), xp.minimum(a[2], b[2]), xp.maximum(a[3], b[3]))
+
+
+def check_secure_range(name: str, least: int, greatest: int, bound: int) -> None:
+    limit = 2 ** min(bound, 64) - 1 if name.endswith("bitwidth") and bound >= 0 else bound
+    if least < 0 or greatest > limit:
+        raise ValueError(
+            f"{name} takes inputs in [0, {limit}], but a client sent "
+            f"{least if least < 0 else greatest}. Clip the values, or raise the bound."
+        )
+
+
+class Extreme(Fold):
+    """A minimum or maximum. With no clients it is the dtype's last finite value, as in TFF."""
+
+    def __init__(self, type_: TensorType, least: bool) -> None:
+        super().__init__(type_)
+        self.least = least
+
+    def zero(self) -> State:
+        return np.full(self.type.dims, extreme(self.dtype, self.least), self.dtype), np.False_
+
+    def lift(self, xp: Any, value: Any) -> State:
+        return value, np.True_
+
+    def merge(self, xp: Any, a: State, b: State) -> State:
+        both = xp.minimum(a[0], b[0]) if self.least else xp.maximum(a[0], b[0])
+        return xp.where(a[1] & b[1], both, xp.where(a[1], a[0], b[0])), a[1] | b[1]
+
+    def report(self, state: State) -> Any:
+        return state[0]
+
+
+def extreme(dtype: np.dtype, least: bool) -> Any:
+    limits = ml_dtypes.finfo(dtype) if kind_of(dtype) == "f" else np.iinfo(dtype)
+    return limits.max if least else limits.min
+
+
+def no_weight() -> ValueError:
+    return ValueError(
+        "federated_mean is undefined: there are no clients, or their weights add up to zero. "
+        "To allow that, divide two federated_sums yourself."
+    )
+
+
+class Parts:
+    """The four kernels of a built-in aggregation of values of type `member`."""
+
+    def __init__(self, name: str, member: Type) -> None:
+        self.name, self.member = name, member
+        self.folds = [self.fold(leaf) for leaf in member.tensors]
+        self.state = StructType(
+            StructType(TensorType(array.dtype, array.shape) for array in fold.zero())
+            for fold in self.folds
+        )
+        refuses = "it checks for overflow" if any(f.can_refuse for f in self.folds) else None
+        self.zero = self.kernel("zero", None, self.state, self._zero)
+        self.accumulate = self.kernel("accumulate", (self.state, member), self.state, self._add)
+        self.merge = self.kernel("merge", (self.state, self.state), self.state, self._merge)
+        self.report = self.kernel("report", self.state, member, self._report, refuses)
+
+    def fold(self, leaf: TensorType) -> Fold:
+        if self.name.endswith(("min", "max")):
+            return Extreme(leaf, least=self.name.endswith("min"))
+        if "secure" in self.name:
+            return SecureSum(leaf)
+        return IntegerSum(leaf) if leaf.dtype.kind in "iu" else FloatSum(leaf)
+
+    def kernel(self, part: str, takes: Any, gives: Type, function: Any, why: Any = None) -> Builtin:
+        return Builtin(f"{self.name}.{part}", FunctionType(takes, gives), function, why)
+
+    def _zero(self, xp: Any, _: None) -> State:
+        return tuple(fold.zero() for fold in self.folds)
+
+    def _add(self, xp: Any, pair: State) -> State:
+        triples = zip(self.folds, pair[0], structs.flatten(pair[1]), strict=True)
+        return tuple([fold.merge(xp, state, fold.lift(xp, x)) for fold, state, x in triples])
+
+    def _merge(self, xp: Any, pair: State) -> State:
+        return tuple([fold.merge(xp, a, b) for fold, a, b in zip(self.folds, *pair, strict=True)])
+
+    def _report(self, xp: Any, state: State) -> Any:
+        reports = (fold.report(part) for fold, part in zip(self.folds, state, strict=True))
+        return structs.unflatten(reports, self.member)
+
+
+class SecureParts(Parts):
+    """Its report takes the bound as well as the state."""
+
+    def __init__(self, name: str, member: Type, bound: Type) -> None:
+        super().__init__(name, member)
+        self.report = self.kernel("report", (self.state, bound), member, self._check, "it checks")
+
+    def _check(self, xp: Any, pair: State) -> Any:
+        state, bound = pair
+        bounds = structs.flatten(bound) if type(bound) is tuple else [bound] * len(state)
+        for (*_, least, greatest), limit in zip(state, bounds, strict=True):
+            check_secure_range(self.name, int(least), int(greatest), int(limit))
+        return self._report(xp, state)
+
+
+class MeanParts(Parts):
+    """Sums `<value * weight, weight>`, in floats as wide as the widest of them, and divides."""
+
+    def __init__(self, name: str, member: Type, weight: Type | None = None) -> None:
+        self.weighted = weight is not None
+        given = StructType([member, weight]) if weight else member
+        wide = any(leaf.dtype in (np.float64, np.complex128) for leaf in given.tensors)
+        self.scale = np.dtype(np.float64 if wide else np.float32)
+        self.mean = member
+        terms = map_leaves(
+            lambda leaf: TensorType(np.result_type(widened(leaf.dtype), self.scale), leaf.shape),
+            member,
+        )
+        super().__init__(name, StructType([terms, TensorType(self.scale)]))
+        self.accumulate = self.kernel("accumulate", (self.state, given), self.state, self._weigh)
+        self.report = self.kernel("report", self.state, member, self._divide, "it checks")
+
+    def _weigh(self, xp: Any, pair: State) -> State:
+        value, weight = pair[1] if self.weighted else (pair[1], 1)
+        weight = xp.asarray(weight, self.scale)
+        leaves = zip(structs.flatten(value), self.folds, strict=False)
+        terms = [xp.asarray(leaf, fold.dtype) for leaf, fold in leaves]
+        terms = [term * weight for term in terms] if self.weighted else terms
+        return self._add(xp, (pair[0], (*terms, weight)))
+
+    def _divide(self, xp: Any, state: State) -> Any:
+        *totals, (weight,) = state
+        if weight == 0:
+            raise no_weight()
+        pairs = zip(totals, self.mean.tensors, strict=True)
+        return structs.unflatten(
+            ((t[0] / weight).astype(leaf.dtype) for t, leaf in pairs), self.mean
+        )
+
+
+def parts(name: str, *types: Type) -> Parts:
+    """The kernels for an operator on these types. Equal requests get the very same kernels,
+    which lets the compiler share equal aggregations."""
+    return _parts(name, tuple(type_.key for type_ in types), types)
+
+
+@functools.lru_cache(maxsize=512)
+def _parts(name: str, key: tuple[str, ...], types: tuple[Type, ...]) -> Parts:
+    kind = MeanParts if name.endswith("mean") else SecureParts if "secure" in name else Parts
+    return kind(name, *types)

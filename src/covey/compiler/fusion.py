@@ -1,0 +1,60 @@
+"""Decides what can join the one compiled loop over a stage's clients, and says why not."""
+
+from covey.compiler.plan import Aggregation, Stage
+from covey.core import ir
+from covey.core.table import row_type_of
+from covey.core.traversal import kernels, postorder
+from covey.core.types import STRING, SequenceType, Type
+
+
+def work_obstacle(stage: Stage) -> str | None:
+    """Why the clients' work must be called from Python, client by client, or None."""
+    if found := _code_obstacle(stage.work):
+        return found
+    for reference in stage.data:
+        for leaf in reference.type_signature.leaves:
+            if isinstance(leaf, SequenceType):
+                leaf = row_type_of(leaf.element) or leaf.element
+            if not leaf.is_static:
+                return f"the clients' {reference.type_signature} holds text or unknown sizes"
+    for reference in stage.broadcast:
+        if reference.type_signature.contains(SequenceType) or _has_text(reference.type_signature):
+            return f"the broadcast {reference.type_signature} holds text or a sequence"
+    result = stage.work.body.type_signature
+    if loose := [leaf for leaf in result.leaves if not leaf.is_static]:
+        return f"the clients' result holds {loose[0]}, which has no fixed size"
+    return None
+
+
+def fold_obstacle(aggregation: Aggregation) -> str | None:
+    """Why an aggregation must be called from Python, client by client, or None."""
+    if found := _code_obstacle(aggregation.accumulate):
+        return found
+    zero, state = aggregation.zero.type_signature, aggregation.accumulate.type_signature.parts[-1]
+    if not state.is_static or state.tensors != zero.tensors:
+        return f"its state, {state}, has no fixed size"
+    return None
+
+
+def needs_x64(*roots: ir.Node) -> bool:
+    """Whether JAX must be in 64-bit mode to run these nodes."""
+    root = ir.Struct(roots)
+    if any(kernel.needs_x64 for kernel in kernels(root)):
+        return True
+    return any(has_64_bits(node.type_signature) for node in postorder(root))
+
+
+def has_64_bits(type_: Type) -> bool:
+    return any(leaf.dtype.name.endswith(("t64", "128")) for leaf in type_.tensors)
+
+
+def _code_obstacle(root: ir.Node) -> str | None:
+    for kernel in kernels(root):
+        if kernel.obstacle:
+            return f"{kernel.name} cannot be compiled: {kernel.obstacle}"
+    constants = (node for node in postorder(root) if isinstance(node, ir.Literal))
+    return "it uses constant text" if any(_has_text(c.type_signature) for c in constants) else None
+
+
+def _has_text(type_: Type) -> bool:
+    return any(leaf.dtype == STRING for leaf in type_.tensors)

@@ -1,0 +1,61 @@
+"""A compiled program. Its nodes have no placements, and refer to values by name."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from covey.core import ir
+
+Bindings = tuple[tuple[str, ir.Node], ...]
+
+INDEX = "index"  # the clients' positions in the cohort, which the runtime supplies
+
+
+@dataclass(frozen=True, eq=False)
+class Aggregation:
+    """Folds one upload of every client. The server gets the final state under the name `state`."""
+
+    operator: str
+    state: ir.Reference
+    zero: ir.Node
+    accumulate: ir.Node
+    merge: ir.Node
+
+    @property
+    def is_commutative(self) -> bool:
+        return self.operator != "federated_aggregate"
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One trip from the server to the clients and back.
+
+    The server computes `server`. Each client applies `work` to a struct of its `data` and gets
+    `<uploads, kept>`: an upload for each aggregation, and the values named in `kept`, which stay
+    with it. `work` and the aggregations may refer to the server's values named in `broadcast`.
+    """
+
+    server: Bindings
+    broadcast: tuple[ir.Reference, ...]
+    data: tuple[ir.Reference, ...]
+    work: ir.Lambda
+    aggregations: tuple[Aggregation, ...]
+    kept: tuple[ir.Reference, ...]
+    cache: dict[Any, Any] = field(default_factory=dict, repr=False)  # a runtime's compiled code
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"cache": {}}
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`inputs` name the leaves of the argument, and `outputs` give the leaves of the result.
+
+    `reads` name the parts of each client's inputs that some stage uses. `server` is computed after
+    the last stage. An output that differs by client is a reference to a value that clients kept.
+    """
+
+    inputs: tuple[ir.Reference, ...]
+    reads: Bindings
+    stages: tuple[Stage, ...]
+    server: Bindings
+    outputs: tuple[ir.Node, ...]

@@ -1,0 +1,187 @@
+"""Cuts a program into the stages of a plan.
+
+A value's level is the number of aggregations in a row that it waits for. The server's work and
+the aggregations run as early as their level allows, which gives the fewest stages. A client's
+work runs as late as possible, so that it keeps little from one stage to the next.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+
+from covey.compiler import folds
+from covey.compiler.lowering import lower, unresolved
+from covey.compiler.placement import erase, node_of, strip_placement
+from covey.compiler.plan import INDEX, Aggregation, Plan, Stage
+from covey.compiler.simplify import simplify
+from covey.core import ir
+from covey.core.computation import Computation
+from covey.core.higher_order import is_higher_order
+from covey.core.traversal import free_variables, rebuild
+from covey.core.types import FunctionType, StructType, Type, unplaced, varies_by_client
+
+_plans: weakref.WeakKeyDictionary[Computation, Plan] = weakref.WeakKeyDictionary()
+
+
+def plan_of(computation: Computation) -> Plan:
+    """The plan of a computation, made once."""
+    node = node_of(computation)
+    if computation not in _plans:
+        _plans[computation] = _compile(node, computation.type_signature)
+    return _plans[computation]
+
+
+def _compile(node: ir.Node, type_: FunctionType) -> Plan:
+    if is_higher_order(type_):
+        raise TypeError(
+            f"A computation of type {type_} takes or returns functions, so it has no plan of its "
+            "own. Call it in a computation that supplies them."
+        )
+    for reference in free_variables(node).values():
+        raise unresolved(reference)
+    leaves = type_.parameter.leaves if type_.parameter else ()
+    inputs = [ir.Reference(f"input{index}", leaf) for index, leaf in enumerate(leaves)]
+    call = ir.Call(lower(node), type_.parameter and assemble(inputs, type_.parameter))
+    result = ir.Reference("result", type_.result)
+    flat = simplify(ir.Block([(result.name, call)], ir.Struct(leaves_of(result))))
+    bindings, outputs = (flat.bindings, flat.result) if isinstance(flat, ir.Block) else ((), flat)
+    return _Cutter(inputs, dict(bindings)).cut(outputs.children, type_.result.leaves)
+
+
+def assemble(leaves: Iterable[ir.Node], type_: Type) -> ir.Node:
+    """Groups leaves into the structs of `type_`."""
+    rest = iter(leaves)
+    if isinstance(type_, StructType):
+        return ir.Struct.like(type_, [assemble(rest, member) for member in type_])
+    return next(rest)
+
+
+def leaves_of(node: ir.Node, type_: Type | None = None) -> list[ir.Node]:
+    """The inverse of `assemble`."""
+    type_ = type_ or node.type_signature
+    if not isinstance(type_, StructType):
+        return [node]
+    return [leaf for i, part in enumerate(type_) for leaf in leaves_of(ir.select(node, i), part)]
+
+
+def _is(node: ir.Node, operator: str) -> bool:
+    return isinstance(node, ir.Operation) and node.name == operator
+
+
+class _Cutter:
+    def __init__(self, inputs: list[ir.Reference], bindings: dict[str, ir.Node]) -> None:
+        self.inputs = inputs
+        self.bindings = bindings
+        self.levels: dict[str, int] = defaultdict(int)
+        for name, node in bindings.items():
+            self.levels[name] = self.level(node) + _is(node, "federated_aggregate")
+        self.stage_of: dict[str, int] = {}  # for the clients' work
+        self.reads: dict[str, ir.Node] = {}
+        # By stage:
+        self.server: dict[int, list[tuple[str, ir.Node]]] = defaultdict(list)
+        self.work: dict[int, list[tuple[str, ir.Node]]] = defaultdict(list)
+        self.data: dict[int, dict[str, ir.Reference]] = defaultdict(dict)
+        self.kept: dict[int, dict[str, ir.Node]] = defaultdict(dict)
+        self.uploads: dict[int, list[tuple[ir.Node, Aggregation]]] = defaultdict(list)
+
+    def level(self, node: ir.Node) -> int:
+        return max((self.levels[name] for name in free_variables(node)), default=0)
+
+    def cut(self, outputs: Iterable[ir.Node], types: Iterable[Type]) -> Plan:
+        typed = list(zip(outputs, types, strict=True))
+        self.schedule([node for node, type_ in typed if varies_by_client(type_)])
+        for name, node in self.bindings.items():
+            self.place(name, node)
+        results = []
+        for index, (node, type_) in enumerate(typed):
+            if varies_by_client(type_):
+                stage = self.level(node)
+                self.kept[stage][f"output{index}"] = self.localise(node, stage)
+                node = ir.Reference(f"output{index}", type_)
+            results.append(erase(node))
+        count = max([*self.kept, *self.uploads], default=-1) + 1
+        stages = tuple(map(self.stage, range(count)))
+        reads, final = tuple(self.reads.items()), tuple(self.server[count])
+        return Plan(tuple(self.inputs), reads, stages, final, tuple(results))
+
+    def schedule(self, outputs: list[ir.Node]) -> None:
+        """Gives the clients' work the stage of its first use."""
+
+        def need(node: ir.Node, stage: int) -> None:
+            for name in free_variables(node).keys() & self.bindings.keys():
+                if varies_by_client(self.bindings[name].type_signature):
+                    self.stage_of[name] = min(stage, self.stage_of.get(name, stage))
+
+        for node in outputs:
+            need(node, self.level(node))
+        for name, node in reversed(self.bindings.items()):
+            if _is(node, "federated_aggregate"):
+                need(node, self.levels[name] - 1)
+            elif name in self.stage_of:
+                need(node, self.stage_of[name])
+
+    def place(self, name: str, node: ir.Node) -> None:
+        if name in self.stage_of:
+            stage = self.stage_of[name]
+            if _is(node, "federated_index"):
+                node = self.data[stage][INDEX] = ir.Reference(INDEX, node.type_signature)
+            else:
+                node = self.localise(node, stage)
+            self.work[stage].append((name, node))
+            return
+        level = self.levels[name]
+        if _is(node, "federated_aggregate"):
+            value, zero, accumulate, merge, report = node.children
+            assert isinstance(report.type_signature, FunctionType)
+            state = ir.Reference(f"{name}.state", report.type_signature.parts[0])
+            aggregation = Aggregation(_operator(accumulate), state, zero, accumulate, merge)
+            self.uploads[level - 1].append((self.localise(value, level - 1), aggregation))
+            node = ir.Call(report, state)
+        self.server[level].append((name, erase(node)))
+
+    def localise(self, node: ir.Node, stage: int) -> ir.Node:
+        """Replaces each part of a client's input, or of its earlier work, by a name of its own."""
+        root = node
+        while isinstance(root, ir.Selection):
+            root = root.source
+        if not isinstance(root, ir.Reference):
+            if isinstance(node, ir.Lambda):  # local functions cannot depend on placed values
+                return node
+            return rebuild(node, [self.localise(child, stage) for child in node.children])
+        if not varies_by_client(root.type_signature) or self.stage_of.get(root.name) == stage:
+            return node
+        name = str(node)
+        if root.name in self.stage_of:
+            self.kept[self.stage_of[root.name]][name] = node
+        elif node is not root:
+            self.reads[name] = erase(node)
+        return self.data[stage].setdefault(name, ir.Reference(name, node.type_signature))
+
+    def stage(self, index: int) -> Stage:
+        data, kept = self.data[index], self.kept[index]
+        parameter = ir.Reference("data", StructType(r.type_signature for r in data.values()))
+        unpacked = [(name, ir.select(parameter, i)) for i, name in enumerate(data)]
+        uploads = ir.Struct(upload for upload, _ in self.uploads[index])
+        body = ir.let(unpacked + self.work[index], ir.Struct([uploads, ir.Struct(kept.values())]))
+        work = strip_placement(ir.Lambda(parameter, body))
+        assert isinstance(work, ir.Lambda)
+        aggregations = tuple(aggregation for _, aggregation in self.uploads[index])
+        functions = [work, *(f for each in aggregations for f in (each.accumulate, each.merge))]
+        return Stage(
+            server=tuple(self.server[index]),
+            broadcast=tuple(free_variables(ir.Struct(functions)).values()),
+            data=_references(data),
+            work=work,
+            aggregations=aggregations,
+            kept=_references(kept),
+        )
+
+
+def _references(nodes: dict[str, ir.Node] | dict[str, ir.Reference]) -> tuple[ir.Reference, ...]:
+    return tuple(ir.Reference(name, unplaced(nodes[name].type_signature)) for name in nodes)
+
+
+def _operator(accumulate: ir.Node) -> str:
+    if isinstance(accumulate, ir.Local) and isinstance(accumulate.kernel, folds.Builtin):
+        return accumulate.kernel.name.partition(".")[0]
+    return "federated_aggregate"
