@@ -1,0 +1,51 @@
+"""Local computations, one module for each framework. A framework is imported when it is used."""
+
+import functools
+from typing import Any
+
+from covey.core import context
+from covey.core.computation import Computation, Function, decorator
+
+
+def jax_computation(*types: Any) -> Any:
+    """Decorates JAX code that runs in one place.
+
+    Give one type for each parameter, or none to have it traced for each type of argument. Like
+    `jax.jit`, it keeps the values that its closure and globals had when it was traced.
+
+    >>> jax_computation("float32", "float32")(lambda x, y: x * y)(2, 3)
+    np.float32(6.0)
+    """
+    return decorator(build_jax, types)
+
+
+def build_jax(function: Function) -> Computation:
+    from covey.backends.jax_kernel import JaxKernel
+
+    return JaxKernel(function).computation()
+
+
+def python_computation(*types: Any, returns: Any, pure: bool = True) -> Any:
+    """Decorates any Python code that runs in one place: NumPy, Arrow, strings or PyTorch.
+
+    Its result is checked against `returns`: a type, or a function from the arguments' types to
+    one. Arrays arrive read-only, and several threads may call it at once. Equal calls may be made
+    only once, so pass `pure=False` if it draws random numbers or reads the world.
+
+    >>> python_computation("str", returns="int32")(len)("naïve")
+    np.int32(5)
+    """
+    from covey.backends.python_kernel import build_python
+
+    return decorator(functools.partial(build_python, returns=returns, pure=pure), types)
+
+
+def tf_computation(*types: Any) -> Any:
+    """Decorates TensorFlow code that runs in one place. A sequence arrives as a
+    `tf.data.Dataset`. Needs the `tensorflow` extra."""
+    from covey.backends.tensorflow_kernel import build_tensorflow
+
+    return decorator(build_tensorflow, types)
+
+
+context.provide("plain functions", f"{__name__}:build_jax")
