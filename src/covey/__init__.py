@@ -1,0 +1,107 @@
+"""Federated learning, evaluation and analytics over data that stays split among many clients."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from covey import compiler, runtime
+from covey.backends import jax_computation, python_computation, tf_computation
+from covey.compiler.explain import explain
+from covey.core.computation import Computation
+from covey.core.dataset import Dataset
+from covey.core.errors import FederatedTypeError, PlacementError
+from covey.core.operators import (
+    federated_aggregate,
+    federated_broadcast,
+    federated_eval,
+    federated_index,
+    federated_map,
+    federated_max,
+    federated_mean,
+    federated_min,
+    federated_secure_select,
+    federated_secure_sum,
+    federated_secure_sum_bitwidth,
+    federated_select,
+    federated_sum,
+    federated_value,
+    federated_zip,
+    sequence_map,
+    sequence_reduce,
+    sequence_sum,
+)
+from covey.core.tracing import federated_computation
+from covey.core.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    to_type,
+)
+
+if TYPE_CHECKING:
+    from covey import aggregators, analytics, data, learning, privacy, program, templates
+
+__all__ = [
+    "CLIENTS",
+    "SERVER",
+    "Computation",
+    "Dataset",
+    "FederatedType",
+    "FederatedTypeError",
+    "FunctionType",
+    "PlacementError",
+    "SequenceType",
+    "StructType",
+    "TensorType",
+    "Type",
+    "aggregators",
+    "analytics",
+    "compiler",
+    "data",
+    "explain",
+    "federated_aggregate",
+    "federated_broadcast",
+    "federated_computation",
+    "federated_eval",
+    "federated_index",
+    "federated_map",
+    "federated_max",
+    "federated_mean",
+    "federated_min",
+    "federated_secure_select",
+    "federated_secure_sum",
+    "federated_secure_sum_bitwidth",
+    "federated_select",
+    "federated_sum",
+    "federated_value",
+    "federated_zip",
+    "jax_computation",
+    "learning",
+    "privacy",
+    "program",
+    "python_computation",
+    "runtime",
+    "sequence_map",
+    "sequence_reduce",
+    "sequence_sum",
+    "templates",
+    "tf_computation",
+    "to_type",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports a subpackage on first use, so that `import covey` stays quick."""
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,93 @@
+"""Cuts a cohort into shards, and merges their results.
+
+Both depend on the number of clients alone, so results are the same to the bit for any number of
+workers and any order of finishing.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from covey.core.dataset import Dataset
+from covey.core.values import LazyClients
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Task:
+    """The inputs of one stage. `data` has, for each of `Stage.data`, one value for each client."""
+
+    broadcast: dict[str, Any]
+    zeros: tuple[Any, ...]
+    data: list[Sequence[Any]]
+    ids: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def shard(self, clients: slice) -> Task:
+        return replace(self, data=[each[clients] for each in self.data], ids=self.ids[clients])
+
+    def sizes(self) -> Sequence[int] | None:
+        """Each client's number of rows, or None if its data has yet to be fetched."""
+        for each in self.data:
+            if isinstance(each, LazyClients):
+                return each.cohort.source._sizes(each.cohort.client_ids)
+            if isinstance(each[0], Dataset):
+                return [dataset.num_examples for dataset in each]
+        return [1] * len(self)
+
+
+class Partial(NamedTuple):
+    """What some consecutive clients gave: each aggregation's state, and each one's kept values."""
+
+    states: tuple[Any, ...]
+    kept: list[tuple[Any, ...]]
+
+
+def cut(clients: int, count: int | None = None) -> list[slice]:
+    """Enough shards to keep many workers busy, and few enough to cost little each."""
+    count = count or min(clients, max(16, math.isqrt(clients)))
+    edges = [clients * index // count for index in range(count + 1)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def running_order(shards: list[slice], sizes: Sequence[int] | None, workers: int) -> list[int]:
+    """In order, so that results can be merged and let go, but the last few largest first, so
+    that the workers finish together."""
+    order = list(range(len(shards)))
+    tail = max(10, 3 * workers)
+    if sizes is not None:
+        order[-tail:] = sorted(order[-tail:], key=lambda index: -sum(sizes[shards[index]]))
+    return order
+
+
+class MergeTree(Generic[T]):
+    """Merges `count` results pairwise, each pair as soon as both are there. Thread-safe."""
+
+    result: T
+
+    def __init__(self, count: int, merge: Callable[[T, T], T]) -> None:
+        self._count = count
+        self._merge = merge
+        self._waiting: dict[tuple[int, int], T] = {}
+        self._lock = threading.Lock()
+
+    def add(self, index: int, value: T) -> None:
+        count = self._count
+        while count > 1:
+            if index ^ 1 < count:
+                with self._lock:
+                    other = self._waiting.pop((count, index ^ 1), None)
+                    if other is None:
+                        self._waiting[count, index] = value
+                        return
+                value = self._merge(other, value) if index & 1 else self._merge(value, other)
+            index, count = index // 2, (count + 1) // 2
+        self.result = value

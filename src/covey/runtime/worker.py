@@ -1,0 +1,109 @@
+"""Runs a stage on consecutive clients, folding each one's result as soon as it exists."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from covey.backends.evaluate import evaluate
+from covey.compiler import fusion
+from covey.compiler.plan import Stage
+from covey.core.errors import add_context
+from covey.core.kernel import Untraceable
+from covey.runtime.shards import Partial, Task
+
+if TYPE_CHECKING:
+    from covey.runtime.fused import FusedStage
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """Where compiled loops run. With more than one lane, they take that many clients at once."""
+
+    platform: str = "cpu"
+    lanes: int = 1
+    memory_budget: int | None = None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The clients of one call: their ids, and each one's data."""
+
+    ids: Sequence[Any]
+    rows: list[tuple[Any, ...]]
+
+
+class Worker:
+    """A stage with its broadcast values. Several threads may use it at once."""
+
+    def __init__(self, stage: Stage, task: Task, strategy: Strategy) -> None:
+        self.zeros = task.zeros
+        self.work = evaluate(stage.work, task.broadcast)
+        self.accumulates = [evaluate(a.accumulate, task.broadcast) for a in stage.aggregations]
+        self.merges = [evaluate(a.merge, task.broadcast) for a in stage.aggregations]
+        self.fused = _fused(stage, strategy)
+        if self.fused:
+            self.shared, self.zeros = self.fused.to_device(task.broadcast, task.zeros)
+
+    def run(self, shard: Task) -> Partial:
+        partial = self.start()
+        for chunk in self.chunks(shard):
+            partial = self.fold(partial, chunk)
+        return partial
+
+    def start(self) -> Partial:
+        return Partial(self.zeros, [])
+
+    def chunks(self, shard: Task) -> Iterator[Chunk]:
+        """Fetches the shard's clients, a bounded number of bytes at a time."""
+        rows = zip(*shard.data, strict=True) if shard.data else [()] * len(shard)
+        start = 0
+        for group in self.fused.groups(rows) if self.fused else ([row] for row in rows):
+            yield Chunk(shard.ids[start : start + len(group)], group)
+            start += len(group)
+
+    def fold(self, partial: Partial, chunk: Chunk) -> Partial:
+        states = list(partial.states)
+        results, pending = None, range(len(states))
+        if self.fused:
+            with contextlib.suppress(Untraceable), _naming(chunk.ids):
+                states, results = self.fused.run(self.shared, self.zeros, states, chunk.rows)
+                pending = self.fused.unfused  # type: ignore[assignment]
+            if results == []:
+                return Partial(tuple(states), partial.kept)
+        for position, row in enumerate(chunk.rows):
+            with _naming(chunk.ids[position : position + 1]):
+                uploads, kept = results[position] if results else self.work(row)
+                for index, upload in zip(pending, uploads, strict=True):
+                    states[index] = self.accumulates[index]((states[index], upload))
+            if kept:
+                partial.kept.append(kept)
+        return Partial(tuple(states), partial.kept)
+
+    def merge(self, a: Partial, b: Partial) -> Partial:
+        pairs = zip(self.merges, a.states, b.states, strict=True)
+        return Partial(tuple([merge((x, y)) for merge, x, y in pairs]), a.kept + b.kept)
+
+
+def _fused(stage: Stage, strategy: Strategy) -> FusedStage | None:
+    if strategy not in stage.cache:
+        fused = None
+        if fusion.work_obstacle(stage) is None:
+            from covey.runtime.fused import FusedStage
+            from covey.runtime.lanes import LanedStage
+
+            fused = (LanedStage if strategy.lanes > 1 else FusedStage)(stage, strategy)
+        stage.cache.setdefault(strategy, fused)
+    return stage.cache[strategy]
+
+
+@contextlib.contextmanager
+def _naming(ids: Sequence[Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        listed = ", ".join(map(repr, ids[:10])) + (", ..." if len(ids) > 10 else "")
+        add_context(error, f"  in client {listed}" if len(ids) == 1 else f"  in clients {listed}")
+        raise
