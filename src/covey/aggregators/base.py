@@ -1,0 +1,54 @@
+"""The protocol that all aggregators share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from covey.core.operators import federated_value, federated_zip
+from covey.core.tracing import Value, federated_computation
+from covey.core.types import CLIENTS, SERVER, FederatedType, Type, to_type
+from covey.templates import MeasuredProcess, MeasuredProcessOutput
+
+
+@dataclass(frozen=True)
+class Aggregator:
+    """A way to combine the clients' values, as two functions that use the federated operators.
+
+    `init(value_type)` returns the state, at the server. `update(state, value, weight)` takes each
+    client's value and float32 weight, and returns a `MeasuredProcessOutput` of the new state, the
+    result and a dict of measurements, all at the server. A client of weight zero does not count,
+    and if no client counts the result is zeros.
+
+    `name` says what it does, with all its settings. `mechanism` describes the noise of an
+    aggregator that is differentially private, for the accountant.
+    """
+
+    init: Callable[[Type], Value]
+    update: Callable[[Value, Value, Value], MeasuredProcessOutput]
+    name: str = "custom"
+    mechanism: Any = None
+
+    def create(self, value_type: Any) -> MeasuredProcess:
+        """A process that aggregates values of one type: `next(state, values, weights)`."""
+        member = to_type(value_type)
+        initialize = federated_computation(lambda: self.init(member))
+        takes = FederatedType(member, CLIENTS), FederatedType("float32", CLIENTS)
+
+        @federated_computation(initialize.type_signature.result, *takes)
+        def aggregate(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
+            return MeasuredProcessOutput(*map(at_server, self.update(state, value, weight)))
+
+        return MeasuredProcess(initialize, aggregate)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def no_state(value_type: Type) -> Value:
+    return federated_value((), SERVER)
+
+
+def at_server(values: Any) -> Value:
+    """One value at the server, from a container of them that may be empty."""
+    empty = isinstance(values, dict | tuple) and not values
+    return federated_value(values, SERVER) if empty else federated_zip(values)
