@@ -1,0 +1,18 @@
+"""What private aggregation costs, by the accountants of `dp-accounting` (the `privacy` extra)."""
+
+from covey.privacy.gaussian import epsilon, noise_multiplier
+from covey.privacy.ledger import FixedSize, Guarantee, HandPicked, Poisson, noise_for, spent
+from covey.privacy.mechanisms import Gaussian, Tree
+
+__all__ = [
+    "FixedSize",
+    "Gaussian",
+    "Guarantee",
+    "HandPicked",
+    "Poisson",
+    "Tree",
+    "epsilon",
+    "noise_for",
+    "noise_multiplier",
+    "spent",
+]

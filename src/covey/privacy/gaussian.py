@@ -1,0 +1,119 @@
+"""The Gaussian mechanism over many rounds: epsilon from the noise, and the noise from epsilon."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from covey.data.extras import require
+from covey.privacy.limits import number, whole
+
+
+def epsilon(
+    *,
+    noise_multiplier: float,
+    sampling_rate: float = 1.0,
+    rounds: int = 1,
+    delta: float,
+    accountant: str = "rdp",
+) -> float:
+    """The epsilon of `rounds` noisy sums, each of which a client joins with probability
+    `sampling_rate`, independently (Poisson sampling). Neighbours add or remove one client.
+
+    The accountant is "rdp", or "pld", which is tighter and slower. For other ways to choose
+    cohorts, see `spent`.
+
+    >>> round(epsilon(noise_multiplier=1.3, sampling_rate=0.0025, rounds=6000, delta=1e-5), 6)
+    0.724223
+    """
+    noise = number("noise_multiplier", noise_multiplier, "[0, inf)")
+    rate = number("sampling_rate", sampling_rate, "[0, 1]")
+    rounds, delta = whole("rounds", rounds), number("delta", delta, "(0, 1)")
+    if accountant not in ("rdp", "pld"):
+        raise ValueError(f"accountant must be 'rdp' or 'pld', not {accountant!r}.")
+    if rate == 0 or rounds == 0:
+        return 0.0
+    if noise == 0:
+        return math.inf
+    if accountant == "rdp":
+        return _from_renyi(rounds * _renyi(noise, rate), delta)
+    dp = _library()
+    event = dp.GaussianDpEvent(noise)
+    event = dp.PoissonSampledDpEvent(rate, event) if rate < 1 else event
+    # The grid of privacy losses is rounded against us, so a coarser one is still a bound. It
+    # grows with epsilon, or little noise would take gigabytes.
+    rough = _from_renyi(rounds * _renyi(noise, rate), delta)
+    pld = dp.pld.PLDAccountant(value_discretization_interval=1e-4 * max(1.0, rough / 10))
+    return rough if rough > 1e6 else float(pld.compose(event, rounds).get_epsilon(delta))
+
+
+def noise_multiplier(
+    *,
+    epsilon: float,
+    delta: float,
+    sampling_rate: float = 1.0,
+    rounds: int = 1,
+    accountant: str = "rdp",
+) -> float:
+    """The least noise multiplier, to within 0.01%, that spends no more than `epsilon`."""
+    spend = functools.partial(
+        _epsilon, sampling_rate=sampling_rate, rounds=rounds, delta=delta, accountant=accountant
+    )
+    return least_noise(lambda noise: spend(noise_multiplier=noise), epsilon)
+
+
+_epsilon = epsilon
+
+
+def epsilon_without_replacement(
+    noise: float, size: int, population: int, rounds: int, delta: float
+) -> float:
+    """Like `epsilon`, for uniform cohorts of a fixed size. Neighbours replace one client, and
+    `noise` is relative to the change that this can make."""
+    if noise == 0 or rounds == 0:
+        return math.inf if rounds else 0.0
+    sampled = _renyi_without_replacement(noise, size, population)
+    return _from_renyi(rounds * np.fmin(sampled, _renyi(noise, 1.0)), delta)
+
+
+def least_noise(spend: Callable[[float], float], target: float) -> float:
+    """Inverts a falling function by bisection. The result never spends more than `target`."""
+    target = number("epsilon", target)
+    if spend(0.0) <= target:
+        return 0.0
+    low, high = 0.0, 1.0
+    while spend(high) > target:
+        low, high = high, 2 * high
+        if high > 1e9:
+            raise ValueError(f"No noise reaches epsilon={target}. Raise epsilon or delta.")
+    while high - low > 1e-4 * high:
+        middle = (low + high) / 2
+        low, high = (middle, high) if spend(middle) > target else (low, middle)
+    return high
+
+
+def _library() -> Any:
+    return require("dp_accounting", extra="privacy")
+
+
+# Renyi divergences add up over rounds, so the costly part is done once for a whole run.
+@functools.lru_cache(maxsize=256)
+def _renyi(noise: float, rate: float) -> np.ndarray:
+    dp = _library()
+    event = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
+    return dp.rdp.RdpAccountant().compose(event).rdp
+
+
+@functools.lru_cache(maxsize=256)
+def _renyi_without_replacement(noise: float, size: int, population: int) -> np.ndarray:
+    dp = _library()
+    event = dp.SampledWithoutReplacementDpEvent(population, size, dp.GaussianDpEvent(noise))
+    accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_ONE)
+    return accountant.compose(event).rdp
+
+
+def _from_renyi(divergences: np.ndarray, delta: float) -> float:
+    rdp = _library().rdp
+    return float(rdp.compute_epsilon(rdp.RdpAccountant().orders, divergences, delta)[0])

@@ -1,0 +1,153 @@
+"""What a run has spent, given its aggregator's noise and the way its cohorts were chosen.
+
+A client that drops out, or whose update is rejected, adds zero to a sum with a fixed denominator.
+That is one of the values it could have sent, so every bound here survives, provided that nobody
+takes its place and that its leaving does not depend on who else was chosen. Give the sampling as
+it was before any dropout.
+"""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+from covey.privacy import gaussian
+from covey.privacy.limits import number, whole
+from covey.privacy.mechanisms import Gaussian, Mechanism, Tree
+
+
+@dataclass(frozen=True)
+class Poisson:
+    """Each client joins each round with probability `rate`, independently."""
+
+    rate: float
+
+    def __post_init__(self) -> None:
+        number("rate", self.rate, "[0, 1]")
+
+
+@dataclass(frozen=True)
+class FixedSize:
+    """Each round draws `size` different clients of `population`, uniformly and afresh."""
+
+    size: int
+    population: int
+
+    def __post_init__(self) -> None:
+        whole("size", self.size, 1, whole("population", self.population, 1))
+
+
+@dataclass(frozen=True)
+class HandPicked:
+    """Cohorts chosen in any way that ignores the clients' data, even in public.
+
+    No client takes part more than `participations` times, nor twice in one round. The numbers of
+    any two rounds of one client differ by at least `separation`, which only helps a `Tree`.
+    """
+
+    participations: int
+    _: KW_ONLY
+    separation: int = 1
+
+    def __post_init__(self) -> None:
+        whole("participations", self.participations)
+        whole("separation", self.separation, 1)
+
+
+Sampling = Poisson | FixedSize | HandPicked
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """(`epsilon`, `delta`)-differential privacy between any two `neighbours`, by `bound`.
+
+    `unprotected` names what must be kept secret for it to hold.
+    """
+
+    epsilon: float
+    delta: float
+    bound: str
+    neighbours: str
+    unprotected: tuple[str, ...] = ()
+
+
+_SECRET_COHORTS = "who was sampled in each round, and the sampler's seed or state, which tells it"
+
+
+def spent(mechanism: Mechanism, sampling: Sampling, rounds: int, delta: float) -> Guarantee:
+    """The guarantee after `rounds` rounds. Raises ValueError if no bound here is valid for them.
+
+    `mechanism` is an aggregator's. Only the first call for a mechanism and a sampling is slow.
+    """
+    rounds, delta = whole("rounds", rounds), number("delta", delta, "(0, 1)")
+    if not isinstance(mechanism, Gaussian | Tree):
+        raise ValueError(
+            f"An aggregator whose mechanism is {mechanism!r} has no privacy guarantee. "
+            "Use covey.aggregators.private_mean."
+        )
+    noise, unprotected = float(mechanism.noise_multiplier), mechanism.unprotected
+    match mechanism, sampling:
+        case _, HandPicked(participations):
+            if participations > rounds:
+                raise ValueError(
+                    f"A client cannot take part {participations} times in {rounds} rounds. "
+                    "Put each client in a cohort at most once."
+                )
+            tree = isinstance(mechanism, Tree)
+            releases = _tree_sensitivity_squared(sampling, rounds) if tree else participations
+            epsilon = gaussian.epsilon(noise_multiplier=noise, rounds=releases, delta=delta)
+            bound = (
+                f"RDP of {'tree aggregation' if tree else 'the Gaussian mechanism'} without "
+                f"sampling, each client in at most {participations} of the rounds"
+            )
+            neighbours = "one client's data is there or is empty"
+        case Gaussian(), Poisson(rate):
+            epsilon = gaussian.epsilon(
+                noise_multiplier=noise, sampling_rate=rate, rounds=rounds, delta=delta
+            )
+            bound = f"RDP of the Gaussian mechanism with Poisson sampling at rate {rate:.6g}"
+            neighbours = "one client is added or removed"
+            unprotected += (_SECRET_COHORTS,) * (rate < 1)
+        case Gaussian(), FixedSize(size, population):
+            # Replacing a client can turn its update around, which moves the sum by two clips.
+            epsilon = gaussian.epsilon_without_replacement(
+                noise / 2, size, population, rounds, delta
+            )
+            bound = (
+                f"RDP of the Gaussian mechanism with {size} of {population} clients sampled "
+                "without replacement"
+            )
+            neighbours = "one client's data is replaced by any other"
+            unprotected += (_SECRET_COHORTS,) * (size < population)
+        case Tree(), Poisson() | FixedSize():
+            raise ValueError(
+                "Tree aggregation gains nothing from random sampling: its bound needs the most "
+                "rounds that any client joins. Pick the cohorts yourself, or use private_mean."
+            )
+        case _:
+            raise TypeError(f"sampling is a Poisson, FixedSize or HandPicked, not {sampling!r}.")
+    return Guarantee(epsilon, delta, bound, neighbours, unprotected)
+
+
+def noise_for(
+    sampling: Sampling,
+    *,
+    epsilon: float,
+    delta: float,
+    rounds: int,
+    mechanism: type[Mechanism] = Gaussian,
+) -> float:
+    """The least noise multiplier, to within 0.01%, for which `spent` stays within `epsilon`."""
+    return gaussian.least_noise(
+        lambda noise: spent(mechanism(noise), sampling, rounds, delta).epsilon, epsilon
+    )
+
+
+def _tree_sensitivity_squared(sampling: HandPicked, rounds: int) -> int:
+    """A bound on the sum, over the tree's finished nodes, of the squared number of one client's
+    rounds under each (Kairouz et al. 2021, appendix D). At each level the worst client fills as
+    few nodes as it can."""
+    total = 0
+    for level in range(rounds.bit_length()):
+        nodes, room = rounds >> level, math.ceil(2**level / sampling.separation)
+        full, rest = divmod(min(sampling.participations, nodes * room), room)
+        total += full * room**2 + rest**2
+    return total
