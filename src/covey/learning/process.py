@@ -1,7 +1,8 @@
 """A learning algorithm as users drive it, round by round."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from covey.aggregators.base import Aggregator
@@ -36,8 +37,12 @@ class LearningProcess:
     with_weights: Callable[[Any, Any], Any]
     client_state: Any = None
     aggregator: Aggregator | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    describe: Callable[[], Mapping[str, Any]] = dict
     unprotected: Sequence[str] = ()
+
+    @cached_property
+    def settings(self) -> Mapping[str, Any]:
+        return self.describe()
 
     @property
     def initialize(self) -> Callable[[], Any]:
