@@ -174,7 +174,11 @@ class Dataset:
 
     def flat_map(self, function: Callable[[Any], Iterable[Any]]) -> Self:
         """Joins the elements of the datasets or lists that `function` returns."""
-        return self._like([part for element in self for part in function(element)])
+        results = self._like([part for element in self for part in function(element)])
+        # As in `map`: batches that happen to have one size keep their type.
+        if self._cuts is not None and self.element_type.is_assignable_from(results.element_type):
+            return results._as(map_leaves(_free_first_axis, results.element_type))
+        return results
 
     def filter(self, predicate: Callable[[Any], Any]) -> Self:
         """The elements for which `predicate` is true."""

@@ -134,6 +134,8 @@ def stack(rows: Sequence[Any], leaf: TensorType) -> Column:
     """Makes a column of values that all have the type `leaf`."""
     if not leaf.has_known_shape:
         return np.fromiter((read_only(np.array(row)) for row in rows), object, len(rows))
+    if leaf.dtype == STRING and not leaf.shape:  # NumPy would keep 0-d arrays of text as they are
+        rows = [row.item() if isinstance(row, np.ndarray) else row for row in rows]
     dtype = object if leaf.dtype == STRING else leaf.dtype
     return np.array(rows, dtype).reshape(len(rows), *leaf.dims)
 
