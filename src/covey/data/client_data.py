@@ -19,7 +19,7 @@ from covey.core.types import SequenceType, Type
 from covey.core.values import to_dataset
 from covey.data import digest, tf_bridge
 from covey.data.ids import ClientIds
-from covey.data.structure import conformed
+from covey.data.structure import require_type
 
 
 class ClientData(abc.ABC):
@@ -192,7 +192,8 @@ class _Computed(ClientData):
                 return dataset
             self._model = dataset.element_type, client_id
         cure = "Make them alike, or pass an element_type= that holds both."
-        return conformed(dataset, client_id, *self._model, cure)
+        require_type(dataset, client_id, *self._model, cure)
+        return dataset._as(self._model[0])
 
 
 class _FromFunction(_Computed):

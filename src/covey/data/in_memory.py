@@ -11,13 +11,13 @@ import numpy as np
 
 from covey.core.dataset import Dataset
 from covey.core.errors import add_context
-from covey.core.table import Table, concatenate
+from covey.core.table import Column, Table, aligned
 from covey.core.types import Type
 from covey.core.values import to_dataset
 from covey.data import digest
 from covey.data.client_data import ClientData
 from covey.data.ids import ClientIds
-from covey.data.structure import conformed
+from covey.data.structure import require_type
 
 
 class InMemory(ClientData):
@@ -33,13 +33,7 @@ class InMemory(ClientData):
         client_ids: Iterable[str], table: Table, rows: np.ndarray, sizes: Iterable[int]
     ) -> InMemory:
         """Deals out copies of the given rows of `table`."""
-        # concatenate() aligns the copy, so that the runtime can use it in place.
-        columns = (
-            concatenate([column.take(rows, axis=0)])
-            if isinstance(column, np.ndarray)
-            else column.take(rows)
-            for column in table.columns
-        )
+        columns = (_taken(column, rows) for column in table.columns)
         return InMemory(client_ids, Table(columns, table.row_type), sizes)
 
     @property
@@ -80,30 +74,44 @@ class FromTensorSlicesClientData(InMemory):
                 f"Expected a dict from client ids to their data, but got a {type(data).__name__}."
             )
         ids = ClientIds(data)
-        datasets = list(map(_rows_of, ids, data.values()))
+        datasets = list(map(_client_rows, ids, data.values()))
         model = next((index for index, dataset in enumerate(datasets) if len(dataset)), 0)
         row_type = datasets[model].element_type
         cure = "Give every client the same fields, dtypes and shapes."
         parts = []
         for client_id, dataset in zip(ids, datasets, strict=True):
-            if dataset.element_type is not row_type:
-                dataset = conformed(dataset, client_id, row_type, ids[model], cure)
-            parts.append((dataset._table, dataset._start, dataset._stop))
-        super().__init__(ids, Table.concatenate(parts), (stop - start for _, start, stop in parts))
+            table = dataset._table
+            if table.row_type is not row_type:
+                require_type(dataset, client_id, row_type, ids[model], cure)
+                table = table.converted(row_type) if len(dataset) else Table.empty(row_type)
+            parts.append((table, dataset._start, dataset._stop))
+        super().__init__(ids, Table.concatenate(parts), map(len, datasets))
 
 
-def _rows_of(client_id: str, value: Any) -> Dataset:
+def rows_of(value: Any) -> Dataset:
+    """A dataset of rows, or columns as one. Nothing is copied."""
+    if not isinstance(value, Dataset) and not hasattr(value, "element_spec"):
+        return Dataset(Table.from_slices(value, copy=False))
+    if (dataset := to_dataset(value))._cuts is not None:
+        raise ValueError(
+            f"The elements {dataset.element_type} are batches. Pass rows, and batch them "
+            "afterwards with preprocess()."
+        )
+    return dataset
+
+
+def _client_rows(client_id: str, value: Any) -> Dataset:
     if value is None or (isinstance(value, list | tuple | Mapping) and not value):
         raise ValueError(f"The client {client_id!r} has no data. Give it some, or leave it out.")
     try:
-        if not isinstance(value, Dataset) and not hasattr(value, "element_spec"):
-            return Dataset(Table.from_slices(value, copy=False))
-        if (dataset := to_dataset(value))._cuts is None:
-            return dataset
-        raise ValueError(
-            f"The elements {dataset.element_type} are batches. Pass rows and batch them with "
-            "preprocess(), or use ClientData.from_function."
-        )
+        return rows_of(value)
     except (TypeError, ValueError) as error:
         add_context(error, f"  in the data of client {client_id!r}")
         raise
+
+
+def _taken(column: Column, rows: np.ndarray) -> Column:
+    if not isinstance(column, np.ndarray) or column.dtype == object:
+        return column[rows] if isinstance(column, np.ndarray) else column.take(rows)
+    out = aligned((len(rows), *column.shape[1:]), column.dtype)  # the runtime uses it in place
+    return column.take(rows, axis=0, out=out, mode="clip")

@@ -6,17 +6,16 @@ from covey.core.errors import FederatedTypeError
 from covey.core.types import Type
 
 
-def conformed(dataset: Dataset, client_id: str, want: Type, model_id: str, cure: str) -> Dataset:
-    """The client's dataset with the type `want`, which is that of the client `model_id`.
+def require_type(dataset: Dataset, client_id: str, want: Type, model_id: str, cure: str) -> None:
+    """Refuses a dataset whose type is not `want`, which is that of the client `model_id`.
 
-    Fields may come in another order, but nothing is cast. An empty dataset fits every type.
+    Fields may come in another order. An empty dataset fits every type.
     """
     if len(dataset) and (problem := _difference(dataset.element_type, want)):
         raise FederatedTypeError(
             f"The data of client {client_id!r} differs from that of client {model_id!r}: "
             f"{problem}. {cure}"
         )
-    return dataset._as(want)
 
 
 def _difference(got: Type, want: Type) -> str | None:

@@ -41,6 +41,11 @@ def assemble(
             "Expected a path, a pandas or Arrow table, or a dict of columns, but got a "
             f"{type(table).__name__}."
         )
+    if columns is not None and not any(source.separator for source in sources):
+        raise ValueError(
+            "columns= (--columns) names the columns of a CSV file without a header, but this "
+            "table has its own names. To choose among them, use select=."
+        )
     budget = {None: MEMORY_BUDGET, True: np.inf, False: -1}[in_memory]
     schema = Schema(options)
     owners = Owners(schema, options.client, sources)
@@ -53,6 +58,7 @@ def assemble(
             if budget < 0:
                 held.clear()
     schema.settle()
+    owners.warn_of_lookalikes()
     if not held:
         return (FilePerClient if options.client is None else SortedCopy)(schema, owners)
     numbers = np.concatenate([numbers for _, _, numbers in held])

@@ -27,7 +27,7 @@ class Kind(enum.IntEnum):
     COMMA = enum.auto()  # 1,5
     POINT_3 = enum.auto()  # a number with either mark, but not the same one: 1.234
     COMMA_3 = enum.auto()  # 1,234
-    DRESSED = enum.auto()  # meant as a number, but not plainly one: $5, 7%, (3)
+    DRESSED = enum.auto()  # meant as a number, but not plainly one: $5, 7%, (3), 2 kg
 
 
 def _number(mark: str, group: str) -> str:
@@ -46,7 +46,7 @@ _PATTERNS = {
     Kind.COMMA: _number(",", "."),
     Kind.BOOLEAN: "(?i:true|false)",
     Kind.DRESSED: rf"[(\p{{Sc}} ]*{_SIGN}\p{{Sc}}? ?\p{{Nd}}+([,.{_GAP}]\d{{3}})*([.,]\p{{Nd}}+)?"
-    r"[)%\-\p{Sc} \x{a0}]*",
+    r"([)%\-\p{Sc} \x{a0}]*|[ \x{a0}][\pL°]{1,4}(/\pL{1,3})?)",
 }
 
 

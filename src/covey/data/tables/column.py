@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from covey.core.types import STRING, TensorType
 from covey.data.tables import arrays, cells
 from covey.data.tables.cells import Kind
-from covey.data.tables.source import Cell, Source
+from covey.data.tables.source import Cell, Source, warn
 
 _MARKED = (Kind.POINT, Kind.COMMA, Kind.POINT_3, Kind.COMMA_3)
 _NUMBERS = (Kind.INTEGER, Kind.PLAIN, *_MARKED)
@@ -140,8 +140,14 @@ class Column:
         if self.forced == "text" or self._raw:
             return False
         total = sum(self._counts.values(), Counter[Kind]())
+        mostly_numbers = _count_numbers(total) >= max(total[Kind.WORD] + total[Kind.BOOLEAN], 1)
         if not (self._inferred or self._dtypes or self.forced) and total:
-            return False  # the format itself says that it is text
+            if mostly_numbers:
+                warn(
+                    f"The column {self.name!r} looks like numbers but is stored as text, and so "
+                    "is read as text. Name it in numbers= or in text= to say which is meant."
+                )
+            return False
         odd = [Kind.WORD, Kind.DRESSED]
         odd += [Kind.BOOLEAN] if any(total[kind] for kind in _NUMBERS) else []
         offenders = [cell for kind, cell in self._first.items() if kind in odd]
@@ -152,7 +158,6 @@ class Column:
             _count_numbers(counts) >= 10 and not counts[Kind.WORD]
             for counts in self._counts.values()
         )
-        mostly_numbers = _count_numbers(total) >= max(total[Kind.WORD] + total[Kind.BOOLEAN], 1)
         if not (self.forced or self._dtypes or mostly_numbers or a_file_has_numbers):
             return False
         cure = (

@@ -129,7 +129,7 @@ def _cursor() -> Any:
     return _database(os.getpid()).cursor()
 
 
-@functools.lru_cache(maxsize=1)
+@functools.cache
 def _database(process: int) -> Any:
     """Starting DuckDB takes longer than reading a small file, so each process does it once."""
     return engine.connect()

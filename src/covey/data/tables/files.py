@@ -2,14 +2,13 @@
 
 import codecs
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from covey.data.tables.delimited import Delimited
 from covey.data.tables.names import listed
 from covey.data.tables.schema import Options
-from covey.data.tables.source import Source
+from covey.data.tables.source import Source, warn
 from covey.data.tables.typed import JsonLines, Parquet
 
 _COMPRESSED = (".gz", ".bz2", ".zst")
@@ -33,9 +32,7 @@ def client_files(path: Path) -> list[Path]:
     for suffixes in (_TABLES + _SPREADSHEETS, _MAYBE_TABLES):
         if tables := [e for e in entries if not e.is_dir() and _split(e)[1] in suffixes]:
             if others := sorted(entry.name for entry in set(entries) - set(tables)):
-                warnings.warn(
-                    f"In {path}, these are not read as tables: {listed(others, 5)}.", stacklevel=4
-                )
+                warn(f"In {path}, these are not read as tables: {listed(others, 5)}.")
             return tables
     raise ValueError(f"The folder {path} has no table in it: no file ends in {', '.join(_TABLES)}.")
 

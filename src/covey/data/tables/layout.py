@@ -109,15 +109,19 @@ def _counts_up(numbers: list[str]) -> bool:
 def _rows_above_data(rows: list[Row], name: str, columns: Sequence[str]) -> int:
     for at, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
         if _has(row, columns):
-            if list(map(key, row[: len(columns)])) != list(map(key, columns)):
+            if [key(cell) for cell in row if cell] != list(map(key, columns)):
                 raise ValueError(
-                    f"{name}, row {at + 1}: the file has a header, in another order than "
-                    "columns= (--columns). Leave that option out."
+                    f"{name}, row {at + 1}: the file has a header, and columns= (--columns) "
+                    "differs from it. Leave that option out. To choose columns, use select=."
                 )
             return at + 1
     several = len(columns) > 1 and _usual_width(rows)[0] > 1
     for at, row in enumerate(rows):
-        if any(row) and not (several and (len(row) == 1 or _is_remark(row, len(columns)))):
+        if not any(row):
+            continue
+        # A spreadsheet pads a title with separators. The empty row below tells it from data.
+        set_off = not any([*row[1:], *rows[min(at + 1, len(rows) - 1)], _NUMBER.fullmatch(row[0])])
+        if not (several and (len(row) == 1 or set_off or _is_remark(row, len(columns)))):
             return at
     return 0
 

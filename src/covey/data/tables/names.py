@@ -26,6 +26,8 @@ class Spellings:
     def resolve(self, header: Sequence[str]) -> list[str]:
         """The known spelling of each name. Names in one header stay apart, like `t` and `T`."""
         if (header := tuple(header)) not in self._resolved:
+            if len(self._resolved) > 1000:  # every row of JSON Lines may have other keys
+                self._resolved = {}
             names = [name.strip() for name in header]
             present = set(names)
             new = Counter(key(name) for name in present if name not in self._by_key[key(name)])

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from covey.data.tables import arrays
 from covey.data.tables.schema import Schema
-from covey.data.tables.source import Cell, Chunk, Source
+from covey.data.tables.source import Cell, Chunk, Source, warn
 
 
 class Owners:
@@ -38,6 +38,18 @@ class Owners:
         if len(self._sizes) < len(self._numbers):
             self._sizes = np.pad(self._sizes, (0, len(self._numbers)))
         np.add.at(self._sizes, numbers, 1)
+
+    def warn_of_lookalikes(self) -> None:
+        """Ids are never merged, but `North` beside `north` is more often a slip than not."""
+        ids = pa.array(self._numbers, pa.large_string())
+        plain = pc.utf8_trim(pc.utf8_lower(pc.utf8_normalize(ids, "NFKC")), " \t.")
+        numbers = plain.dictionary_encode().indices.to_numpy()
+        if len(repeats := np.flatnonzero(numbers != np.arange(len(numbers)))):
+            earlier, later = ids.take([numbers[repeats[0]], repeats[0]]).to_pylist()
+            warn(
+                f"The ids {earlier!r} and {later!r} look alike, and are read as two clients. "
+                "If they are one, spell them the same."
+            )
 
     def _number(self, ids: list[str]) -> np.ndarray:
         known = self._numbers

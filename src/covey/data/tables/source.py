@@ -5,7 +5,11 @@ from __future__ import annotations
 import abc
 import contextlib
 import io
+import itertools
 import reprlib
+import sys
+import traceback
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +17,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
+from covey.core.errors import add_context
 from covey.data.limits import MAX_ROW_BYTES
 
 CHUNK_BYTES = 16 * 2**20  # about this much of a file is handled at a time
@@ -64,6 +69,13 @@ class Cell:
         return ValueError(f"{self}: {reprlib.repr(self.value)} {problem}")
 
 
+def warn(message: str) -> None:
+    """Warns at the first line outside this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(lambda f: f.f_globals.get("__package__") == __package__, frames)
+    warnings.warn(message, stacklevel=1 + len(list(inside)))
+
+
 def rows_per_chunk(row_bytes: float) -> int:
     return int(min(max(CHUNK_BYTES / max(row_bytes, 1), 1), 2**19))
 
@@ -76,6 +88,10 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
             yield file
     except UnicodeError as error:
         raise not_encoded(f"{path}{_first_undecodable(path, encoding)}", encoding) from error
+    except OSError as error:
+        if error.errno is None:  # from a decompressor, which does not know the file's name
+            add_context(error, f"  in {path}")
+        raise
 
 
 def not_encoded(place: str, encoding: str) -> ValueError:

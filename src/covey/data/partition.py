@@ -1,0 +1,152 @@
+"""Deals the rows of one dataset out to simulated clients. Every row goes to exactly one."""
+
+import heapq
+import math
+from typing import Any
+
+import numpy as np
+
+from covey.core import structs
+from covey.core.dataset import Dataset, check_count
+from covey.data.client_data import ClientData
+from covey.data.in_memory import InMemory, rows_of
+
+
+def partition_iid(data: Any, num_clients: int, *, seed: int = 0) -> ClientData:
+    """Random shares whose sizes differ by at most one.
+
+    `data` is a `Dataset` of rows, or columns as `Dataset.from_tensor_slices` takes them. In all
+    partitions the clients are called "0", "1" and so on, and their rows are shuffled.
+    """
+    rows, rng = _prepare(data, num_clients, 1, seed)
+    return _deal(rows, rng.permutation(len(rows)) % num_clients, rng)
+
+
+def partition_skewed(
+    data: Any, num_clients: int, *, sigma: float = 1.0, min_size: int = 1, seed: int = 0
+) -> ClientData:
+    """Random shares of `min_size` rows plus a log-normal number, all equal if `sigma` is 0."""
+    if not 0 <= sigma < math.inf:
+        raise ValueError(f"sigma must be a number of at least 0, not {sigma}.")
+    rows, rng = _prepare(data, num_clients, min_size, seed)
+    weights = _normalised(sigma * rng.standard_normal(num_clients))
+    sizes = min_size + _apportion(len(rows) - min_size * num_clients, weights, rng)
+    return _deal(rows, rng.permutation(np.repeat(np.arange(num_clients), sizes)), rng)
+
+
+def partition_dirichlet(
+    data: Any, num_clients: int, *, label: str | int, alpha: float, min_size: int = 1, seed: int = 0
+) -> ClientData:
+    """Splits each label's rows among the clients in proportions drawn from Dirichlet(`alpha`).
+
+    A small `alpha` gives each label to few clients. A client left below `min_size` then takes
+    rows from the largest holding of one label by one client, which keeps its labels few. Drawing
+    again until all are large enough, as is often done, never ends for a small `alpha`.
+    """
+    if not 0 < alpha < math.inf:
+        raise ValueError(f"alpha must be a number above 0, not {alpha}.")
+    rows, rng = _prepare(data, num_clients, min_size, seed)
+    labels = _label_numbers(rows, label)
+    totals = np.bincount(labels)
+    counts = np.stack([_apportion(n, _dirichlet(alpha, num_clients, rng), rng) for n in totals], 1)
+    _fill_up(counts, min_size)
+    owners = np.repeat(np.tile(np.arange(num_clients), len(totals)), counts.T.ravel())
+    return _deal(rows, _by_label(labels, owners, rng), rng)
+
+
+def partition_shards(
+    data: Any, num_clients: int, *, label: str | int, shards_per_client: int = 2, seed: int = 0
+) -> ClientData:
+    """Sorts the rows by label, cuts them into equal shards, and gives each client some at random.
+
+    This is the pathological split of McMahan et al. (2017).
+    """
+    each = check_count("number of shards per client", shards_per_client, least=1)
+    rows, rng = _prepare(data, num_clients, each, seed)
+    shards = np.arange(len(rows)) * (num_clients * each) // len(rows)
+    owners = (rng.permutation(num_clients * each) // each)[shards]
+    return _deal(rows, _by_label(_label_numbers(rows, label), owners, rng), rng)
+
+
+def _prepare(
+    data: Any, num_clients: int, min_size: int, seed: int
+) -> tuple[Dataset, np.random.Generator]:
+    check_count("number of clients", num_clients, least=1)
+    check_count("minimum size", min_size, least=1)
+    if isinstance(data, ClientData):
+        raise TypeError("This data already has clients. To deal it out anew, pass data.pooled().")
+    rows = rows_of(data)
+    if len(rows) < num_clients * min_size:
+        raise ValueError(
+            f"{num_clients:,} clients with at least {min_size:,} rows each need "
+            f"{num_clients * min_size:,} rows, but there are {len(rows):,}. Ask for fewer."
+        )
+    return rows, np.random.default_rng(check_count("seed", seed))
+
+
+def _deal(rows: Dataset, owners: np.ndarray, rng: np.random.Generator) -> ClientData:
+    sizes = np.bincount(owners)
+    order = rows._start + _grouped(owners, rng)
+    return InMemory.of_rows(map(str, range(len(sizes))), rows._table, order, sizes)
+
+
+def _grouped(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The rows by group, and within a group at random."""
+    shuffled = rng.permutation(len(groups))
+    return shuffled[np.argsort(groups[shuffled], kind="stable")]
+
+
+def _by_label(labels: np.ndarray, owners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each row's owner, given the owners of the rows as sorted by label."""
+    result = np.empty_like(owners)
+    result[_grouped(labels, rng)] = owners
+    return result
+
+
+def _label_numbers(rows: Dataset, label: str | int) -> np.ndarray:
+    names = structs.paths(rows.element_type)
+    if str(label) not in names:
+        raise ValueError(f"There is no field {label!r} in {rows.element_type}.")
+    at = names.index(str(label))
+    leaf, values = rows.element_type.tensors[at], rows._table.columns[at][rows._start : rows._stop]
+    if leaf.shape not in ((), (1,)):
+        raise ValueError(f"A label is one value for each row, but {label!r} is {leaf}.")
+    values = np.asarray(values).reshape(-1)
+    if values.dtype.kind == "f" and not np.array_equal(values, np.round(values)):
+        raise ValueError(f"{label!r} has fractions or NaN, so it is no class. Bin it first.")
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _dirichlet(alpha: float, size: int, rng: np.random.Generator) -> np.ndarray:
+    # Gamma(a) is Gamma(a + 1) * U ** (1 / a). For a small a, only its logarithm does not underflow.
+    logs = np.log(rng.standard_gamma(alpha + 1, size))
+    return _normalised(logs - rng.standard_exponential(size) / max(alpha, 1e-300))
+
+
+def _normalised(logs: np.ndarray) -> np.ndarray:
+    weights = np.exp(logs - logs.max())
+    return weights / weights.sum()
+
+
+def _apportion(total: int, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Whole numbers that add up to `total`, each its exact share rounded up or down at random."""
+    ends = np.minimum(np.floor(np.cumsum(weights) * total + rng.random()), total).astype(np.int64)
+    ends[-1] = total
+    return np.diff(ends, prepend=0)
+
+
+def _fill_up(counts: np.ndarray, min_size: int) -> None:
+    """Moves rows until each client has `min_size`. `counts` is by client, then label."""
+    sizes = counts.sum(axis=1)
+    givers, labels = np.nonzero(counts * (sizes > min_size)[:, None])
+    holdings = [(-counts[at], *at) for at in zip(givers, labels, strict=True)]
+    heapq.heapify(holdings)
+    for taker in np.flatnonzero(sizes < min_size):
+        while sizes[taker] < min_size:
+            _, giver, label = heapq.heappop(holdings)
+            moved = min(min_size - sizes[taker], sizes[giver] - min_size, counts[giver, label])
+            for client, change in ((giver, -moved), (taker, moved)):
+                counts[client, label] += change
+                sizes[client] += change
+            if counts[giver, label] and sizes[giver] > min_size:
+                heapq.heappush(holdings, (-counts[giver, label], giver, label))

@@ -1,0 +1,108 @@
+"""Splits clients' data into a part to train on and a part to test on."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from covey.core.dataset import Dataset, check_count
+from covey.core.permutation import mix, to_key
+from covey.core.types import Type
+from covey.data import digest
+from covey.data.client_data import ClientData
+from covey.data.in_memory import InMemory
+
+
+def split_within_clients(
+    clients: ClientData, test_fraction: float = 0.2, *, seed: int = 0
+) -> tuple[ClientData, ClientData]:
+    """Holds out a random part of every client's elements, and returns (train, test).
+
+    Both have all the ids. A client with one element trains on it, and any other has some on each
+    side. A client's split depends on its id, its size and the seed, not on the other clients.
+    """
+    _check(clients, test_fraction, seed)
+    if not isinstance(clients, InMemory):
+        return _Part(clients, test_fraction, seed, False), _Part(clients, test_fraction, seed, True)
+    ids, sizes = clients._ids, np.diff(clients._starts)
+    test = _held_out(ids, sizes, test_fraction, seed)
+    held = _test_sizes(sizes, test_fraction)
+    return (
+        InMemory.of_rows(ids, clients._table, np.flatnonzero(~test), sizes - held),
+        InMemory.of_rows(ids, clients._table, np.flatnonzero(test), held),
+    )
+
+
+def split_across_clients(
+    clients: ClientData, test_fraction: float = 0.2, *, seed: int = 0
+) -> tuple[ClientData, ClientData]:
+    """Holds out whole clients at random, at least one on each side, and returns (train, test)."""
+    _check(clients, test_fraction, seed)
+    if len(clients) < 2:
+        raise ValueError("One client cannot be split across clients. Use split_within_clients.")
+    ids = np.array(clients.client_ids, object)
+    test = _held_out([""], np.array([len(ids)]), test_fraction, seed)
+    return _Subset(clients, ids[~test]), _Subset(clients, ids[test])
+
+
+class _Subset(ClientData):
+    def __init__(self, source: ClientData, client_ids: Iterable[str]) -> None:
+        super().__init__(client_ids)
+        self._source = source
+
+    @property
+    def element_type(self) -> Type:
+        return self._source.element_type
+
+    def _load(self, client_ids: Sequence[str]) -> Iterable[Dataset]:
+        return self._source._load(client_ids)
+
+    def _sizes(self, client_ids: Sequence[str]) -> Sequence[int] | None:
+        return self._source._sizes(client_ids)
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return self._source._digest
+
+
+class _Part(_Subset):
+    def __init__(self, source: ClientData, fraction: float, seed: int, is_test: bool) -> None:
+        super().__init__(source, source._ids)
+        self._fraction, self._seed, self._is_test = float(fraction), int(seed), is_test
+
+    def _load(self, client_ids: Sequence[str]) -> Iterator[Dataset]:
+        for client_id, dataset in zip(client_ids, self._source._load(client_ids), strict=True):
+            test = _held_out([client_id], np.array([len(dataset)]), self._fraction, self._seed)
+            yield dataset._select(np.flatnonzero(test == self._is_test))
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return digest.of_json([self._source._digest, self._fraction, self._seed, self._is_test])
+
+
+def _check(clients: ClientData, fraction: float, seed: int) -> None:
+    if not isinstance(clients, ClientData):
+        raise TypeError(f"Expected a ClientData but got a {type(clients).__name__}.")
+    if not 0 < fraction < 1:
+        raise ValueError(f"test_fraction must lie between 0 and 1, but is {fraction}.")
+    check_count("seed", seed)
+
+
+def _test_sizes(sizes: np.ndarray, fraction: float) -> np.ndarray:
+    nearest = np.floor(sizes * fraction + 0.5).astype(np.int64)
+    return np.where(sizes > 1, np.clip(nearest, 1, sizes - 1), 0)
+
+
+def _held_out(ids: Sequence[str], sizes: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Whether each row, client after client, is for testing: those with the lowest hashes are."""
+    keys = np.fromiter((zlib.crc32(ascii(client_id).encode()) for client_id in ids), np.uint32)
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    positions = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]
+    hashes = mix(mix(positions.astype(np.uint32) ^ to_key(seed)) + mix(keys)[owners])
+    order = np.argsort(owners.astype(np.uint64) << np.uint64(32) | hashes)
+    test = np.empty(len(owners), bool)
+    test[order] = positions < _test_sizes(sizes, fraction)[owners]
+    return test
