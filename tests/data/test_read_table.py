@@ -8,6 +8,7 @@ import pickle
 import random
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -152,6 +153,7 @@ def test_another_encoding_must_be_named(write, encoding):
 def test_types_lose_nothing(column):
     assert column(2**63 - 1, -(2**63), "+7") == ("int64", [2**63 - 1, -(2**63), 7])
     assert column("0.1", "1e-3", ".5", "-inf") == ("float64", [0.1, 0.001, 0.5, -np.inf])
+    assert column("1 234", "2 000,5", "1e2") == ("float64", [1234, 2000.5, 100])
     assert column("TRUE", "false") == ("bool", [True, False])
     assert column("true", "?") == ("float64", [1, None])
     assert column("?", "") == ("float64", [None, None])
@@ -378,6 +380,16 @@ def test_a_table_on_disk_cleans_up_and_can_be_reopened(tmp_path, monkeypatch):
     assert read_table("../t.parquet", "id", in_memory=False)._fingerprint() != fingerprint
     with pytest.raises(ValueError, match="has changed"):
         pickle.loads(saved).dataset("2")
+
+
+@pytest.mark.parametrize("client", [None, "id"])
+def test_tables_on_disk_are_read_from_several_threads(write, tmp_path, client):
+    for n in range(4):
+        write(f"id,x\n{n},{n}\n{n},9\n", f"{n}.csv")
+    clients = read_table(tmp_path, client, in_memory=False)
+    with ThreadPoolExecutor(4) as pool:
+        datasets = list(pool.map(clients.dataset, clients.client_ids * 5))
+    assert [ds.columns()["x"].tolist() for ds in datasets] == [[n, 9] for n in range(4)] * 5
 
 
 def test_the_heart_files_load_as_they_are(shared):

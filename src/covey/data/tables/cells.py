@@ -32,7 +32,7 @@ class Kind(enum.IntEnum):
 
 def _number(mark: str, group: str) -> str:
     plain = rf"(\d+\{mark}\d*|\{mark}\d+){_EXPONENT}"
-    grouped = rf"[1-9]\d{{0,2}}((\{group}\d{{3}})+|([{_GAP}]\d{{3}})+)(\{mark}\d*)?"
+    grouped = rf"[1-9]\d{{0,2}}((\{group}\d{{3}})+(\{mark}\d*)?|([{_GAP}]\d{{3}})+\{mark}\d*)"
     return f"{_SIGN}({plain}|{grouped})"
 
 
@@ -41,9 +41,9 @@ _PATTERNS = {
     Kind.INTEGER: rf"{_SIGN}\d+",
     Kind.POINT_3: rf"{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}",
     Kind.COMMA_3: rf"{_SIGN}[1-9]\d{{0,2}},\d{{3}}",
-    Kind.PLAIN: rf"{_SIGN}((\d+|[1-9]\d{{0,2}}([{_GAP}]\d{{3}})+){_EXPONENT}|(?i:inf(inity)?))",
     Kind.POINT: _number(".", ","),
     Kind.COMMA: _number(",", "."),
+    Kind.PLAIN: rf"{_SIGN}((\d+|[1-9]\d{{0,2}}([{_GAP}]\d{{3}})+){_EXPONENT}|(?i:inf(inity)?))",
     Kind.BOOLEAN: "(?i:true|false)",
     Kind.DRESSED: rf"[(\p{{Sc}} ]*{_SIGN}\p{{Sc}}? ?\p{{Nd}}+([,.{_GAP}]\d{{3}})*([.,]\p{{Nd}}+)?"
     r"([)%\-\p{Sc} \x{a0}]*|[ \x{a0}][\pL°]{1,4}(/\pL{1,3})?)",
@@ -66,8 +66,8 @@ def classify(cells: Any, missing: Sequence[str]) -> np.ndarray:
 
 
 def is_missing(cells: Any, spellings: Sequence[str]) -> np.ndarray:
-    known = pa.array([spelling.lower() for spelling in spellings], cells.type)
-    return mask(pc.is_in(pc.utf8_lower(cells), known))
+    known = pc.ascii_lower(pa.array(spellings, cells.type))
+    return mask(pc.is_in(pc.ascii_lower(cells), known))
 
 
 def to_numbers(cells: Any, dtype: np.dtype, decimal: str, missing: Sequence[str]) -> Any:

@@ -104,7 +104,7 @@ class Column:
     def _observe_text(self, values: Any, source: Source, cell: Callable[[Any], Cell]) -> None:
         kinds = cells.classify(values, self.missing)
         counts = np.bincount(kinds)
-        for kind in map(Kind, np.flatnonzero(counts)):
+        for kind in map(Kind, np.flatnonzero(counts).tolist()):
             self._counts[source][kind] += counts[kind]
             first = cell(np.argmax(kinds == kind))
             self._first.setdefault(kind, first)
@@ -172,7 +172,7 @@ class Column:
     def _number_dtype(self) -> np.dtype:
         dtypes = set(self._dtypes)
         written = {kind for kind, cell in self._first.items() if isinstance(cell.value, str)}
-        for kind in written & {*_NUMBERS, Kind.BOOLEAN}:
+        for kind in filter(written.__contains__, (*_NUMBERS, Kind.BOOLEAN)):
             dtypes.add(np.dtype({Kind.INTEGER: "int64", Kind.BOOLEAN: "bool"}.get(kind, "float64")))
         dtype = np.result_type(*dtypes) if dtypes else np.dtype(np.float64)
         if dtype.kind != "f" and Kind.MISSING in self._first:

@@ -119,7 +119,7 @@ def too_deep(place: str) -> ValueError:
 def _flat(row: dict[str, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
     if depth > MAX_NESTING:
         raise RecursionError
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in row.items():
         inner = type(value) is dict
         flat |= _flat(value, f"{prefix}{name}.", depth + 1) if inner else {prefix + name: value}
