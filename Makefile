@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+EXTRAS := datasets,flax,keras,privacy,ray,tensorflow,torch
+# Any release from 2.6 works. Pinned so that a machine with a CPU build of it at hand uses that.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test test-slow test-all lint extras
+
+demo: $(VENV)/.core  ## Train, evaluate and count words on real data
+	$(BIN)/covey demo
+
+test: $(VENV)/.dev  ## The quick tests; those that need an absent extra are skipped
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: extras  ## Every framework, Ray, the examples and the statistical audits
+	$(BIN)/pytest -m slow
+
+test-all: extras test test-slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+extras: $(VENV)/.extras
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core requirements-dev.txt
+	$(BIN)/pip install --quiet --editable ".[datasets,privacy]" --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/.extras: $(VENV)/.dev
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]" matplotlib tensorboard transformers
+	touch $@
