@@ -1,0 +1,69 @@
+"""The privacy that a run has spent, from the aggregator and the sampler that it really uses."""
+
+import dataclasses
+import numbers
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from covey.privacy import ledger
+from covey.program.sampling import Sampler
+
+
+@dataclasses.dataclass(frozen=True)
+class Accountant:
+    """`unprotected` names what the process and the run release beside the aggregator's results."""
+
+    mechanism: Any
+    sampler: Sampler
+    delta: float
+    budget: float | None
+    unprotected: Sequence[str]
+
+    def spent(self, rounds: int, repeated: int = 0) -> ledger.Guarantee:
+        """`repeated` rounds were logged, lost in a crash, and run again."""
+        found = ledger.spent(self.mechanism, self.sampler.accounted_as(rounds), rounds, self.delta)
+        names = [*found.unprotected, *self.unprotected]
+        if repeated:
+            names.append(
+                f"what was seen of rounds that were lost in a crash and run again ({repeated})"
+            )
+        return dataclasses.replace(found, unprotected=tuple(dict.fromkeys(names)))
+
+
+def accountant_for(
+    process: Any,
+    sampler: Sampler,
+    population: int,
+    budget: float | None,
+    delta: float | None,
+    unprotected: Sequence[str],
+) -> Accountant | None:
+    """None for a process that is not private."""
+    aggregator = getattr(process, "aggregator", None)
+    mechanism = getattr(aggregator, "mechanism", None)
+    if mechanism is None:
+        if budget is None and delta is None:
+            return None
+        raise ValueError(
+            f"epsilon and delta need a private aggregator, but this process has {aggregator}. "
+            "Build it with aggregator=covey.aggregators.private_mean(...)."
+        )
+    if budget is not None and not (isinstance(budget, numbers.Real) and budget > 0):
+        raise ValueError(f"epsilon is a budget above 0, not {budget!r}.")
+    divisor, expected = mechanism.clients_per_round, sampler.expected_size
+    if divisor and expected and not 0.5 <= expected / divisor <= 2:
+        warnings.warn(
+            f"The aggregator divides by {divisor:g} clients but a round has about {expected:g}, "
+            f"which scales each update by {expected / divisor:.2g}. Make the two agree.",
+            stacklevel=3,
+        )
+    accountant = Accountant(
+        mechanism,
+        sampler,
+        min(1e-5, 0.1 / population) if delta is None else delta,
+        None if budget is None else float(budget),
+        [*getattr(process, "unprotected", ()), *unprotected],
+    )
+    accountant.spent(0)  # refuses now what no bound covers
+    return accountant

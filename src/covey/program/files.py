@@ -1,0 +1,45 @@
+"""Writes that a crash cannot leave half done."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+UNFINISHED = ".partial"
+
+
+def write(path: Path, content: bytes) -> None:
+    """Afterwards `path` has all of its old content or all of the new, even if the power fails."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}{UNFINISHED}")
+    try:
+        with _naming(path):
+            partial.write_bytes(content)
+            sync(partial)
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Windows and some network drives cannot sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def append(path: Path, content: bytes) -> None:
+    with _naming(path), path.open("ab") as file:
+        file.write(content)
+
+
+def sync(path: Path) -> None:
+    with _naming(path), path.open("ab") as file:
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The error for a full disk does not say which."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None

@@ -1,0 +1,120 @@
+"""The rounds of a run, one after another."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from covey.core.containers import split
+from covey.data.client_data import ClientData
+from covey.program import records, sampling, stopping
+from covey.program.accounting import Accountant
+from covey.program.journal import Journal, Progress
+from covey.program.logs import Log
+from covey.program.records import Record
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loop:
+    process: Any
+    weights_of: Callable[[Any], Any]
+    data: ClientData
+    rounds: int
+    sampler: sampling.Sampler
+    dropout: float
+    evaluate: Callable[[Any], Any] | None
+    evaluate_every: int
+    early_stopping: stopping.EarlyStopping | None
+    accountant: Accountant | None
+    callback: Callable[[Record], Any] | None
+
+    def run(
+        self, progress: Progress, journal: Journal | None, logs: Sequence[Log]
+    ) -> tuple[Progress, str]:
+        """Returns the last progress and why it is the last. An error, or Ctrl-C, saves first."""
+        try:
+            while not (stopped := self._reason_to_stop(progress)):
+                number = progress.round + 1
+                invited = self.sampler.cohort(progress.key, number)
+                if (spent := self._spending(number)) is None:
+                    stopped = "privacy budget"
+                    break
+                after, record, clients = self._round(progress, invited, spent)
+                if journal:
+                    journal.log(record)
+                progress = after
+                if journal:
+                    journal.save_if_due(progress)
+                for log in logs:
+                    log(record)
+                if self.callback:
+                    self.callback({**record, **clients})
+        except BaseException as error:
+            if journal:
+                with contextlib.suppress(OSError):  # a full disk must not hide the first error
+                    journal.save(progress)
+                error.add_note(f"Repeat the call to resume the run in {journal.folder.path}.")
+            raise
+        if journal:
+            journal.save(progress, stopped)
+        return progress, stopped
+
+    def _reason_to_stop(self, progress: Progress) -> str | None:
+        if self.early_stopping and progress.best.waited >= self.early_stopping.patience:
+            return "early stopping"
+        return "rounds" if progress.round == self.rounds else None
+
+    def _spending(self, number: int) -> Record | None:
+        """What to log of the privacy spent by the end of this round, or None if it is too much."""
+        if self.accountant is None:
+            return {}
+        epsilon, budget = float(self.accountant.spent(number).epsilon), self.accountant.budget
+        if budget is None or epsilon <= budget:
+            return {"epsilon": epsilon}
+        if number == 1:
+            raise ValueError(
+                f"The first round would spend epsilon {epsilon:.4g}, but the budget is {budget:g}. "
+                "Add noise, sample fewer clients, or raise the budget."
+            )
+        return None
+
+    def _round(
+        self, progress: Progress, invited: Sequence[str], spent: Record
+    ) -> tuple[Progress, Record, Record]:
+        number = progress.round + 1
+        cohort = sampling.remaining(invited, self.dropout, progress.key, number)
+        output = self.process.next(progress.state, self.data.datasets(cohort))
+        state, metrics = _state_and_metrics(output)
+        logged, clients = _without_clients(metrics)
+        own = {"round": number, "cohort_size": len(cohort)}
+        if self.dropout:
+            own["dropped"] = len(invited) - len(cohort)
+        record = {**own, **logged, **own, **spent}
+        evaluated = self.evaluate is not None and number % self.evaluate_every == 0
+        if self.evaluate and evaluated:
+            found = _without_clients(self.evaluate(self.weights_of(state)))[0]
+            record["eval"] = found.get("eval", found)
+        best, rule = progress.best, self.early_stopping
+        if rule and (evaluated or self.evaluate is None or not rule.metric.startswith("eval/")):
+            best = stopping.judged(rule, best, record, self.weights_of(state))
+        if clients:
+            clients["client_ids"] = list(cohort)
+        return Progress(number, state, progress.key, best), record, clients
+
+
+def _state_and_metrics(output: Any) -> tuple[Any, Any]:
+    parts = split(output)
+    if parts is None or len(parts[1]) != 2:
+        raise TypeError("To be trained, a process's next must return the pair (state, metrics).")
+    return parts[1][0], parts[1][1]
+
+
+def _without_clients(metrics: Any) -> tuple[Record, Record]:
+    """The metrics to log, and the list with each client's own, which grows with the cohort."""
+    if isinstance(metrics, Mapping) and isinstance(metrics.get("clients"), list):
+        rest = {name: value for name, value in metrics.items() if name != "clients"}
+        return records.plain(rest), {"clients": metrics["clients"]}
+    found = {} if metrics is None else records.plain(metrics)
+    if isinstance(found, dict):
+        return found, {}
+    return {} if found == [] else {"value": found}, {}

@@ -1,0 +1,96 @@
+"""What a run leaves behind."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from covey.privacy.ledger import Guarantee
+from covey.program import records
+from covey.program.errors import RunError
+from covey.program.folder import Folder
+from covey.program.logs import PathLike
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Run:
+    """The result of `train`, or of `open_run`.
+
+    `history` has a dict of metrics for each round, and `state` is the process's after the last.
+    `weights` are those after `weights_round`: the last round, or with early stopping the best.
+    `stopped` is "rounds", "early stopping" or "privacy budget", or None for an unfinished run.
+    `privacy` is the guarantee that covers all its rounds, or None if it has none.
+    """
+
+    state: Any
+    history: list[dict[str, Any]]
+    weights: Any
+    weights_round: int
+    stopped: str | None
+    privacy: Guarantee | None
+    settings: dict[str, Any]
+    directory: Path | None
+
+    def attach_evaluation(
+        self,
+        overall: Mapping[str, Any],
+        clients: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Stores metrics of `weights` for the report: over all clients, and by client id.
+
+        The report leaves them out once further training has changed the weights.
+        """
+        found = records.plain({"overall": overall, "clients": clients or {}})
+        if not all(isinstance(one, dict) for one in (found["overall"], *found["clients"].values())):
+            raise TypeError("Metrics are a dict of names and values, overall and for each client.")
+        note = {"round": self.weights_round, **records.strict(found)}
+        self._folder().write_note("evaluation", note)
+
+    def attach_data_summary(
+        self,
+        sizes: Mapping[str, int],
+        label_counts: Mapping[str, Mapping[Any, int]] | None = None,
+    ) -> None:
+        """Stores each client's number of examples, and how many have each label, for the report."""
+        labels = {
+            client_id: {str(label): int(count) for label, count in counts.items()}
+            for client_id, counts in (label_counts or {}).items()
+        }
+        examples = {client_id: int(size) for client_id, size in sizes.items()}
+        self._folder().write_note("data", {"sizes": examples, "label_counts": labels})
+
+    def _folder(self) -> Folder:
+        if self.directory is None:
+            raise RunError("This run has no folder to store it in. Pass directory= to train.")
+        return Folder(self.directory)
+
+    def __repr__(self) -> str:
+        spent = f", epsilon={self.privacy.epsilon:.4g}" if self.privacy else ""
+        return f"Run({len(self.history)} rounds, stopped={self.stopped!r}{spent})"
+
+
+def open_run(directory: PathLike) -> Run:
+    """Reads a run's folder, even while it is being written, and needs neither process nor data.
+
+    `state` is None, and `weights` come in plain dicts and lists, or are None before any is saved.
+    """
+    folder = Folder(directory)
+    settings, status = folder.settings(), folder.read_note("status")
+    weights, weights_round = folder.read_weights()
+    history = list(folder.history().values())
+    privacy = None
+    if stored := status.get("privacy"):
+        # The log may be ahead of the last checkpoint, and what it shows has been spent.
+        epsilon = max([float(stored["epsilon"]), *(r.get("epsilon", 0.0) for r in history)])
+        changes = {"epsilon": epsilon, "unprotected": tuple(stored["unprotected"])}
+        privacy = Guarantee(**{**stored, **changes})
+    return Run(
+        state=None,
+        history=history,
+        weights=weights,
+        weights_round=weights_round,
+        stopped=status.get("stopped"),
+        privacy=privacy,
+        settings=settings,
+        directory=folder.path,
+    )

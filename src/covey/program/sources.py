@@ -1,0 +1,196 @@
+"""Sources of cohorts, for programs that write their own loop."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import struct
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from covey.core.cohort import Cohort
+from covey.core.dataset import Dataset
+from covey.core.types import CLIENTS, FederatedType, SequenceType
+from covey.core.values import to_dataset
+from covey.data.ids import as_ids
+from covey.program import dataset_bytes, draws, framing
+
+_RANDOM_STATE = struct.Struct(f">4sH?{draws.KEY_BYTES}sQ")  # mark, version, seeded, key, calls
+_MARK, _VERSION = b"covy", 1
+
+
+class FederatedDataSourceIterator(abc.ABC):
+    """Chooses cohorts from a `FederatedDataSource`."""
+
+    @property
+    @abc.abstractmethod
+    def federated_type(self) -> FederatedType:
+        """The type of what `select` returns."""
+
+    @abc.abstractmethod
+    def select(self, k: int | None = None) -> Any:
+        """The values of the next `k` clients."""
+
+    @abc.abstractmethod
+    def to_bytes(self) -> bytes:
+        """Bytes from which `from_bytes` makes an iterator that continues as this one would."""
+
+    @classmethod
+    @abc.abstractmethod
+    def from_bytes(cls, buffer: bytes) -> Self:
+        """The inverse of `to_bytes`. Cut or corrupt bytes raise `ValueError`."""
+
+
+class FederatedDataSource(abc.ABC):
+    """A population of clients, from which iterators choose."""
+
+    @property
+    @abc.abstractmethod
+    def federated_type(self) -> FederatedType:
+        """The type of what its iterators select."""
+
+    @abc.abstractmethod
+    def iterator(self) -> FederatedDataSourceIterator:
+        """A new iterator, at the start of its sequence."""
+
+
+class _Uniform(FederatedDataSourceIterator):
+    """Uniform, without replacement within a call, and independent between calls.
+
+    Iterators are equal if their clients are and they will make the same choices. Two without a
+    seed promise no particular choices, so only their clients are compared.
+    """
+
+    def __init__(self, population: Sequence[Any], seed: int | None) -> None:
+        if not len(population):
+            raise ValueError("There are no clients to choose from. At least one is needed.")
+        self._population = population
+        self._key = draws.key_for(seed)
+        self._seeded = seed is not None
+        self._calls = 0
+
+    @abc.abstractmethod
+    def _encoded(self) -> Iterable[bytes]:
+        """Each member of the population."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def _decoded(members: list[bytes]) -> Any:
+        """The population, as the constructor takes it."""
+
+    def select(self, k: int | None = None) -> list[Any]:
+        size = len(self._population)
+        if k is None or not 0 <= draws.whole_number("k", k) <= size:
+            raise ValueError(f"Select between 0 and all {size} clients, not k={k}.")
+        self._calls += 1
+        stream = draws.words(self._key, "cohort", self._calls)
+        return [self._population[position] for position in draws.choose(stream, size, int(k))]
+
+    def to_bytes(self) -> bytes:
+        body = framing.pack(self._encoded())
+        body += _RANDOM_STATE.pack(_MARK, _VERSION, self._seeded, self._key, self._calls)
+        return body + zlib.crc32(body).to_bytes(4)
+
+    @classmethod
+    def from_bytes(cls, buffer: bytes) -> Self:
+        members, rest = framing.unpack(buffer)
+        if not rest:  # as TFF writes it, with no random state
+            return cls(cls._decoded(members), seed=None)
+        if rest[:4] == _MARK and (version := int.from_bytes(rest[4:6])) > _VERSION:
+            raise ValueError(f"These bytes have version {version}. Upgrade covey to read them.")
+        intact = zlib.crc32(buffer[:-4]).to_bytes(4) == rest[-4:]
+        if len(rest) != _RANDOM_STATE.size + 4 or not intact:
+            raise ValueError("The bytes are cut or corrupt: their checksum does not match.")
+        iterator = cls(cls._decoded(members), seed=None)
+        iterator._seeded, iterator._key, iterator._calls = _RANDOM_STATE.unpack(rest[:-4])[2:]
+        return iterator
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Uniform) or type(other) is not type(self):
+            return NotImplemented
+        ours, theirs = (it._seeded and (it._key, it._calls) for it in (self, other))
+        return ours == theirs and list(self._encoded()) == list(other._encoded())
+
+
+class ClientIdDataSourceIterator(_Uniform):
+    """Selects lists of ids."""
+
+    def __init__(self, client_ids: Iterable[str], *, seed: int | None = None) -> None:
+        super().__init__(as_ids(client_ids), seed)
+
+    @property
+    def federated_type(self) -> FederatedType:
+        return FederatedType("str", CLIENTS)
+
+    def _encoded(self) -> Iterable[bytes]:
+        return map(str.encode, self._population)
+
+    @staticmethod
+    def _decoded(members: list[bytes]) -> list[str]:
+        return [member.decode() for member in members]
+
+
+class DatasetDataSourceIterator(_Uniform):
+    """Selects lists of datasets. Its bytes hold all the data."""
+
+    def __init__(self, datasets: Iterable[Any], *, seed: int | None = None) -> None:
+        if isinstance(datasets, Dataset) or not isinstance(datasets, Iterable):
+            raise TypeError(
+                f"Expected a list of datasets, or clients.datasets(), but got {datasets!r}."
+            )
+        if isinstance(datasets, Cohort):  # stays lazy, and has one type already
+            super().__init__(datasets, seed)
+            return
+        super().__init__(list(map(to_dataset, datasets)), seed)
+        first = self._population[0].element_type
+        for position, dataset in enumerate(self._population):
+            if dataset.element_type != first:
+                raise ValueError(
+                    f"The datasets must have one element type, but the first has {first} and "
+                    f"the one at position {position} has {dataset.element_type}."
+                )
+
+    @property
+    def federated_type(self) -> FederatedType:
+        return FederatedType(SequenceType(self._population[0].element_type), CLIENTS)
+
+    def _encoded(self) -> Iterable[bytes]:
+        return map(dataset_bytes.dump, self._population)
+
+    @staticmethod
+    def _decoded(members: list[bytes]) -> list[Dataset]:
+        return list(map(dataset_bytes.load, members))
+
+
+class _UniformSource(FederatedDataSource):
+    _start: _Uniform
+
+    @property
+    def federated_type(self) -> FederatedType:
+        return self._start.federated_type
+
+    def iterator(self) -> FederatedDataSourceIterator:
+        iterator = copy.copy(self._start)
+        if not iterator._seeded:
+            iterator._key = draws.key_for(None)
+        return iterator
+
+
+class ClientIdDataSource(_UniformSource):
+    """Clients' ids, of type `{str}@CLIENTS`. With a seed, all its iterators choose alike.
+
+    >>> iterator = ClientIdDataSource(["a", "b", "c"], seed=0).iterator()
+    >>> sorted(iterator.select(3))
+    ['a', 'b', 'c']
+    """
+
+    def __init__(self, client_ids: Iterable[str], *, seed: int | None = None) -> None:
+        self._start = ClientIdDataSourceIterator(client_ids, seed=seed)
+
+
+class DatasetDataSource(_UniformSource):
+    """Clients' datasets, of type `{T*}@CLIENTS`: a list of them, or `clients.datasets()`."""
+
+    def __init__(self, datasets: Iterable[Any], *, seed: int | None = None) -> None:
+        self._start = DatasetDataSourceIterator(datasets, seed=seed)

@@ -1,0 +1,190 @@
+"""`train`: checks what it is given, and sets up the loop."""
+
+import contextlib
+import dataclasses
+import datetime
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from covey.core.computation import Computation
+from covey.core.values import type_of
+from covey.data.client_data import ClientData
+from covey.learning.process import LearningProcess
+from covey.program import draws, logs, progress_bar, sampling, trees
+from covey.program.accounting import accountant_for
+from covey.program.folder import Folder
+from covey.program.journal import Journal, Progress, Schedule
+from covey.program.loop import Loop
+from covey.program.run import Run
+from covey.program.settings import as_json
+from covey.program.stopping import Best, EarlyStopping
+
+
+def train(
+    process: Any,
+    data: ClientData,
+    *,
+    rounds: int,
+    clients_per_round: int | None = None,
+    sampling_rate: float | None = None,
+    cohorts: sampling.Cohorts | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    evaluate: Callable[..., Any] | None = None,
+    eval_data: ClientData | None = None,
+    evaluate_every: int = 1,
+    early_stopping: EarlyStopping | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    unprotected: Sequence[str] = (),
+    directory: logs.PathLike | None = None,
+    checkpoint_every: int | datetime.timedelta | None = None,
+    settings: Mapping[str, Any] | None = None,
+    log: logs.PathLike | Sequence[logs.PathLike] = (),
+    tensorboard: logs.PathLike | None = None,
+    callback: Callable[[dict[str, Any]], Any] | None = None,
+    progress: bool = True,
+) -> Run:
+    """Runs `process.next(state, cohort)` until `rounds` rounds are done, counted from 1.
+
+    Cohorts: `clients_per_round` drawn uniformly, or each client with the chance `sampling_rate`,
+    or `cohorts` (lists of ids, or a function of the round), or else all clients. Each one then
+    leaves with the chance `dropout`. Without a `seed`, a private run draws from the system's
+    entropy and any other uses 0.
+
+    Every `evaluate_every` rounds, `evaluate(weights, eval_data.datasets())` is logged under
+    "eval"; without `eval_data` the call is `evaluate(weights)`. With `early_stopping`, the
+    run's `weights` are the best ones.
+
+    With a private aggregator, each round logs the epsilon spent at `delta`, and the run stops
+    before it would pass `epsilon`. `unprotected` names what else you release about the data.
+
+    With a `directory`, the same call resumes. Checkpoints come `checkpoint_every` so many rounds
+    or so much time, by default 10 seconds. `settings` is your own JSON, which is stored as
+    `run.settings["custom"]` and, like the other settings, must not change.
+
+    Each round's metrics go to the .jsonl and .csv files in `log`, to the folder `tensorboard`,
+    and to `callback`. `progress` shows a bar if standard error is a terminal.
+    """
+    rounds = draws.whole_number("rounds", rounds, least=1)
+    evaluate_every = draws.whole_number("evaluate_every", evaluate_every, least=1)
+    _check(process, data, dropout, evaluate, eval_data, callback, early_stopping, unprotected)
+    sampler = sampling.sampler_for(data._ids, rounds, clients_per_round, sampling_rate, cohorts)
+    released = {
+        "the number of clients, and of those in each round": True,
+        "the evaluation metrics": evaluate is not None,
+        "the choice of the best round by early stopping": early_stopping is not None,
+        "the cohorts, to whoever knows the sampler's seed": seed is not None and cohorts is None,
+        "the run's folder but for its weights: it holds random state and a hash of the data": (
+            directory is not None
+        ),
+    }
+    left_out = [*(name for name, is_so in released.items() if is_so), *unprotected]
+    accountant = accountant_for(process, sampler, len(data), epsilon, delta, left_out)
+    seed = 0 if seed is None and accountant is None else seed
+    key, schedule, paths = draws.key_for(seed), Schedule(checkpoint_every), logs.checked(log)
+    loop = Loop(
+        process=process,
+        weights_of=getattr(process, "get_model_weights", lambda state: state),
+        data=data,
+        rounds=rounds,
+        sampler=sampler,
+        dropout=float(dropout),
+        evaluate=_on(eval_data, evaluate),
+        evaluate_every=evaluate_every,
+        early_stopping=early_stopping,
+        accountant=accountant,
+        callback=callback,
+    )
+    reached = Progress(0, process.initialize(), key, Best())
+    described = _describe(loop, eval_data, seed, settings, stored=directory is not None)
+
+    with contextlib.ExitStack() as stack:
+        journal, history = None, list[dict[str, Any]]()
+        if directory is not None:
+            folder = Folder(directory)
+            layout = trees.StateLayout(reached.state, getattr(process, "client_state", None))
+            stack.enter_context(folder.claimed(described))
+            journal = Journal(folder, schedule, layout, loop.weights_of, sampler, accountant)
+            reached, history = journal.resume(reached, rounds)
+            paths = [path for path in paths if path != folder.metrics.resolve()]
+        sinks = [history.append, *stack.enter_context(logs.opened(paths, tensorboard, history))]
+        if progress:
+            sinks.append(stack.enter_context(progress_bar.shown(reached.round, rounds)))
+        reached, stopped = loop.run(reached, journal, sinks)
+
+    weights, weights_round = reached.weights(loop.weights_of)
+    repeated = journal.repeated if journal else 0
+    return Run(
+        state=reached.state,
+        history=history,
+        weights=weights,
+        weights_round=weights_round,
+        stopped=stopped,
+        privacy=accountant.spent(reached.round, repeated) if accountant else None,
+        settings=described,
+        directory=journal.folder.path if journal else None,
+    )
+
+
+def _check(
+    process: Any,
+    data: Any,
+    dropout: Any,
+    evaluate: Any,
+    eval_data: Any,
+    callback: Any,
+    early_stopping: Any,
+    unprotected: Any,
+) -> None:
+    if not all(callable(getattr(process, name, None)) for name in ("initialize", "next")):
+        raise TypeError(f"Expected a process, as from learning.build_fed_avg, not {process!r}.")
+    if not isinstance(data, ClientData):
+        raise TypeError(f"data must be a ClientData, not a {type(data).__name__}. See covey.data.")
+    if not isinstance(eval_data, ClientData | None):
+        raise TypeError(f"eval_data must be a ClientData, not a {type(eval_data).__name__}.")
+    if not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) < 1:
+        raise ValueError(f"dropout is a chance of at least 0 and below 1, not {dropout!r}.")
+    if eval_data is not None and evaluate is None:
+        raise ValueError("eval_data needs evaluate=learning.build_federated_evaluation(model).")
+    for name, function in (("evaluate", evaluate), ("callback", callback)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, not {function!r}.")
+    if not isinstance(early_stopping, EarlyStopping | None):
+        raise TypeError(f"Expected early_stopping=EarlyStopping(...), not {early_stopping!r}.")
+    if isinstance(unprotected, str):
+        raise TypeError(f"unprotected is a list of names. Write [{unprotected!r}].")
+
+
+def _on(data: ClientData | None, evaluate: Any) -> Callable[[Any], Any] | None:
+    return evaluate if data is None else lambda weights: evaluate(weights, data.datasets())
+
+
+def _describe(
+    loop: Loop, eval_data: ClientData | None, seed: int | None, custom: Any, stored: bool
+) -> dict[str, Any]:
+    """What must stay the same for a run to be the same run. The costly parts need a folder."""
+    evaluation = {"evaluate_every": loop.evaluate_every} if loop.evaluate else None
+    found = {
+        "process": _describe_process(loop.process) if stored else None,
+        "data": loop.data._fingerprint() if stored else None,
+        "sampling": {**loop.sampler.settings, "dropout": loop.dropout, "seed": seed},
+        "evaluation": evaluation,
+        "eval_data": eval_data._fingerprint() if stored and eval_data else None,
+        "early_stopping": loop.early_stopping and dataclasses.asdict(loop.early_stopping),
+        "privacy": loop.accountant and {"delta": loop.accountant.delta},
+        "custom": custom,
+    }
+    return as_json({name: value for name, value in found.items() if value is not None})
+
+
+def _describe_process(process: Any) -> dict[str, Any]:
+    found = dict(getattr(process, "settings", {}))
+    if isinstance(process, LearningProcess):
+        found["state"] = str(process.initialize_server.type_signature.result)
+        if process.client_state is not None:
+            found["client state"] = str(type_of(process.client_state))
+    elif isinstance(process.next, Computation):
+        found["next"] = f"{process.next.__name__}: {process.next.type_signature}"
+    return found
