@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from covey.core import ir
 from covey.core.computation import Computation
-from covey.core.errors import FederatedTypeError
+from covey.core.errors import FederatedTypeError, PlacementError
 from covey.core.tracing import conform
 from covey.core.types import StructType, Type, unplaced
 
@@ -74,4 +74,7 @@ def _state_candidates(type_: Type | None) -> list[Type]:
 
 def _fits(want: Type, got: Type) -> bool:
     """Dicts are matched by key, and a placed struct by a struct of values in that place."""
-    return want.is_assignable_from(conform(ir.Reference("state", got), want).type_signature)
+    try:
+        return want.is_assignable_from(conform(ir.Reference("state", got), want).type_signature)
+    except PlacementError:  # a struct of values in several places
+        return False
