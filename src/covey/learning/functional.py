@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from covey.core.values import from_python, owned, to_python, type_of
 from covey.learning.jax_model import Forward, JaxModel
 from covey.learning.metric_state import MetricSet, one_per_example
-from covey.learning.model import Parts, batch_spec
+from covey.learning.model import BatchOutput, Parts, batch_spec, checked_copy, leaves
 
 
 class FunctionalModel(JaxModel):
@@ -18,6 +18,9 @@ class FunctionalModel(JaxModel):
     `predict_on_batch(weights, x, training)` gives the output. If it also has a parameter named
     `key`, that is a JAX key, new for each client, round and step. `loss(output, label)` and each
     of `metrics` give one value for each example. `input_spec` is the type of a batch.
+
+    In place of `metrics`, the last three arguments keep a state of your own. It starts anew at
+    each client, sees batches of their exact sizes, and is summed over the clients.
     """
 
     def __init__(
@@ -28,18 +31,47 @@ class FunctionalModel(JaxModel):
         loss: Callable[[Any, Any], Any],
         input_spec: Any,
         metrics: Mapping[str, Any] | None = None,
+        initialize_metrics_state: Callable[[], Any] | None = None,
+        update_metrics_state: Callable[[Any, Any, BatchOutput], Any] | None = None,
+        finalize_metrics: Callable[[Any], Any] | None = None,
     ) -> None:
-        type_ = type_of(initial_weights)
-        copies = to_python(from_python(initial_weights, type_), type_, lambda x: owned(x).copy())
-        self.initial_weights = copies
+        self.initial_weights = checked_copy(initial_weights, initial_weights)
         self.input_spec = batch_spec(input_spec)
         self.predict_on_batch = predict_on_batch
         self.loss = loss
         self.metric_set = MetricSet(metrics)
         self._takes_key = "key" in inspect.signature(predict_on_batch).parameters
+        own = {
+            "initialize_metrics_state": initialize_metrics_state,
+            "update_metrics_state": update_metrics_state,
+            "finalize_metrics": finalize_metrics,
+        }
+        self._own_state = any(function is not None for function in own.values())
+        if self._own_state:
+            if metrics or not all(map(callable, own.values())):
+                raise TypeError(
+                    f"A metric state of your own takes three functions, {', '.join(own)}, "
+                    "and no `metrics`."
+                )
+            vars(self).update(own)
 
     def forward(self, parts: Parts, x: Any, y: Any, key: Any, training: bool) -> Forward:
         extra = {"key": key} if self._takes_key else {}
         output = self.predict_on_batch(self.join(parts), x, training, **extra)
-        rows = jax.tree.leaves(x)[0].shape[0]
+        rows = leaves(x)[0].shape[0]
         return Forward(one_per_example("The loss", self.loss(output, y), rows), output, ())
+
+    def update_metrics_state(self, state: Any, labels: Any, batch_output: BatchOutput) -> Any:
+        """Adds a batch to the unfinalised metrics."""
+        losses = jnp.broadcast_to(batch_output.loss, len(leaves(labels)[0]))
+        result = Forward(losses, batch_output.predictions, ())
+        return jax.tree.map(jnp.add, state, self.measure(result, labels, None))
+
+    def add_metrics(self, state: Any, result: Forward, y: Any, mask: Any) -> Any:
+        if not self._own_state:
+            return super().add_metrics(state, result, y, mask)
+        output = BatchOutput(result.losses.mean(), result.predictions, len(result.losses))
+        return self.update_metrics_state(state, y, output)
+
+    def can_pad(self, training: bool) -> bool:
+        return not self._own_state and super().can_pad(training)

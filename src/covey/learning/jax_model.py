@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,12 +12,21 @@ import optax
 
 from covey.backends import jax_computation, python_computation
 from covey.compiler.fusion import has_64_bits
-from covey.core import structs
-from covey.core.types import SequenceType, StructType, Type
+from covey.core.computation import Computation
+from covey.core.types import StructType, Type
 from covey.core.values import type_of
 from covey.learning.local_work import LocalWork
 from covey.learning.metric_state import MetricSet, summed
-from covey.learning.model import ClientResult, Model, Parts, Received, inputs_and_labels
+from covey.learning.model import (
+    ClientResult,
+    Model,
+    Parts,
+    Received,
+    checksum,
+    counted,
+    example_batch,
+    inputs_and_labels,
+)
 from covey.learning.optimizers import describe_optimizer, for_round
 from covey.learning.rows import treats_rows_alone
 
@@ -111,26 +119,27 @@ class JaxModel(Model):
 
         return train_locally
 
-    def evaluation(self, stepwise: bool) -> Any:
-        types = type_of(self.initial_weights), SequenceType(self.input_spec)
+    def counted_evaluation(self, stepwise: bool) -> Computation:
+        types = self.evaluation_types
 
+        @jax_computation(*types)
         def evaluate_locally(weights: Any, data: Any) -> Any:
-            return self.evaluate(self.split(weights), data)
+            return counted(self.evaluate(self.split(weights), data), data.num_examples)
 
-        whole = jax_computation(evaluate_locally, *types)
         if not stepwise:
-            return whole
-        state_type = whole.type_signature.result
-        step = jax_computation(
-            lambda w, data, s: self.evaluate(self.split(w), data, s), *types, state_type
-        )
+            return evaluate_locally
+        result_type = evaluate_locally.type_signature.result
 
-        @python_computation(*types, returns=state_type)
+        @jax_computation(*types, result_type[0])
+        def step(weights: Any, data: Any, state: Any) -> Any:
+            return self.evaluate(self.split(weights), data, state)
+
+        @python_computation(*types, returns=result_type)
         def evaluate_stepwise(weights: Any, data: Any) -> Any:
-            state = whole(weights, data.take(0))
+            state = evaluate_locally(weights, data.take(0))["local_outputs"]
             for index in range(len(data)):
                 state = step(weights, data.skip(index).take(1), state)
-            return state
+            return counted(state, data.num_examples)
 
         return evaluate_stepwise
 
@@ -147,8 +156,7 @@ class JaxModel(Model):
         }
 
     def _example(self) -> tuple[Any, Any]:
-        columns = (jnp.ones((3, *t.dims[1:]), t.dtype) for t in self.input_spec.tensors)
-        return inputs_and_labels(structs.build(columns, self.input_spec))
+        return jax.tree.map(jnp.asarray, inputs_and_labels(example_batch(self.input_spec)))
 
     def _probe(self, parts: Parts) -> Forward:
         return self.forward(parts, *self._example(), jax.random.key(0), training=False)
@@ -183,10 +191,3 @@ class JaxModel(Model):
             )
             for training in (False, True)
         }
-
-
-def checksum(weights: Any) -> str:
-    total = 0
-    for leaf in structs.leaves_of(weights, structs.outline(weights)):
-        total = zlib.crc32(np.asarray(leaf).tobytes(), total)
-    return f"{total:08x}"

@@ -1,12 +1,19 @@
 """The one model interface that the algorithms use. Each kind of model adapts to it."""
 
 import abc
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from covey.core import structs
+from covey.core.computation import Computation
 from covey.core.errors import FederatedTypeError
 from covey.core.table import row_type_of
-from covey.core.types import StructType, Type, to_type
+from covey.core.tracing import federated_computation
+from covey.core.types import SequenceType, StructType, Type, to_type
+from covey.core.values import from_python, owned, to_python, type_of
 from covey.learning.local_work import LocalWork
 
 
@@ -15,6 +22,14 @@ class ModelWeights(NamedTuple):
 
     trainable: Any
     non_trainable: Any = ()
+
+
+class BatchOutput(NamedTuple):
+    """One pass over a batch. `loss` is its mean. Without `num_examples`, the predictions count."""
+
+    loss: Any
+    predictions: Any
+    num_examples: Any = None
 
 
 class Parts(NamedTuple):
@@ -67,13 +82,31 @@ class Model(abc.ABC):
             return ModelWeights(parts.trainable, parts.frozen)
         return parts.trainable
 
+    @property
+    def evaluation_types(self) -> tuple[Type, Type]:
+        return type_of(self.initial_weights), SequenceType(self.input_spec)
+
     @abc.abstractmethod
-    def evaluation(self, stepwise: bool) -> Any:
-        """A local function of `(weights, dataset)` that gives unfinalised metrics."""
+    def counted_evaluation(self, stepwise: bool) -> Computation:
+        """A local computation from `(weights, dataset)` to the result of `counted`."""
+
+    def evaluation(self, stepwise: bool) -> Computation:
+        """A local computation from `(weights, dataset)` to unfinalised metrics."""
+        local = self.counted_evaluation(stepwise)
+
+        @federated_computation(*self.evaluation_types)
+        def evaluate_locally(weights: Any, data: Any) -> Any:
+            return local(weights, data)["local_outputs"]
+
+        return evaluate_locally
 
     @abc.abstractmethod
     def finalize_metrics(self, state: Any) -> Any:
         """Turns unfinalised metrics, or their sum over clients, into results."""
+
+    def finalizer(self) -> Any:
+        """`finalize_metrics`, as an operator takes it."""
+        return self.finalize_metrics
 
     @abc.abstractmethod
     def training(self, optimizer: Any, work: LocalWork) -> Any:
@@ -102,3 +135,30 @@ def inputs_and_labels(batch: Any) -> tuple[Any, Any]:
     if isinstance(batch, Mapping):
         return batch["x"], batch["y"]
     return (batch.x, batch.y) if hasattr(batch, "x") else (batch[0], batch[1])
+
+
+def example_batch(input_spec: StructType, fill: int = 1) -> Any:
+    """Three rows, on which a model is tried to find the types of its results."""
+    columns = (np.full((3, *t.dims[1:]), fill, t.dtype) for t in input_spec.tensors)
+    return structs.build(columns, input_spec)
+
+
+def counted(metrics: Any, examples: Any) -> dict[str, Any]:
+    return {"local_outputs": metrics, "num_examples": examples}
+
+
+def checked_copy(weights: Any, like: Any) -> Any:
+    """NumPy copies of `weights`, which must have the type of `like`, in its containers."""
+    type_ = type_of(like)
+    return to_python(from_python(weights, type_), type_, lambda x: owned(x).copy())
+
+
+def leaves(value: Any) -> list[Any]:
+    return structs.leaves_of(value, structs.outline(value))
+
+
+def checksum(weights: Any) -> str:
+    total = 0
+    for leaf in leaves(weights):
+        total = zlib.crc32(np.asarray(leaf).tobytes(), total)
+    return f"{total:08x}"
