@@ -4,17 +4,16 @@ Each client trains from the server's weights and sends the change. The server ta
 change, negated, as a gradient.
 """
 
-import dataclasses
 from typing import Any
-
-import optax
 
 from covey.aggregators import Aggregator
 from covey.learning.local_work import LocalWork
 from covey.learning.model import Model
-from covey.learning.optimizers import describe_optimizer
+from covey.learning.optimizers import or_plain_step
 from covey.learning.process import LearningProcess
-from covey.learning.rounds import build_process, descending
+from covey.learning.rounds import Algorithm, build_process
+from covey.learning.server import descending
+from covey.learning.settings import describing, require_model
 
 
 def build_fed_avg(
@@ -37,22 +36,16 @@ def build_fed_avg(
     "examples" or "uniform". With `client_results`, `metrics["clients"]` lists each client's own
     metrics and update.
     """
-    if not isinstance(model, Model):
-        raise TypeError(f"Expected a FunctionalModel, or an adapted model, but got {model!r}.")
-    work = LocalWork(epochs, steps, shuffle, seed)
-    server_optimizer = server_optimizer or optax.sgd(1.0)
-    trainable = model.split(model.initial_weights).trainable
-    return build_process(
+    require_model(model)
+    work, server_optimizer = (
+        LocalWork(epochs, steps, shuffle, seed),
+        or_plain_step(server_optimizer),
+    )
+    algorithm = Algorithm(
         "fed_avg",
         model,
-        model.training(client_optimizer, work),
-        descending(server_optimizer),
-        describe=lambda: {
-            **model.describe(client_optimizer),
-            **dataclasses.asdict(work),
-            "server optimizer": describe_optimizer(server_optimizer, trainable),
-        },
-        aggregator=aggregator,
-        weighting=weighting,
-        client_results=client_results,
+        client=model.training(client_optimizer, work),
+        server=descending(server_optimizer),
+        describe=describing(model, client_optimizer, server_optimizer, work),
     )
+    return build_process(algorithm, aggregator, weighting, client_results)

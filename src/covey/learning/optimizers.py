@@ -1,21 +1,63 @@
 """Optax optimisers as the algorithms take them: as they are, or as a function of the round."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+
+from covey.learning.trees import widened
 
 
 def for_round(optimizer: Any, round_number: Any) -> Any:
     """The optimiser of one round. The round is a traced value, so nothing is compiled again."""
-    chosen = optimizer(round_number) if callable(optimizer) else optimizer
+    chosen = optimizer
+    if callable(optimizer):
+        if next(iter(inspect.signature(optimizer).parameters), "") in ("learning_rate", "lr"):
+            raise TypeError(
+                f"{getattr(optimizer, '__name__', optimizer)} would take the round number for its "
+                "learning rate. Call it with a rate, as in optax.sgd(0.1)."
+            )
+        chosen = optimizer(round_number)
     if not (hasattr(chosen, "init") and hasattr(chosen, "update")):
+        got = f"a function that gives {type(chosen).__name__}" if callable(optimizer) else chosen
         raise TypeError(
             "Expected an Optax optimiser such as optax.sgd(0.1), or a function from the round "
-            f"number to one, but got {chosen!r}."
+            f"number to one, such as `lambda r: optax.sgd(0.1 * 0.5**r)`, but got {got}."
         )
     return chosen
+
+
+def or_plain_step(server_optimizer: Any) -> Any:
+    """By default the server adds the aggregated update to the weights as it is."""
+    return optax.sgd(1.0) if server_optimizer is None else server_optimizer
+
+
+def initial_state(optimizer: Any, trainable: Any) -> Any:
+    """The state of an optimiser that lasts from round to round, in at least 32 bits."""
+    return for_round(optimizer, jnp.int32(0)).init(widened(trainable))
+
+
+def adding(term: Callable[[Any], Any], optimizer: Any) -> Any:
+    """`optimizer`, with `term(weights)` added to each gradient."""
+    add = optax.stateless(lambda gradient, weights: jax.tree.map(jnp.add, gradient, term(weights)))
+    return optax.chain(add, optimizer)
+
+
+def check_number(what: str, value: Any, *, positive: bool = False, below: float = np.inf) -> Any:
+    """Requires a number from 0 up. One computed from the round has no value yet, and passes."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__float__") or np.ndim(value):
+        raise TypeError(f"{what} must be a number, not {value!r}.")
+    if not 0 <= value < below or (positive and value == 0):
+        limit = "finite" if below == np.inf else f"below {below}"
+        least = "above 0" if positive else "at least 0"
+        raise ValueError(f"{what} must be {least} and {limit}, not {value}.")
+    return float(value)
 
 
 def describe_optimizer(optimizer: Any, trainable: Any) -> list[float]:

@@ -1,12 +1,19 @@
 """A learning algorithm as users drive it, round by round."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from covey.aggregators.base import Aggregator
+from covey.core import structs
 from covey.core.computation import Computation
+from covey.core.errors import FederatedTypeError
+from covey.core.types import StructType, unplaced, varies_by_client
+from covey.core.values import from_python
+from covey.learning.client_states import ClientStates, client_ids
+from covey.templates import IterativeProcess
 
 
 class StateWithClients(NamedTuple):
@@ -27,18 +34,28 @@ class LearningProcess:
     `(state, data, client states) -> (state, metrics, client states)`, and `client_state` is what
     a client holds before its first round. Otherwise `next` is `round` itself.
 
-    `settings` identify the algorithm in JSON, so that a run can refuse to resume as another.
-    `unprotected` names what the server learns other than through `aggregator`.
+    `weights_of(state)` and `with_weights(state, weights)` find and replace the model's weights in
+    the server's state; by default they are all of it. `client_weights_of(state, kept)` gives one
+    client's own, where clients have their own.
+
+    `describe()` gives the `settings` that identify the algorithm in JSON, so that a run can refuse
+    to resume as another. `unprotected` names what the server learns, or a checkpoint holds, other
+    than through `aggregator`.
     """
 
     initialize_server: Computation
     round: Computation
-    weights_of: Callable[[Any], Any]
-    with_weights: Callable[[Any, Any], Any]
+    weights_of: Callable[[Any], Any] | None = None
+    with_weights: Callable[[Any, Any], Any] | None = None
     client_state: Any = None
     aggregator: Aggregator | None = None
     describe: Callable[[], Mapping[str, Any]] = dict
     unprotected: Sequence[str] = ()
+    client_weights_of: Callable[[Any, Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        IterativeProcess(self.initialize_server, self.round)
+        _check_round(self.round, self.client_state)
 
     @cached_property
     def settings(self) -> Mapping[str, Any]:
@@ -48,39 +65,57 @@ class LearningProcess:
     def initialize(self) -> Callable[[], Any]:
         if self.client_state is None:
             return self.initialize_server
-        return lambda: StateWithClients(self.initialize_server(), {})
+        return lambda: StateWithClients(self.initialize_server(), ClientStates())
 
     @property
     def next(self) -> Callable[..., Any]:
         return self.round if self.client_state is None else self._next_with_clients
 
-    def get_model_weights(self, state: Any) -> Any:
-        """The model's weights in `state`, shaped like its `initial_weights`."""
-        return self.weights_of(state if self.client_state is None else state.server)
+    def get_model_weights(self, state: Any, *, client_id: str | None = None) -> Any:
+        """The model's weights in `state`, shaped like its `initial_weights`. With `client_id`,
+        the weights as that client uses them, with the layers that it keeps to itself."""
+        server = state if self.client_state is None else state.server
+        if self.client_weights_of and client_id in state.clients:
+            return self.client_weights_of(server, state.clients[client_id])
+        return self.weights_of(server) if self.weights_of else server
 
     def set_model_weights(self, state: Any, weights: Any) -> Any:
-        """A copy of `state` with other weights."""
-        if self.client_state is None:
-            return self.with_weights(state, weights)
-        return state._replace(server=self.with_weights(state.server, weights))
+        """A copy of `state` in which the server has other weights."""
+        if self.weights_of and not self.with_weights:
+            raise TypeError("This process was made without `with_weights`, so it cannot set them.")
+        server = state if self.client_state is None else state.server
+        server = self.with_weights(server, weights) if self.with_weights else weights
+        return server if self.client_state is None else state._replace(server=server)
 
     def _next_with_clients(self, state: StateWithClients, cohort: Any) -> tuple[Any, Any]:
         ids = client_ids(cohort)
         before = [state.clients.get(client_id, self.client_state) for client_id in ids]
         server, metrics, after = self.round(state.server, cohort, before)
-        updated = dict(zip(ids, after, strict=True))
-        return StateWithClients(server, {**state.clients, **updated}), metrics
+        changes = dict(zip(ids, map(_copied, after), strict=True))
+        return StateWithClients(server, ClientStates.of(state.clients).updated(changes)), metrics
 
 
-def client_ids(cohort: Any) -> list[str]:
-    ids = getattr(cohort, "client_ids", None)
-    ids = [getattr(data, "_owner", None) for data in cohort] if ids is None else list(ids)
-    if not all(isinstance(client_id, str) for client_id in ids):
-        raise TypeError(
-            "This algorithm keeps state for each client, so it must know who they are. "
-            "Pass `clients.datasets(ids)` as the cohort."
+def _copied(kept: Any) -> Any:
+    """The runtime returns views of one array for many clients, and a view keeps it all alive."""
+    outline = structs.outline(kept)
+    return structs.build(map(copy.copy, structs.leaves_of(kept, outline)), outline)
+
+
+def _check_round(round_: Computation, client_state: Any) -> None:
+    signature = round_.type_signature
+    takes, gives = signature.parameter, signature.result
+    count, form = 2, "(state, data) -> (state, metrics)"
+    if client_state is not None:
+        count, form = 3, "(state, data, client states) -> (state, metrics, client states)"
+    if not all(isinstance(side, StructType) and len(side) == count for side in (takes, gives)):
+        given = "without" if client_state is None else "with"
+        raise FederatedTypeError(
+            f"A round {given} `client_state` is {form}, but {round_.__name__} is {signature}."
         )
-    if len(set(ids)) < len(ids):
-        twice = next(client_id for client_id in ids if ids.count(client_id) > 1)
-        raise ValueError(f"The client {twice!r} keeps state, so it can join a round only once.")
-    return ids
+    if takes is not None and client_state is not None:
+        if not (varies_by_client(takes.parts[2]) and varies_by_client(gives.parts[2])):
+            raise FederatedTypeError(
+                "The clients' states must be one value at CLIENTS, such as {int32}@CLIENTS, but "
+                f"{round_.__name__} is {signature}. Join several with federated_zip."
+            )
+        from_python(client_state, unplaced(takes.parts[2]))

@@ -4,16 +4,15 @@ An algorithm brings the clients' work and the server's step. This file adds what
 rejection of updates that are not finite, the averaging of buffers, metrics, and skipped rounds.
 """
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
-import optax
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 from covey.aggregators import Aggregator, mean
+from covey.backends import jax_computation
+from covey.core.computation import Computation
+from covey.core.errors import FederatedTypeError
 from covey.core.operators import (
     federated_broadcast,
     federated_map,
@@ -22,11 +21,21 @@ from covey.core.operators import (
     federated_zip,
 )
 from covey.core.tracing import Value, federated_computation
-from covey.core.types import CLIENTS, SERVER, FederatedType, SequenceType, Type, unplaced
-from covey.core.values import from_python, owned, to_python, type_of
-from covey.learning.model import ClientResult, Model, Parts, Received
-from covey.learning.optimizers import for_round
+from covey.core.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    SequenceType,
+    StructType,
+    Type,
+    unplaced,
+)
+from covey.core.values import type_of
+from covey.learning.model import ClientResult, Parts, Received, checked_copy
 from covey.learning.process import LearningProcess
+from covey.learning.screening import Screened, Tally, averaged, screen
+from covey.learning.server import Aggregate, Server, Variables
+from covey.learning.trees import select
 
 
 class ServerState(NamedTuple):
@@ -44,177 +53,219 @@ class RoundOutput(NamedTuple):
     metrics: Any
 
 
+class Subject(Protocol):
+    """What a round needs to know of the model that it trains."""
+
+    initial_weights: Any
+    input_spec: StructType
+
+    def split(self, weights: Any) -> Parts: ...
+    def join(self, parts: Parts) -> Any: ...
+    def finalize_metrics(self, state: Any) -> Any: ...
+
+
 @dataclass(frozen=True)
-class Server:
-    """The server's side of an algorithm, as JAX code.
+class Algorithm:
+    """`client(received, data)` is a local function that gives a `ClientResult`. Where there is a
+    `client_state`, it takes what the client kept as a third argument. `describe()` gives the
+    algorithm's own settings as JSON."""
 
-    `init(trainable)` gives `(optimizer, shared)`. `step(trainable, optimizer, shared, update,
-    round)` gives the next `(trainable, optimizer, shared)` from the aggregated update.
-    """
-
-    init: Callable[[Any], tuple[Any, Any]]
-    step: Callable[[Any, Any, Any, Any, Any], tuple[Any, Any, Any]]
-
-
-def descending(optimizer: Any) -> Server:
-    """A server that hands the negated update to an Optax optimiser as its gradient."""
-
-    def step(trainable: Any, state: Any, shared: Any, update: Any, round_number: Any) -> Any:
-        gradient = jax.tree.map(jnp.negative, update)
-        change, state = for_round(optimizer, round_number).update(gradient, state, trainable)
-        return optax.apply_updates(trainable, change), state, shared
-
-    return Server(lambda trainable: (for_round(optimizer, jnp.int32(0)).init(trainable), ()), step)
+    name: str
+    model: Subject
+    client: Any
+    server: Server
+    describe: Callable[[], Mapping[str, Any]]
+    client_state: Any = None
 
 
 def build_process(
-    name: str,
-    model: Model,
-    client_work: Any,
-    server: Server,
-    *,
-    describe: Callable[[], Mapping[str, Any]],
-    aggregator: Aggregator | None = None,
-    weighting: str = "examples",
-    client_state: Any = None,
-    client_results: bool = False,
+    algorithm: Algorithm, aggregator: Aggregator | None, weighting: str, client_results: bool
 ) -> LearningProcess:
-    """`client_work(received, data)` gives a `ClientResult`. Where `client_state` is given, it
-    takes what the client kept as a third argument."""
+    """Under a private aggregator all clients weigh the same, whatever `weighting` says."""
     if weighting not in ("examples", "uniform"):
         raise ValueError(f'The weighting is "examples" or "uniform", not {weighting!r}.')
     if not isinstance(aggregator, Aggregator | None):
         raise TypeError(f"Expected an aggregator such as aggregators.mean(), not {aggregator!r}.")
-    combine = aggregator or mean()
-    first = model.split(model.initial_weights)
-    takes: list[Type] = [FederatedType(SequenceType(model.input_spec), CLIENTS)]
-    if client_state is not None:
-        takes.append(FederatedType(type_of(client_state), CLIENTS))
-
-    @federated_computation
-    def begin() -> Any:
-        weights = federated_value(first, SERVER)
-        return weights, federated_map(server.init, weights.trainable)
-
-    weights_type, (_, shared_type) = unplaced(begin.type_signature.result)
-    received_type = FederatedType(Received(weights_type, shared_type, "int32"), CLIENTS, True)
-
-    def screen(result: ClientResult, buffers: Any, kept: Any) -> dict[str, Any]:
-        return _screen(result, buffers, kept, weighting == "examples")
-
-    @federated_computation(received_type, *takes)
-    def work(received: Value, *own: Value) -> Any:
-        result = federated_map(client_work, (received, *own))
-        before = (received.weights.buffers, own[1] if own[1:] else result.kept)
-        return federated_map(screen, (result, *before))
-
-    def initialize() -> Any:
-        weights, (optimizer, shared) = begin()
-        state = combine.init(unplaced(work.type_signature.result)["update"])
-        return federated_zip(
-            ServerState(weights, optimizer, shared, state, federated_value(0, SERVER))
+    aggregator = aggregator or mean()
+    weighting = weighting if aggregator.mechanism is None else "uniform"
+    rounds = _Rounds(algorithm, aggregator, weighting, client_results)
+    if rounds.private and rounds.has_buffers:
+        raise ValueError(
+            "The model has buffers, such as BatchNorm's statistics. They are averaged without "
+            "noise, so the trained model would not be private. Use LayerNorm or GroupNorm "
+            "instead, or keep those layers local with build_fed_per."
         )
-
-    def update_server(old: Any, new_aggregator: Any, update: Any, totals: Any) -> Any:
-        trainable, buffers, optimizer, shared, aggregator_state, round_number = old
-        trainable, optimizer, shared = server.step(
-            trainable, optimizer, shared, update, round_number
-        )
-        buffers = jax.tree.map(
-            functools.partial(_moved, totals["weight"]), buffers, totals["moves"]
-        )
-        # A private round must look the same whoever took part, so it is never skipped.
-        skipped = (totals["weight"] == 0) & (combine.mechanism is None)
-        new = _where(skipped, old[:-1], (trainable, buffers, optimizer, shared, new_aggregator))
-        metrics = {
-            "train": model.finalize_metrics(totals["metrics"]),
-            "rejected": totals["rejected"],
-            "skipped": skipped,
-        }
-        return (*new, round_number + 1), metrics
-
-    def next_round(state: Value, data: Value, kept: Value | None = None) -> Any:
-        sent = federated_zip(Received(state.weights, state.shared, state.round))
-        clients = work(federated_broadcast(sent), data, *([] if kept is None else [kept]))
-        combined = combine.update(state.aggregator, clients["update"], clients["totals"]["weight"])
-        old = (*state.weights[:2], state.optimizer, state.shared, state.aggregator, state.round)
-        totals = federated_sum(clients["totals"])
-        new, found = federated_map(update_server, (old, combined.state, combined.result, totals))
-        weights = Parts(new[0], new[1], state.weights.frozen)
-        metrics = {key: found[key] for key in ("train", "rejected", "skipped")}
-        metrics["aggregator"] = combined.measurements
-        if client_results:
-            own = federated_map(model.finalize_metrics, clients["totals"]["metrics"])
-            each = {
-                "metrics": own,
-                "update": clients["update"],
-                "rejected": clients["totals"]["rejected"],
-            }
-            metrics["clients"] = federated_zip(each)
-        state = federated_zip(ServerState(weights, *new[2:]))
-        output = RoundOutput(state, metrics if client_results else federated_zip(metrics))
-        return output if kept is None else (*output, clients["kept"])
-
-    def with_weights(state: ServerState, weights: Any) -> ServerState:
-        type_ = type_of(model.initial_weights)
-        checked = to_python(from_python(weights, type_), type_, owned)
-        return state._replace(weights=model.split(checked))
-
-    initial = federated_computation(initialize)
-    round_ = federated_computation(next_round, initial.type_signature.result, *takes)
-    round_.__name__ = name
-    unprotected = ["the training metrics, and the numbers of examples and of rejected updates"]
-    unprotected += ["the averaged buffers, such as BatchNorm statistics"] * bool(
-        weights_type[1].leaves
+    initialize = federated_computation(rounds.initialize)
+    next_ = federated_computation(
+        rounds.next if algorithm.client_state is None else rounds.next_with_clients,
+        initialize.type_signature.result,
+        *rounds.client_types,
     )
-    unprotected += ["each client's own metrics and update"] * client_results
-    common = {"algorithm": name, "aggregator": combine.name, "weighting": weighting}
+    next_.__name__ = algorithm.name
     return LearningProcess(
-        initial,
-        round_,
-        weights_of=lambda state: model.join(state.weights),
-        with_weights=with_weights,
-        client_state=client_state,
-        aggregator=combine,
-        describe=lambda: {**common, **describe()},
-        unprotected=unprotected,
+        initialize,
+        next_,
+        weights_of=rounds.weights_of,
+        with_weights=rounds.with_weights,
+        client_state=algorithm.client_state,
+        aggregator=aggregator,
+        describe=rounds.describe,
+        unprotected=rounds.unprotected(),
     )
 
 
-def _screen(result: ClientResult, buffers: Any, kept: Any, by_examples: bool) -> dict[str, Any]:
-    """Gives a client without examples, or with a result that is not finite, no say."""
-    moves = jax.tree.map(lambda new, old: _real(new) - _real(old), result.buffers, buffers)
-    finite = jnp.all(
-        jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((result.update, moves))])
-    )
-    has_data = result.examples > 0
-    usable = finite & has_data
-    weight = jnp.where(usable, result.examples if by_examples else 1, 0).astype(jnp.float32)
-    update, moves, metrics = jax.tree.map(
-        lambda x: jnp.where(usable, x, jnp.zeros_like(x)), (result.update, moves, result.metrics)
-    )
-    totals = {
-        "weight": weight,
-        "moves": jax.tree.map(lambda move: move * weight, moves),
-        "metrics": metrics,
-        "rejected": (has_data & ~finite).astype(jnp.int32),
-    }
-    return {"update": update, "totals": totals, "kept": _where(~usable, kept, result.kept)}
+@dataclass(frozen=True)
+class _Rounds:
+    algorithm: Algorithm
+    aggregator: Aggregator
+    weighting: str
+    client_results: bool
+
+    def initialize(self) -> Value:
+        weights, optimizer, shared = self._begin()
+        aggregator = self.aggregator.init(unplaced(self._work.type_signature.result)["update"])
+        round_number = federated_value(0, SERVER)
+        return federated_zip(ServerState(weights, optimizer, shared, aggregator, round_number))
+
+    def next(self, state: Value, data: Value) -> RoundOutput:
+        return self._finish(state, self._work(_broadcast(state), data))
+
+    def next_with_clients(self, state: Value, data: Value, kept: Value) -> Any:
+        clients = self._work(_broadcast(state), data, kept)
+        return *self._finish(state, clients), clients.kept
+
+    def _finish(self, state: Value, clients: Value) -> RoundOutput:
+        """Aggregates the clients' results, and takes the server's step."""
+        combined = self.aggregator.update(state.aggregator, clients.update, clients.tally.weight)
+        _require_one_update(self.aggregator, clients.update, combined.result)
+        total = federated_sum(clients.tally)
+        # The frozen weights go round the step, which would copy them.
+        variables = Variables(state.weights.trainable, state.optimizer, state.shared)
+        old = variables, state.weights.buffers, state.aggregator
+        found = combined.result, combined.state, total, state.round
+        new, round_number, train, skipped = federated_map(self.update_server, (old, *found))
+        (trainable, optimizer, shared), buffers, aggregator = new
+        weights = Parts(trainable, buffers, state.weights.frozen)
+        # JAX sorts dicts. Passing through a declared type puts the keys back in their order.
+        as_before = federated_computation(lambda state: state, state.type_signature)
+        state = as_before(ServerState(weights, optimizer, shared, aggregator, round_number))
+        metrics = {
+            "train": train,
+            "rejected": total.rejected,
+            "skipped": skipped,
+            "aggregator": combined.measurements,
+        }
+        if self.client_results:
+            return RoundOutput(state, metrics | {"clients": self._results_of(clients)})
+        return RoundOutput(state, federated_zip(metrics))
+
+    def update_server(
+        self, old: Any, update: Any, aggregator: Any, total: Tally, round_number: Any
+    ) -> Any:
+        variables, buffers, _ = old
+        aggregate = Aggregate(update, None if self.private else total.weight, round_number)
+        new = self.algorithm.server.step(variables, aggregate), averaged(buffers, total), aggregator
+        # A private round must look the same whoever took part, so it is never skipped.
+        counts = (total.weight > 0) | self.private
+        train = self.algorithm.model.finalize_metrics(total.metrics)
+        return select(counts, new, old), round_number + 1, train, ~counts
+
+    def _results_of(self, clients: Value) -> Value:
+        metrics = federated_map(self.algorithm.model.finalize_metrics, clients.tally.metrics)
+        own = {"metrics": metrics, "update": clients.update, "rejected": clients.tally.rejected}
+        return federated_zip(own)
+
+    @cached_property
+    def _begin(self) -> Computation:
+        """Gives the first weights, and the first `optimizer` and `shared` of the server."""
+
+        def start_server(trainable: Any) -> Any:
+            return self.algorithm.server.init(trainable)[1:]
+
+        @federated_computation
+        def begin() -> Any:
+            weights = federated_value(self._first, SERVER)
+            return weights, *federated_map(start_server, weights.trainable)
+
+        return begin
+
+    @cached_property
+    def _work(self) -> Computation:
+        """All that clients do. It is traced on its own, since the state of the aggregator depends
+        on the type of their update."""
+        weights, _, shared = unplaced(self._begin.type_signature.result).parts
+        received = FederatedType(Received(weights, shared, "int32"), CLIENTS, all_equal=True)
+
+        @jax_computation
+        def screen_result(result: ClientResult, buffers: Any, kept: Any = ()) -> Screened:
+            return screen(result, buffers, kept, by_examples=self.weighting == "examples")
+
+        @federated_computation(received, *self.client_types)
+        def work(received: Value, data: Value, *kept: Value) -> Value:
+            result = federated_map(self.algorithm.client, (received, data, *kept))
+            return federated_map(screen_result, (result, received.weights.buffers, *kept))
+
+        return work
+
+    @property
+    def client_types(self) -> list[Type]:
+        own: list[Type] = [SequenceType(self.algorithm.model.input_spec)]
+        if self.algorithm.client_state is not None:
+            own.append(type_of(self.algorithm.client_state))
+        return [FederatedType(member, CLIENTS) for member in own]
+
+    @cached_property
+    def _first(self) -> Parts:
+        return self.algorithm.model.split(self.algorithm.model.initial_weights)
+
+    @property
+    def private(self) -> bool:
+        return self.aggregator.mechanism is not None
+
+    @property
+    def has_buffers(self) -> bool:
+        return bool(type_of(self._first.buffers).leaves)
+
+    def weights_of(self, state: ServerState) -> Any:
+        return self.algorithm.model.join(state.weights)
+
+    def with_weights(self, state: ServerState, weights: Any) -> ServerState:
+        model = self.algorithm.model
+        return state._replace(weights=model.split(checked_copy(weights, model.initial_weights)))
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "algorithm": self.algorithm.name,
+            "aggregator": self.aggregator.name,
+            "weighting": self.weighting,
+            **self.algorithm.describe(),
+        }
+
+    def unprotected(self) -> list[str]:
+        leaks = {
+            "the training metrics, and the numbers of clients, examples and rejected updates": True,
+            "the averaged buffers, such as BatchNorm statistics": self.has_buffers,
+            "each client's own metrics and update": self.client_results,
+            "the ids of the clients that took part, and the state that each keeps": (
+                self.algorithm.client_state is not None
+            ),
+        }
+        return [what for what, applies in leaks.items() if applies]
 
 
-def _real(array: Any) -> Any:
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+def _broadcast(state: Value) -> Value:
+    return federated_broadcast(Received(state.weights, state.shared, state.round))
 
 
-def _moved(weight: Any, old: Any, move: Any) -> Any:
-    """A buffer after the clients' mean change. An integer moves by the nearest integer."""
-    move = move / jnp.maximum(weight, 1)
-    if old.dtype == bool:
-        return _real(old) + move > 0.5
-    return old + (
-        move if jnp.issubdtype(old.dtype, jnp.inexact) else jnp.round(move).astype(jnp.int32)
-    )
+def _require_one_update(aggregator: Aggregator, update: Value, result: Value) -> None:
+    """A sample of the updates, say, would be broadcast against the weights without complaint."""
+    sent, combined = (unplaced(federated_zip(value).type_signature) for value in (update, result))
+    if sorted(map(str, _shapes(sent))) != sorted(map(str, _shapes(combined))):
+        raise FederatedTypeError(
+            f"Training needs an aggregator whose result is shaped like one client's update, "
+            f"{sent}, but {aggregator} gives {combined}."
+        )
 
 
-def _where(condition: Any, old: Any, new: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, jnp.asarray(b, a.dtype)), old, new)
+def _shapes(type_: Type) -> list[Any]:
+    return [leaf.shape for leaf in type_.tensors]
