@@ -8,15 +8,23 @@ from covey.learning.evaluation import (
     build_local_evaluation,
 )
 from covey.learning.fed_avg import build_fed_avg
+from covey.learning.fed_opt import fed_adagrad, fed_adam, fed_yogi
+from covey.learning.fed_per import build_fed_per
+from covey.learning.fed_prox import build_fed_prox
+from covey.learning.fed_sgd import build_fed_sgd
 from covey.learning.functional import FunctionalModel
+from covey.learning.kmeans import build_fed_kmeans
 from covey.learning.metric_aggregators import (
     finalize_per_client,
     secure_sum_then_finalize,
     sum_then_finalize,
 )
 from covey.learning.metric_state import Metric
+from covey.learning.mime_lite import build_mime_lite
 from covey.learning.model import BatchOutput, ModelWeights
-from covey.learning.process import LearningProcess
+from covey.learning.personalization import build_personalization
+from covey.learning.process import LearningProcess, StateWithClients
+from covey.learning.scaffold import build_scaffold
 from covey.learning.variable import VariableModel
 
 __all__ = [
@@ -25,11 +33,22 @@ __all__ = [
     "LearningProcess",
     "Metric",
     "ModelWeights",
+    "StateWithClients",
     "VariableModel",
     "build_fed_avg",
+    "build_fed_kmeans",
+    "build_fed_per",
+    "build_fed_prox",
+    "build_fed_sgd",
     "build_federated_evaluation",
     "build_functional_local_evaluation",
     "build_local_evaluation",
+    "build_mime_lite",
+    "build_personalization",
+    "build_scaffold",
+    "fed_adagrad",
+    "fed_adam",
+    "fed_yogi",
     "finalize_per_client",
     "metrics",
     "quantized_broadcast",
