@@ -44,10 +44,6 @@ class Aggregator:
         return self.name
 
 
-def no_state(value_type: Type) -> Value:
-    return federated_value((), SERVER)
-
-
 def at_server(values: Any) -> Value:
     """One value at the server, from a container of them that may be empty."""
     empty = isinstance(values, dict | tuple) and not values

@@ -1,6 +1,7 @@
 """The Gaussian mechanism over many rounds: epsilon from the noise, and the noise from epsilon."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -79,19 +80,23 @@ def epsilon_without_replacement(
 
 
 def least_noise(spend: Callable[[float], float], target: float) -> float:
-    """Inverts a falling function by bisection. The result never spends more than `target`."""
-    target = number("epsilon", target)
+    """Inverts a falling function. The result never spends more than `target`."""
+    from scipy.optimize import brentq
+
+    target, spend = number("epsilon", target), functools.cache(spend)
     if spend(0.0) <= target:
         return 0.0
-    low, high = 0.0, 1.0
+    high = 1.0
     while spend(high) > target:
-        low, high = high, 2 * high
+        high *= 2
         if high > 1e9:
             raise ValueError(f"No noise reaches epsilon={target}. Raise epsilon or delta.")
-    while high - low > 1e-4 * high:
-        middle = (low + high) / 2
-        low, high = (middle, high) if spend(middle) > target else (low, middle)
-    return high
+    while spend(high / 2) <= target:
+        high /= 2
+    noise = brentq(lambda noise: spend(noise) - target, high / 2, high, rtol=2e-5)
+    while spend(noise) > target:
+        noise *= 1 + 2e-5
+    return noise
 
 
 def _library() -> Any:
@@ -103,7 +108,17 @@ def _library() -> Any:
 def _renyi(noise: float, rate: float) -> np.ndarray:
     dp = _library()
     event = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
-    return dp.rdp.RdpAccountant().compose(event).rdp
+    log = logging.getLogger("absl")
+    log.addFilter(_worth_logging)
+    try:
+        return dp.rdp.RdpAccountant().compose(event).rdp
+    finally:
+        log.removeFilter(_worth_logging)
+
+
+def _worth_logging(record: logging.LogRecord) -> bool:
+    """The library warns of each order that it leaves out. The bound holds without them."""
+    return "Excluding this order" not in str(record.msg)
 
 
 @functools.lru_cache(maxsize=256)

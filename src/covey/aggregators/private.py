@@ -1,0 +1,182 @@
+"""Means with client-level differential privacy: clip, add up, add noise, divide by a constant.
+
+McMahan, Ramage, Talwar and Zhang, "Learning differentially private recurrent language models",
+2018; Andrew, Thakkar, McMahan and Ramaswamy, "Differentially private learning with adaptive
+clipping", 2021; Kairouz et al., "Practical and private (deep) learning without sampling or
+shuffling", 2021.
+
+The noise is drawn by NumPy in float64. A float32 normal from JAX has 23 random bits, and never
+lies more than about 5.4 deviations out.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from covey.aggregators import steps
+from covey.aggregators.base import Aggregator
+from covey.aggregators.quantile import Quantile, check_norm, first_estimate, limit_of
+from covey.backends import python_computation
+from covey.core.operators import (
+    federated_broadcast,
+    federated_eval,
+    federated_map,
+    federated_sum,
+    federated_zip,
+)
+from covey.core.tracing import Value
+from covey.core.types import SERVER, Type
+from covey.privacy.limits import number, whole
+from covey.privacy.mechanisms import Gaussian, Mechanism, Tree
+from covey.templates import MeasuredProcessOutput
+
+_BYTES = "the measurement bytes_uploaded, which tells how many clients took part"
+_SEED = "the aggregator's seed, from which all the noise follows"
+_KEY = "the key in the aggregator's state, and so in checkpoints, from which all the noise follows"
+
+
+def private_mean(
+    *,
+    noise_multiplier: float,
+    clip_norm: float | Quantile,
+    clients_per_round: float,
+    seed: int | None = None,
+    count_noise: float | None = None,
+) -> Aggregator:
+    """The sum of the clipped values, plus Gaussian noise of deviation `noise_multiplier *
+    clip_norm`, over `clients_per_round`, the expected size of a cohort.
+
+    A client counts once, or adds nothing if its weight is zero or its value is not finite. Without
+    a seed each round's noise comes from the system's entropy, and nothing stored can reveal it.
+
+    If `clip_norm` is a `Quantile`, the count of clients within it gets noise of deviation
+    `count_noise` (`clients_per_round / 20` unless given), and the sum gets a little more, so that
+    both together cost what `noise_multiplier` alone would. Measures `clip_norm` and `noise_std`.
+    """
+    clip_norm = check_norm("clip_norm", clip_norm)
+    mechanism, settings = _describe(Gaussian, noise_multiplier, clip_norm, clients_per_round, seed)
+    on_sum, on_count = mechanism.noise_multiplier, 0.0
+    if isinstance(clip_norm, Quantile):
+        default = clients_per_round / 20 if on_sum else 0.0
+        on_count = number(
+            "count_noise", default if count_noise is None else count_noise, "[0, inf)"
+        )
+        on_sum = _share_of_sum(mechanism.noise_multiplier, on_count)
+        settings += f", count_noise={on_count}"
+    elif count_noise is not None:
+        raise ValueError("count_noise needs a clip_norm that adapts, such as Quantile(0.5).")
+
+    def noise(state: Any, size: int) -> np.ndarray:
+        return _normal(seed, (int(state["round"]),), size)
+
+    init = steps.starting({"round": 0, "estimate": first_estimate(clip_norm)})
+    update = _noisy_mean(clip_norm, clients_per_round, noise, on_sum, on_count)
+    return Aggregator(init, update, f"private_mean({settings})", mechanism)
+
+
+def private_tree_mean(
+    *, noise_multiplier: float, clip_norm: float, clients_per_round: float, seed: int | None = None
+) -> Aggregator:
+    """Like `private_mean`, with noise that cancels over rounds (DP-FTRL), so that it needs no
+    random sampling. The sum of the first t results has one draw of noise for each 1 in binary t.
+
+    Old noise must be drawn again to cancel it, so the state holds a key, which must stay secret.
+    """
+    if isinstance(clip_norm, Quantile):
+        raise ValueError("private_tree_mean needs a fixed clip_norm. Only private_mean can adapt.")
+    norm = check_norm("clip_norm", clip_norm)
+    mechanism, settings = _describe(Tree, noise_multiplier, norm, clients_per_round, seed)
+
+    @python_computation(returns="uint32[4]", pure=False)
+    def new_key() -> np.ndarray:
+        return np.random.SeedSequence(seed).generate_state(4)
+
+    def init(value_type: Type) -> Value:
+        start = steps.starting({"round": 0, "estimate": ()})(value_type)
+        key = federated_eval(new_key, SERVER)
+        return federated_zip({"round": start["round"], "estimate": start["estimate"], "key": key})
+
+    def noise(state: Any, size: int) -> np.ndarray:
+        """Round t finishes one node. It takes the place of one node at each level below it."""
+        t, key = int(state["round"]) + 1, state["key"].tolist()
+        height = (t & -t).bit_length() - 1
+        replaced = (_normal(key, (level, (t >> level) - 1), size) for level in range(height))
+        return _normal(key, (height, t >> height), size) - sum(replaced)
+
+    update = _noisy_mean(norm, clients_per_round, noise, mechanism.noise_multiplier)
+    return Aggregator(init, update, f"private_tree_mean({settings})", mechanism)
+
+
+def _noisy_mean(
+    clip_norm: float | Quantile,
+    cohort: float,
+    noise: Callable[[Any, int], np.ndarray],
+    on_sum: float,
+    on_count: float = 0.0,
+) -> Callable[[Value, Value, Value], MeasuredProcessOutput]:
+    def update(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
+        vectors = steps.vectors_of(value)
+
+        def clip(value: Any, weight: Any, estimate: Any) -> Any:
+            tensors, norm = vectors.clip(vectors.tensors(value), limit_of(clip_norm, estimate))
+            upload = {"value": [steps.if_counts(weight, x) for x in tensors], "clients": steps.ONE}
+            if isinstance(clip_norm, Quantile):  # centred, so that one client moves it by a half
+                within = steps.ONE * (norm <= estimate) - 0.5
+                upload["within"] = jnp.where((weight != 0) & ~jnp.isnan(norm), within, 0)
+            return upload
+
+        def add_noise(state: Any, total: Any) -> Any:
+            limit, estimate = float(limit_of(clip_norm, state["estimate"])), state["estimate"]
+            drawn = noise(state, vectors.size + 1)  # the last is for the count
+            exact = np.concatenate([np.zeros(0), *(x.reshape(-1) for x in total["value"])])
+            result = vectors.from_vector((exact + on_sum * limit * drawn[:-1]) / cohort)
+            if isinstance(clip_norm, Quantile):
+                share = (total["within"] + on_count * drawn[-1]) / cohort + 0.5
+                estimate = clip_norm.moved(estimate, share)
+            found = {"clip_norm": limit, "noise_std": on_sum * limit / cohort}
+            return {**state, "round": state["round"] + 1, "estimate": estimate}, result, found
+
+        upload = federated_map(clip, (value, weight, federated_broadcast(state["estimate"])))
+        total = federated_sum(upload)
+        types: dict[str, Any] = {"clip_norm": "float32", "noise_std": "float32"}
+        return steps.conclude(
+            add_noise, state, total, upload=upload, result=vectors.type, pure=False, **types
+        )
+
+    return update
+
+
+def _normal(entropy: Any, path: tuple[int, ...], size: int) -> np.ndarray:
+    """Standard normal noise, which differs by `path`. An entropy of None means the system's."""
+    seeds = np.random.SeedSequence(entropy, spawn_key=path)
+    return np.random.default_rng(seeds).standard_normal(size)
+
+
+def _share_of_sum(noise_multiplier: float, count_noise: float) -> float:
+    """The sum's own multiplier, by theorem 1 of Andrew et al."""
+    if noise_multiplier == 0:
+        return 0.0
+    if noise_multiplier >= 2 * count_noise:
+        raise ValueError(
+            f"With a clip_norm that adapts, noise_multiplier must be below 2 * count_noise = "
+            f"{2 * count_noise:g}, but is {noise_multiplier:g}: the count alone would spend the "
+            "whole budget. Raise count_noise or clients_per_round, or fix the clip_norm."
+        )
+    return (noise_multiplier**-2 - (2 * count_noise) ** -2) ** -0.5
+
+
+def _describe(
+    kind: type[Mechanism], noise: float, norm: float | Quantile, cohort: float, seed: int | None
+) -> tuple[Mechanism, str]:
+    noise, cohort = (
+        number("noise_multiplier", noise, "[0, inf)"),
+        number("clients_per_round", cohort),
+    )
+    seed = None if seed is None else whole("seed", seed)
+    secrets = (_SEED,) * (seed is not None) + (_KEY,) * (kind is Tree)
+    return (
+        kind(noise, clients_per_round=cohort, unprotected=(_BYTES, *secrets)),
+        f"noise_multiplier={noise}, clip_norm={norm}, clients_per_round={cohort}, seed={seed}",
+    )

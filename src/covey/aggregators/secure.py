@@ -1,0 +1,74 @@
+"""Floats through a secure sum, which takes only bounded integers.
+
+Bonawitz et al., "Practical secure aggregation for privacy-preserving machine learning", 2017.
+The simulation checks the range and computes the same sum, without cryptography.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from covey.aggregators import steps
+from covey.aggregators.base import Aggregator
+from covey.core.operators import (
+    federated_broadcast,
+    federated_index,
+    federated_map,
+    federated_secure_sum_bitwidth,
+)
+from covey.core.tracing import Value
+from covey.privacy.limits import number, whole
+from covey.templates import MeasuredProcessOutput
+
+
+def secure_sum(bound: float, *, bits: int = 16, seed: int = 0) -> Aggregator:
+    """The sum of values that are clamped to `[-bound, bound]` and rounded at random to `bits` bits.
+
+    A client counts once, unless its weight is zero or its value is not finite. The sum has 32 bits:
+    over `2**(32 - bits)` clients may raise OverflowError. Measures `clamped` and `rejected`.
+    """
+    return _secure("secure_sum", bound, bits, seed)
+
+
+def secure_mean(bound: float, *, bits: int = 16, seed: int = 0) -> Aggregator:
+    """`secure_sum`, divided by the number of clients that count."""
+    return _secure("secure_mean", bound, bits, seed)
+
+
+def _secure(name: str, bound: float, bits: int, seed: int) -> Aggregator:
+    bound = number("bound", bound, "[1e-30, 1e30]")
+    bits, seed = whole("bits", bits, 2, 24), steps.check_seed(seed)
+    middle = 2 ** (bits - 1) - 1  # the level that stands for zero
+
+    def update(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
+        vectors = steps.vectors_of(value)
+
+        def encode(value: Any, weight: Any, round_number: Any, index: Any) -> Any:
+            vector = steps.if_counts(weight, vectors.vector(value))
+            finite = jnp.isfinite(vector).all()
+            vector = jnp.where(finite, vector, 0)
+            exact = jnp.clip(vector / bound, -1, 1) * middle
+            levels = steps.round_at_random(steps.key_of(seed, round_number, index), exact)
+            upload = {
+                "value": levels + middle,
+                "voters": finite & (weight != 0),
+                "clamped": (jnp.abs(vector) > bound).any(),
+                "rejected": ~finite,
+                "clients": 1,
+            }
+            return {key: jnp.asarray(part).astype(np.uint32) for key, part in upload.items()}
+
+        def decode(round_number: Any, total: Any) -> Any:
+            levels = total["value"].astype(np.int64) - middle * int(total["clients"])
+            count = steps.divisor(int(total["voters"])) if name == "secure_mean" else 1
+            found = {key: total[key] for key in ("clamped", "rejected")}
+            return round_number + 1, vectors.from_vector(levels * (bound / middle / count)), found
+
+        given = value, weight, federated_broadcast(state), federated_index()
+        upload = federated_map(encode, given)
+        total = federated_secure_sum_bitwidth(upload, bits)
+        types: dict[str, Any] = {"clamped": "int32", "rejected": "int32"}
+        return steps.conclude(decode, state, total, upload=upload, result=vectors.type, **types)
+
+    return Aggregator(steps.starting(0), update, f"{name}({bound}, bits={bits}, seed={seed})")
