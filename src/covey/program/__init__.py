@@ -1,6 +1,7 @@
 """The loop around rounds: sampling, checkpoints, metrics and reports."""
 
 from covey.program.errors import RunError
+from covey.program.reporting.page import report
 from covey.program.run import Run, open_run
 from covey.program.sources import (
     ClientIdDataSource,
@@ -24,5 +25,6 @@ __all__ = [
     "Run",
     "RunError",
     "open_run",
+    "report",
     "train",
 ]

@@ -94,7 +94,7 @@ class Journal:
         lost = sum(number > progress.round for number in logged)
         self.repeated = self.folder.read_note("status").get("repeated_rounds", 0) + lost
         self._saved = -1 if found is None else progress.round
-        self._write_status(progress, None)
+        self._publish(progress, None)
         self.folder.checkpoints.remove(
             [n for n in self.folder.checkpoints.rounds() if n > self._saved]
         )
@@ -112,9 +112,7 @@ class Journal:
     def save(self, progress: Progress, stopped: str | None = None) -> None:
         began = time.monotonic()
         self._checkpoint(progress)
-        if progress.round:
-            self.folder.write_weights(*progress.weights(self.weights_of))
-        self._write_status(progress, stopped)
+        self._publish(progress, stopped)
         self.schedule.saved(began)
 
     def _checkpoint(self, progress: Progress) -> None:
@@ -139,15 +137,25 @@ class Journal:
                 "Pass the same ones: a function must always give one round the same clients."
             )
         best = Best(**facts["best"])
-        if best.round:
-            best = best._replace(weights=self._best_layout(start).put_together(values))
-        state = self.layout.put_together(values)
+        try:
+            state = self.layout.put_together(values)
+            if best.round:
+                best = best._replace(weights=self._best_layout(start).put_together(values))
+        except KeyError as error:
+            raise RunError(
+                f"The run in {self.folder.path} is of another process: it has no {error}."
+            ) from None
         return Progress(facts["round"], state, bytes.fromhex(facts["sampler_key"]), best)
 
     def _best_layout(self, progress: Progress) -> trees.Layout:
         return trees.Layout(self.weights_of(progress.state), "best")
 
-    def _write_status(self, progress: Progress, stopped: str | None) -> None:
+    def _publish(self, progress: Progress, stopped: str | None) -> None:
+        """Writes what `open_run` reads."""
+        if progress.round:
+            self.folder.write_weights(*progress.weights(self.weights_of))
+        else:
+            self.folder.weights.unlink(missing_ok=True)
         note: dict[str, Any] = {"round": progress.round, "stopped": stopped}
         note["repeated_rounds"] = self.repeated
         if self.accountant:

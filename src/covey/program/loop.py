@@ -13,6 +13,8 @@ from covey.program.journal import Journal, Progress
 from covey.program.logs import Log
 from covey.program.records import Record
 
+NO_PAIR = "To be trained, a process's next must return the pair (state, metrics)."
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loop:
@@ -53,6 +55,7 @@ class Loop:
             if journal:
                 with contextlib.suppress(OSError):  # a full disk must not hide the first error
                     journal.save(progress)
+            if journal and progress.round:
                 error.add_note(f"Repeat the call to resume the run in {journal.folder.path}.")
             raise
         if journal:
@@ -105,7 +108,7 @@ class Loop:
 def _state_and_metrics(output: Any) -> tuple[Any, Any]:
     parts = split(output)
     if parts is None or len(parts[1]) != 2:
-        raise TypeError("To be trained, a process's next must return the pair (state, metrics).")
+        raise TypeError(NO_PAIR)
     return parts[1][0], parts[1][1]
 
 

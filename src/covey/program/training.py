@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from covey.core.computation import Computation
+from covey.core.types import StructType
 from covey.core.values import type_of
 from covey.data.client_data import ClientData
 from covey.learning.process import LearningProcess
@@ -15,10 +16,11 @@ from covey.program import draws, logs, progress_bar, sampling, trees
 from covey.program.accounting import accountant_for
 from covey.program.folder import Folder
 from covey.program.journal import Journal, Progress, Schedule
-from covey.program.loop import Loop
+from covey.program.loop import NO_PAIR, Loop
 from covey.program.run import Run
 from covey.program.settings import as_json
 from covey.program.stopping import Best, EarlyStopping
+from covey.templates import IterativeProcess
 
 
 def train(
@@ -140,6 +142,10 @@ def _check(
 ) -> None:
     if not all(callable(getattr(process, name, None)) for name in ("initialize", "next")):
         raise TypeError(f"Expected a process, as from learning.build_fed_avg, not {process!r}.")
+    if isinstance(process, IterativeProcess):  # a state of two parts must not pass for the pair
+        result = process.next.type_signature.result
+        if not isinstance(result, StructType) or process.state_type.is_assignable_from(result):
+            raise TypeError(f"{NO_PAIR} This one returns {result}.")
     if not isinstance(data, ClientData):
         raise TypeError(f"data must be a ClientData, not a {type(data).__name__}. See covey.data.")
     if not isinstance(eval_data, ClientData | None):
