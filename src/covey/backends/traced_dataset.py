@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from covey.core import permutation, structs
 from covey.core.dataset import check_count, not_batched
@@ -26,6 +27,7 @@ from covey.core.values import type_of
 
 # `reduce` compiles its step once for each size that a batch may have, up to this many.
 MAX_SIZES = 32
+_MOST = np.iinfo(np.int32).max
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class TracedDataset:
     def num_examples(self) -> Array:
         if self.batches is None:
             return self.size
+        if self.batches.finish:
+            raise Untraceable("it counts the rows of batches that it has mapped; count them first")
         if self.batches.rows is not None:
             return self.batches.rows
         span = self.batches.span
@@ -62,6 +66,8 @@ class TracedDataset:
     def batch_size(self) -> int | None:
         if self.batches and self.batches.batch_size is None:
             raise Untraceable("it reads batch_size, which differs between clients")
+        if self.batches and (self.batches.finish or self.batches.rows is None):
+            raise Untraceable("it reads batch_size after batches were mapped, skipped or shuffled")
         return self.batches.batch_size if self.batches else None
 
     def batch(self, size: int) -> TracedDataset:
@@ -99,8 +105,11 @@ class TracedDataset:
     def repeat(self, count: Any, *, reshuffle: Any = None) -> TracedDataset:
         if isinstance(count, int) and count == 1 and reshuffle is None:
             return self
-        count, batches = _count(count), self.batches
-        period = jnp.maximum(self.size, 1)
+        batches, period = self.batches, jnp.maximum(self.size, 1)
+        longest = period if not batches or batches.rows is None else jnp.maximum(batches.rows, 1)
+        count = jnp.minimum(
+            _count(count), _MOST // longest
+        )  # `repeat(10**9).take(n)` must not wrap
         if batches and (batches.rows is None or batches.finish):
             if reshuffle is not None:
                 raise Untraceable("it reshuffles batches that were mapped, skipped or shuffled")
@@ -158,21 +167,34 @@ class TracedDataset:
 
         return self._loop(state, {size: functools.partial(step, size) for size in sizes})
 
-    def reduce_padded(self, state: Any, function: Callable[[Any, Any, Any], Any]) -> Any:
+    def reduce_padded(
+        self, state: Any, function: Callable[[Any, Any, Any], Any], *, trim: bool = False
+    ) -> Any:
         batches = self._batches("reduce_padded")
         if batches.finish:
             raise Untraceable("it pads batches that it has mapped; map inside the step instead")
 
-        def step(state: Any, index: Array) -> Any:
+        def step(size: int, state: Any, index: Array) -> Any:
             start, length = batches.span(index)
-            slots = jnp.arange(batches.width, dtype=jnp.int32)
+            slots = jnp.arange(size, dtype=jnp.int32)
             batch = self._read(start + jnp.minimum(slots, length - 1))
             return function(state, self._element(batch), slots < length)
 
-        return self._loop(state, {batches.width: step})
+        def loop(*sizes: int) -> Any:
+            return self._loop(state, {size: functools.partial(step, size) for size in sizes})
+
+        if not trim or self.observer:
+            return loop(batches.width)
+        outline = structs.outline(state)
+        whole = jax.make_jaxpr(lambda: structs.leaves_of(loop(batches.width), outline))()
+        # A convolution's cost is in its rows, so there less padding is worth more compiling. A
+        # dense layer's is in reading its weights.
+        if _convolves(whole.jaxpr):
+            return loop(*(-(-batches.width * thirds // 3) for thirds in (3, 2, 1)))
+        return structs.build(jaxpr_as_fun(whole)(), outline)
 
     def _loop(self, state: Any, steps: dict[int, Callable[[Any, Array], Any]]) -> Any:
-        """Runs over the elements, with the step that is keyed by each one's size."""
+        """Runs over the elements, each with the step of the least size that holds it."""
         outline = structs.outline(state)
 
         def run(step: Any, index: Array, leaves: list[Array]) -> list[Array]:
@@ -191,11 +213,16 @@ class TracedDataset:
             leaves = [old.astype(new.dtype) if old.weak_type else old for old, new in pairs]
         span = self._batches("reduce").span
 
+        def suits(size: int, carry: Any) -> Array:
+            smaller = max((other for other in steps if other < size), default=0)
+            length = span(carry[0])[1]
+            return (carry[0] < self.size) & (smaller < length) & (length <= size)
+
         def each_size(carry: Any) -> Any:
             # Loops rather than a switch, because XLA updates a loop's state in place.
             for size, step in steps.items():
                 carry = lax.while_loop(
-                    lambda c, size=size: (c[0] < self.size) & (span(c[0])[1] == size),
+                    functools.partial(suits, size),
                     lambda c, step=step: (c[0] + 1, run(step, *c)),
                     carry,
                 )
@@ -242,6 +269,14 @@ class TracedDataset:
         raise AttributeError(f"A Dataset has no attribute {name!r}.")
 
 
+def _convolves(jaxpr: Any) -> bool:
+    return any(
+        equation.primitive is lax.conv_general_dilated_p
+        or any(map(_convolves, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
 def regular_span(size: int, rows: Array) -> Callable[[Array], tuple[Array, Array]]:
     return lambda index: (index * size, jnp.minimum(size, rows - index * size))
 
@@ -253,7 +288,7 @@ def _int(value: Any) -> Array:
 def _count(count: Any) -> Array:
     if isinstance(count, Array):
         return jnp.maximum(_int(count), 0)
-    return _int(min(check_count("count", count), np.iinfo(np.int32).max))
+    return _int(min(check_count("count", count), _MOST))
 
 
 def key_data(seed: Any) -> Any:

@@ -198,10 +198,14 @@ class Dataset:
             state = function(state, element)
         return state
 
-    def reduce_padded(self, state: State, function: Callable[[State, Any, Any], State]) -> State:
+    def reduce_padded(
+        self, state: State, function: Callable[[State, Any, Any], State], *, trim: bool = False
+    ) -> State:
         """Like `reduce`, with `function(state, batch, mask)` and batches of one size.
 
         A short batch is filled with copies of its last row; `mask` is true for the real rows.
+        `trim` promises that the amount of padding does not matter to `function`, so that compiled
+        code may use less where that pays.
         """
         self._require_batches("reduce_padded")
         slots = np.arange(padded_size([self]))

@@ -71,7 +71,7 @@ class JaxModel(Model):
         """Folds `step(state, x, y, mask)` over the batches. The mask is None if none is padded."""
         if self.can_pad(training):
             return data.reduce_padded(
-                state, lambda s, b, mask: step(s, *inputs_and_labels(b), mask)
+                state, lambda s, b, mask: step(s, *inputs_and_labels(b), mask), trim=True
             )
         return data.reduce(state, lambda s, batch: step(s, *inputs_and_labels(batch), None))
 
