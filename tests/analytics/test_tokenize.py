@@ -59,5 +59,5 @@ def test_counting_agrees_with_tokenize_and_words_are_their_own_tokens():
         lines = ["".join(rng.choices(alphabet, k=rng.randrange(25))) for _ in range(3)]
         words, counts = count_words(lines)
         expected = Counter(word for line in lines for word in tokenize(line))
-        assert sorted(zip(words.to_pylist(), counts, strict=True)) == sorted(expected.items())
+        assert sorted(zip(words.splitlines(), counts, strict=True)) == sorted(expected.items())
         assert all(tokenize(word) == [word] for word in expected), ascii(lines)

@@ -71,15 +71,20 @@ def row_type(data: Value) -> Type:
 
 
 class Column:
-    """One column of the clients' datasets. Without a name, it is the only one of its kind."""
+    """One column of the clients' datasets. Without a name, it is the only one of its kind, apart
+    from `but`."""
 
-    def __init__(self, data: Value, name: str | None, kind: str | None = None) -> None:
+    def __init__(
+        self, data: Value, name: str | None, kind: str | None = None, *, but: str | None = None
+    ) -> None:
         self._row = row_type(data)
         names, leaves = structs.paths(self._row), self._row.tensors
         kinds = ["text" if leaf.dtype == STRING else "numbers" for leaf in leaves]
         listed = ", ".join(f"{n!r} ({k})" for n, k in zip(names, kinds, strict=True))
         if name is None:
-            fitting = [index for index, found in enumerate(kinds) if kind in (None, found)]
+            fitting = [
+                i for i, found in enumerate(kinds) if kind in (None, found) and names[i] != but
+            ]
             if len(fitting) != 1:
                 raise ValueError(
                     f"Name a column of {kind or 'the data'} with column=. There are {listed}."
@@ -88,6 +93,8 @@ class Column:
             raise ValueError(f"There is no column {name!r}. The columns are {listed}.")
         self._index = fitting[0]
         self.name, self.kind, self.type = names[fitting[0]], kinds[fitting[0]], leaves[fitting[0]]
+        if self.type.dtype.kind == "c":
+            raise TypeError(f"The column {self.name!r} is complex. Map it to real numbers first.")
         if kind not in (None, self.kind):
             raise TypeError(
                 f"The column {name!r} holds {self.kind}, not {kind}. Choose another, or have "
@@ -96,10 +103,7 @@ class Column:
 
     def read(self, dataset: Dataset) -> Any:
         """All its values in one flat array: Arrow for text, else NumPy."""
-        return self.pick(structs.leaves_of(dataset.columns(), self._row))
-
-    def pick(self, columns: list[Any]) -> Any:
-        values = columns[self._index]
+        values = self._stored(dataset)
         if isinstance(values, np.ndarray):
             if not self.type.has_known_shape:
                 values = np.concatenate([np.zeros(0, self.type.dtype), *map(np.ravel, values)])
@@ -115,3 +119,12 @@ class Column:
             raise ValueError(
                 f"The column {self.name!r} holds bytes that are not UTF-8. Decode them first."
             ) from None
+
+    def spread(self, dataset: Dataset, by_row: np.ndarray) -> np.ndarray:
+        """Repeats each row's entry once for each value that `read` gives for that row."""
+        if self.type.shape == ():
+            return by_row
+        return np.repeat(by_row, np.fromiter(map(np.size, self._stored(dataset)), np.intp))
+
+    def _stored(self, dataset: Dataset) -> Any:
+        return structs.leaves_of(dataset.columns(), self._row)[self._index]

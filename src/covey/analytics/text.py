@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import string
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import regex
+
+from covey.analytics import sparse
 
 # The scripts in everyday use. The letters of all others count as one script.
 _SCRIPTS = (
@@ -22,10 +24,11 @@ _SCRIPTS = (
 _INVISIBLE = regex.compile(r"(?V1)[\p{Default_Ignorable_Code_Point}--\N{ZERO WIDTH SPACE}]")
 _SPELLED_OUT = regex.compile(r"[\p{S}\p{No}]")  # NFKC would glue the 1 of "3½" to the 3
 
-_PLAIN = (string.ascii_lowercase + " ").encode()
-# Lowers ASCII letters, and makes a space of all ASCII that no word has. Other bytes stay.
+_SHORT = 4096  # bytes. Below it, calling Arrow and handing over the GIL cost more than they save
+_PLAIN = (string.ascii_lowercase + "\n").encode()
+# Lowers ASCII letters, and makes a line end of all ASCII that no word has. Other bytes stay.
 _ASCII_FOLD = bytes(
-    ord(chr(byte).lower() if chr(byte).isalnum() else " ") for byte in range(128)
+    ord(chr(byte).lower() if chr(byte).isalnum() else "\n") for byte in range(128)
 ) + bytes(range(128, 256))
 
 
@@ -60,32 +63,31 @@ def _word() -> regex.Pattern[str]:
     return regex.compile(rf"(?V1)(?=[\p{{L}}\p{{N}}])(?:{runs}|\p{{N}}+)")
 
 
-def count_words(lines: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
-    """The distinct words that `tokenize` finds in the lines, and how often each occurs.
+def count_words(texts: Sequence[str]) -> sparse.Keyed:
+    """The distinct words that `tokenize` finds in the texts, and how often each occurs.
 
     The text is cut at ASCII separators and its pieces are counted, all in C. Only the distinct
     pieces with more than ASCII letters in them need `tokenize`.
     """
-    spaced = " ".join(lines).encode().translate(_ASCII_FOLD).strip()
-    if not spaced:
-        return pa.array([], pa.large_string()), np.zeros(0, np.int64)
-    pieces = pc.ascii_split_whitespace(pa.array([spaced], pa.large_string())).values
-    words, counted = pieces.value_counts().flatten()
-    counts = counted.to_numpy()
-    if not spaced.translate(None, _PLAIN):
-        return words, counts
-    plain = pc.ascii_is_alpha(words).to_numpy(zero_copy_only=False)
-    cut = [tokenize(piece) for piece in words.filter(~plain).to_pylist()]
-    found = pa.array([word for part in cut for word in part], pa.large_string())
-    return add_up(
-        pa.concat_arrays([words.filter(plain), found]),
-        np.concatenate([counts[plain], np.repeat(counts[~plain], list(map(len, cut)))]),
+    lines = f" {' '.join(texts)} ".encode().translate(_ASCII_FOLD)
+    if len(lines) < _SHORT:
+        counter = Counter(lines.split())
+        pieces, counts = b"\n".join([*counter, b""]), np.fromiter(counter.values(), np.int64)
+    else:  # the first line is empty, so all empty lines are counted in the first place
+        counted = sparse.to_arrow(lines).value_counts()
+        pieces = counted.field(0).buffers()[2].to_pybytes()[1:]
+        counts = np.frombuffer(counted.field(1).buffers()[1], np.int64, len(counted))[1:]
+    return _cut(pieces, counts) if pieces.translate(None, _PLAIN) else (pieces.decode(), counts)
+
+
+def _cut(pieces: bytes, counts: np.ndarray) -> sparse.Keyed:
+    """Puts the words of each piece that is not plain in its place."""
+    lines = pieces.split()
+    plain = list(map(bytes.isalpha, lines))
+    mask = np.array(plain)
+    cut = [tokenize(lines[index].decode()) for index in np.flatnonzero(~mask)]
+    kept = b"\n".join([*itertools.compress(lines, plain), b""]).decode()
+    return sparse.combine(
+        kept + sparse.pack(itertools.chain.from_iterable(cut)),
+        np.concatenate([counts[mask], np.repeat(counts[~mask], list(map(len, cut)))]),
     )
-
-
-def add_up(words: pa.Array, counts: np.ndarray) -> tuple[pa.Array, np.ndarray]:
-    """Each word once, with the sum of its counts."""
-    encoded = words.dictionary_encode()
-    totals = np.zeros(len(encoded.dictionary), np.int64)
-    np.add.at(totals, encoded.indices.to_numpy(), counts)
-    return encoded.dictionary, totals

@@ -1,0 +1,57 @@
+"""The settings of a differentially private answer, and its noise."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.privacy import noise_multiplier
+from covey.privacy.limits import number, whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Privacy:
+    """Makes one answer (epsilon, delta)-private against adding or removing one client.
+
+    No client counts for more than `per_client` values or words. The noise comes from the system's
+    entropy. A `seed` is for tests: whoever knows it can subtract the noise.
+    """
+
+    epsilon: float
+    delta: float
+    per_client: int
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        number("epsilon", self.epsilon)
+        number("delta", self.delta, "(0, 1)")
+        whole("per_client", self.per_client, least=1)
+        if self.seed is not None:
+            whole("seed", self.seed)
+
+    @functools.cached_property
+    def noise_multiplier(self) -> float:
+        """The noise's standard deviation for an answer that one client can move by 1 (in L2)."""
+        return noise_multiplier(epsilon=self.epsilon, delta=self.delta)
+
+
+def check_privacy(privacy: Any) -> None:
+    if not isinstance(privacy, Privacy):
+        raise TypeError(
+            f"privacy= takes analytics.Privacy(epsilon=, delta=, per_client=), not {privacy!r}."
+        )
+
+
+def gaussian(stddev: float, seed: int | None) -> Callable[[np.ndarray], np.ndarray]:
+    """A function that adds noise, which is new at each call."""
+    seeded = None if seed is None else np.random.default_rng(seed)
+    return lambda exact: (seeded or np.random.default_rng()).normal(exact, stddev)
+
+
+def as_count(estimate: Any) -> Any:
+    """The nearest count."""
+    return np.maximum(np.rint(estimate), 0).astype(np.int64)

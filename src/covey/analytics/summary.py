@@ -1,0 +1,210 @@
+"""Every column of a table at once, in two passes over the clients."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.analytics import sketch, sparse, spread
+from covey.analytics.groups import Groups, distinct
+from covey.analytics.query import Column, apply, ask, row_type
+from covey.core import structs
+from covey.core.dataset import Dataset
+from covey.core.operators import federated_broadcast
+from covey.core.tracing import Value
+
+_PART = 1 << 18  # a large client works through about this many cells at a time
+
+
+@dataclass(frozen=True)
+class NumberSummary:
+    """The fields of `Moments`, the quartiles, and the counts in ten bins between `edges`."""
+
+    count: int
+    missing: int
+    sum: float
+    mean: float
+    variance: float
+    min: float
+    max: float
+    quartiles: list[float]
+    histogram: list[int]
+    edges: list[float]
+
+
+@dataclass(frozen=True)
+class TextSummary:
+    """`counts` has every value but the missing one, "": commonest first, then alphabetically."""
+
+    count: int
+    missing: int
+    counts: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How many clients have rows, how many rows they have, and what is in each column."""
+
+    clients: int
+    rows: int
+    columns: dict[str, NumberSummary | TextSummary]
+
+
+def summarize(clients: Any, *, by: str | None = None) -> Any:
+    """The `Summary` of all columns, or a dict of it for each value of the column `by`.
+
+    It is not private. The entries of a column of vectors or lists are pooled.
+    """
+    survey: _Survey
+
+    def summary(data: Value) -> Any:
+        nonlocal survey
+        survey = _Survey(data, by)
+        numbers = f"<str,float64[?,{len(survey.numbers)},7]>"
+        sizes = sparse.federated_combine(apply("sizes", survey.sizes, "<str,int64[?,2]>", data))
+        texts = sparse.federated_combine(apply("texts", survey.texts, sparse.COUNTS, data))
+        if not survey.numbers:
+            return sizes, texts
+        moments = sparse.federated_combine(
+            apply("moments", survey.moments, numbers, data), spread.merge
+        )
+        sketches = apply("sketch", survey.sketch, sketch.TYPE, data, federated_broadcast(moments))
+        return sizes, texts, moments, sparse.federated_combine(sketches, sketch.merge)
+
+    def present(totals: Any) -> Any:
+        summaries = survey.finish(*totals)
+        return summaries[None] if by is None else summaries
+
+    return ask(clients, summary, present)
+
+
+class _Survey:
+    """What the clients send for `summarize`, and how the totals are read.
+
+    A cell is one column of numbers in one group, and is numbered `group * columns + column`.
+    """
+
+    def __init__(self, data: Value, by: str | None) -> None:
+        self.groups = Groups(data, by)
+        self.columns = [Column(data, name) for name in structs.paths(row_type(data)) if name != by]
+        self.numbers = [column for column in self.columns if column.kind == "numbers"]
+        self.text = [column for column in self.columns if column.kind == "text"]
+
+    def sizes(self, dataset: Dataset) -> sparse.Keyed:
+        keys, codes = self.groups.split(dataset)
+        rows = np.bincount(codes, minlength=len(keys))
+        return sparse.pack(keys), np.column_stack([rows > 0, rows])
+
+    def texts(self, dataset: Dataset) -> sparse.Keyed:
+        """A key is the group, the column's position and the value, as the inside of a JSON list."""
+        groups, codes = self.groups.split(dataset)
+        keys: list[str] = []
+        counts = [np.zeros(0, np.int64)]
+        for position, column in enumerate(self.text):
+            values, places = distinct(column.read(dataset))
+            pairs = column.spread(dataset, codes) * len(values) + places
+            pairs, found = np.unique(pairs, return_counts=True)
+            for group, value in (divmod(pair, len(values)) for pair in pairs.tolist()):
+                keys.append(f"{groups[group]},{position},{json.dumps(values[value])}")
+            counts.append(found)
+        return sparse.pack(keys), np.concatenate(counts)
+
+    def moments(self, dataset: Dataset) -> sparse.Keyed:
+        def measure(keys: list[str], cells: np.ndarray, values: list[np.ndarray]) -> sparse.Keyed:
+            rows = np.concatenate(list(map(spread.partials, values)))
+            merged = spread.merge(cells, len(keys) * len(values), rows)
+            return sparse.pack(keys), merged.reshape(len(keys), len(values), 7)
+
+        return self._in_parts(dataset, measure, spread.merge)
+
+    def sketch(self, dataset: Dataset, moments: sparse.Keyed) -> sparse.Keyed:
+        places = {key: place for place, key in enumerate(sparse.unpack(moments[0]))}
+        width, ranges = len(self.numbers), moments[1].reshape(-1, 7)
+
+        def measure(keys: list[str], cells: np.ndarray, values: list[np.ndarray]) -> sparse.Keyed:
+            groups = np.array([places[key] for key in keys], np.intp)
+            cells = groups[cells // width] * width + cells % width
+            floats = np.concatenate([column.astype(np.float64) for column in values])
+            return sketch.of(floats, cells, *ranges[:, [spread.LEAST, spread.GREATEST]].T)
+
+        return self._in_parts(dataset, measure, sketch.merge)
+
+    def _in_parts(
+        self, dataset: Dataset, measure: Callable[..., sparse.Keyed], reduce: sparse.Reducer
+    ) -> sparse.Keyed:
+        """Calls `measure(the groups' keys, each value's cell, each column's values)`."""
+        rows = dataset if dataset.batch_size is None else dataset.unbatch()
+        step = 1 + _PART // max(sum(_entries(column) for column in self.numbers), 1)
+        total = None
+        for start in range(0, max(len(rows), 1), step):
+            part = rows.skip(start).take(step)
+            keys, codes = self.groups.split(part)
+            cells = [
+                column.spread(part, codes) * len(self.numbers) + position
+                for position, column in enumerate(self.numbers)
+            ]
+            new = measure(keys, np.concatenate(cells), [c.read(part) for c in self.numbers])
+            if total is not None:
+                new = sparse.combine(total[0] + new[0], np.concatenate([total[1], new[1]]), reduce)
+            total = new
+        assert total is not None
+        return total
+
+    def finish(
+        self, sizes: sparse.Keyed, texts: sparse.Keyed, *numbers: sparse.Keyed
+    ) -> dict[Any, Summary]:
+        counted = dict(zip(sparse.unpack(sizes[0]), sizes[1].tolist(), strict=True))
+        found = dict(self._text_summaries(texts))
+        cells = dict(self._number_summaries(*numbers)) if numbers else {}
+        summaries = {}
+        for key in self.groups.in_order(counted):
+            label = self.groups.label(json.loads(key))
+            columns = {
+                column.name: found.get((label, column), TextSummary(0, 0, {}))
+                if column.kind == "text"
+                else cells.get((label, column), _NO_NUMBERS)
+                for column in self.columns
+            }
+            clients, rows = counted.get(key, (0, 0))
+            summaries[label] = Summary(clients, rows, columns)
+        return summaries
+
+    def _text_summaries(self, texts: sparse.Keyed) -> Iterator[tuple[Any, TextSummary]]:
+        cells: dict[tuple[Any, int], list[tuple[int, str]]] = {}
+        flat = json.loads(f"[{','.join(sparse.unpack(texts[0]))}]", parse_constant=_constant)
+        for at, count in enumerate(texts[1].tolist()):
+            group, position, value = flat[3 * at : 3 * at + 3]
+            cells.setdefault((group, position), []).append((-count, value))
+        for (group, position), pairs in cells.items():
+            counts = {value: -count for count, value in sorted(pairs)}
+            missing = counts.pop("", 0)
+            yield (group, self.text[position]), TextSummary(sum(counts.values()), missing, counts)
+
+    def _number_summaries(
+        self, moments: sparse.Keyed, sketches: sparse.Keyed
+    ) -> Iterator[tuple[Any, NumberSummary]]:
+        labels = [self.groups.label(json.loads(key)) for key in sparse.unpack(moments[0])]
+        rows = moments[1].reshape(-1, 7)
+        for cell, (quartiles, histogram) in enumerate(sketch.read(sketches, len(rows))):
+            group, position = divmod(cell, len(self.numbers))
+            found = spread.finish(rows[cell])
+            edges = sketch.edges(found.min, found.max)
+            summary = NumberSummary(*found, quartiles, histogram if edges else [], edges)
+            yield (labels[group], self.numbers[position]), summary
+
+
+_NO_NUMBERS = NumberSummary(0, 0, 0.0, *[math.nan] * 4, [math.nan] * 3, [], [])
+
+
+def _entries(column: Column) -> int:
+    return math.prod(column.type.dims) if column.type.has_known_shape else 1
+
+
+def _constant(name: str) -> float | None:
+    """The group of NaN is labelled None."""
+    return None if name == "NaN" else float(name)
