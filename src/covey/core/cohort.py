@@ -8,6 +8,10 @@ from typing import Any, Protocol
 from covey.core.dataset import Dataset
 
 
+class Lasting:
+    """Marks what may be large and does not change, so that a cluster's workers get it once."""
+
+
 class Source(Protocol):
     """Where a cohort's data comes from. Several threads may use it at once."""
 

@@ -29,7 +29,7 @@ class Table:
     `shared` marks a table that holds many clients, and is worth keeping on the device.
     """
 
-    __slots__ = ("cache", "columns", "length", "row_type", "shared")
+    __slots__ = ("__weakref__", "cache", "columns", "length", "row_type", "shared")
 
     def __init__(self, columns: Iterable[Column], row_type: Type, shared: bool = False) -> None:
         self.columns = tuple(map(_seal, columns, row_type.tensors))
@@ -39,7 +39,9 @@ class Table:
         self.cache: dict[Any, Any] = {}  # what is derived from the columns, so dies with them
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self.columns, self.row_type, self.shared)
+        # A slice of an Arrow array would take all of that array along.
+        columns = [c if isinstance(c, np.ndarray) else concatenate([c]) for c in self.columns]
+        return Table, (columns, self.row_type, self.shared)
 
     @staticmethod
     def from_slices(value: Any, copy: bool = True) -> Table:

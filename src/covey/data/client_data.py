@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from covey.core import elements
-from covey.core.cohort import Cohort
+from covey.core.cohort import Cohort, Lasting
 from covey.core.dataset import Dataset
 from covey.core.errors import add_context
 from covey.core.table import Table
@@ -22,7 +22,7 @@ from covey.data.ids import ClientIds
 from covey.data.structure import require_type
 
 
-class ClientData(abc.ABC):
+class ClientData(Lasting, abc.ABC):
     """Clients' datasets by id. All have one element type, and are read only when needed.
 
     >>> clients = ClientData.from_function(["a", "b"], lambda client_id: [client_id] * 2)

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from covey.core.cohort import Lasting
 
-class ClientIds(list[str]):
+
+class ClientIds(list[str], Lasting):
     """Distinct ids, in a list that cannot change and so is never copied."""
 
     def __init__(self, ids: Iterable[str]) -> None:

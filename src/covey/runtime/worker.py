@@ -68,13 +68,13 @@ class Worker:
         states = list(partial.states)
         results, pending = None, range(len(states))
         if self.fused:
-            with contextlib.suppress(Untraceable), _naming(chunk.ids):
+            with contextlib.suppress(Untraceable), naming(chunk.ids):
                 states, results = self.fused.run(self.shared, self.zeros, states, chunk.rows)
                 pending = self.fused.unfused  # type: ignore[assignment]
             if results == []:
                 return Partial(tuple(states), partial.kept)
         for position, row in enumerate(chunk.rows):
-            with _naming(chunk.ids[position : position + 1]):
+            with naming(chunk.ids[position : position + 1]):
                 uploads, kept = results[position] if results else self.work(row)
                 for index, upload in zip(pending, uploads, strict=True):
                     states[index] = self.accumulates[index]((states[index], upload))
@@ -100,7 +100,7 @@ def _fused(stage: Stage, strategy: Strategy) -> FusedStage | None:
 
 
 @contextlib.contextmanager
-def _naming(ids: Sequence[Any]) -> Iterator[None]:
+def naming(ids: Sequence[Any]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
