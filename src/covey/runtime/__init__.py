@@ -1,13 +1,16 @@
 """The runtimes. Computations called inside `with runtime:` run on it; others run on `local()`."""
 
 import functools
+import math
+import numbers
 
 from covey.core import context
+from covey.core.dataset import check_count
 from covey.runtime.base import Runtime
 from covey.runtime.interpreter import ReferenceRuntime
 from covey.runtime.threads import LocalRuntime, choose_strategy
 
-__all__ = ["local", "reference"]
+__all__ = ["local", "ray", "reference"]
 
 
 def local(
@@ -36,6 +39,58 @@ def reference(num_clients: int | None = None) -> Runtime:
     """Interprets the program as written, one client after another. It is slow, and simple enough
     to trust: use it to check a result or to step through JAX code in a debugger."""
     return ReferenceRuntime(num_clients)
+
+
+def ray(
+    address: str | None = None,
+    *,
+    workers: int | None = None,
+    num_clients: int | None = None,
+    cpus_per_worker: float = 1,
+    gpus_per_worker: float = 0,
+    lanes: int | None = None,
+    memory_budget: int | None = None,
+    timeout: float = 120,
+    retries: int = 3,
+) -> Runtime:
+    """Runs the compiled plan on a trusted Ray cluster, with the results of `local`.
+
+    `address` is the head's "HOST:PORT", or "auto". Without one it uses the Ray that this process
+    has initialised, or else `RAY_ADDRESS`, or else starts Ray on this machine. The workers are
+    processes that live as long as the `with` block; by default there are as many as fit and have
+    work. Those with a GPU use `lanes` and `memory_budget` as `local(device="gpu")` does.
+
+    It waits `timeout` seconds for the cluster to answer, or for a worker whenever it has none.
+    Clients whose worker dies run again, up to `retries` times. Needs the `ray` extra.
+    """
+    if address is not None and not isinstance(address, str):
+        raise TypeError(f"A Ray address is text such as 'head:6379', not {address!r}.")
+    if workers is not None:
+        workers = check_count("number of workers", workers, least=1)
+    retries = check_count("number of retries", retries)
+    cpus = _amount("cpus_per_worker", cpus_per_worker)
+    gpus = _amount("gpus_per_worker", gpus_per_worker) if gpus_per_worker != 0 else 0
+    if gpus > 1:
+        raise ValueError(f"A worker uses one GPU or a part of one, not {gpus:g}. Add workers.")
+    timeout = _amount("timeout", timeout)
+    strategy = choose_strategy("gpu" if gpus else "cpu", lanes, memory_budget)
+    try:
+        import ray.exceptions  # noqa: F401
+    except ImportError as error:
+        raise ImportError('Running on a cluster needs Ray: pip install "covey[ray]".') from error
+    from covey.runtime.cluster.driver import RayRuntime
+    from covey.runtime.cluster.pool import Demand
+
+    demand = Demand(workers, cpus, gpus, strategy.platform, timeout)
+    return RayRuntime(address, num_clients, strategy, demand, retries)
+
+
+def _amount(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}.")
+    return float(value)
 
 
 _default = functools.cache(local)

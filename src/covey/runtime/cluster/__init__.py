@@ -1,0 +1,1 @@
+"""The Ray runtime: the local runtime's shards and merges, with processes in place of threads."""
