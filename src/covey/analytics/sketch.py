@@ -19,7 +19,7 @@ from covey.analytics import sparse
 TYPE = "<str,float64[?,2]>"  # for each bin, its count and its least value
 
 _COARSE = 10
-_FINE_BITS = 24  # of a float64: the sign, the exponent and 12 more
+_FINE_BITS = 22  # of a float64: the sign, the exponent and 10 more
 _CELL_SHIFT = _FINE_BITS + 4
 
 
@@ -27,12 +27,14 @@ def of(values: np.ndarray, cells: np.ndarray, least: np.ndarray, most: np.ndarra
     """The sketch of values that each belong to a cell, given each cell's range."""
     present = ~np.isnan(values)
     values, cells = values[present], cells[present]
-    low, high = least[cells], most[cells]
+    coarse = np.zeros(len(values), np.int8)
     with np.errstate(invalid="ignore", over="ignore"):  # an infinite range has no coarse bins
-        coarse = sum(values >= _edge(low, high, index) for index in range(1, _COARSE))
-        distance = values - np.clip(0, low, high)
+        for index in range(1, _COARSE):
+            coarse += values >= _edge(least, most, index).take(cells)
+        distance = values - np.clip(0, least, most).take(cells)
     fine = (distance.view(np.uint64) >> (64 - _FINE_BITS)).astype(np.int64)
-    bins, codes = np.unique(cells << _CELL_SHIFT | coarse << _FINE_BITS | fine, return_inverse=True)
+    bins = cells << _CELL_SHIFT | coarse.astype(np.int64) << _FINE_BITS | fine
+    bins, codes = np.unique(bins, return_inverse=True)
     keys = bins.astype(">i8").tobytes().hex("\n", 8) + "\n" if len(bins) else ""
     return keys, merge(codes, len(bins), np.column_stack([np.ones(len(values)), values]))
 

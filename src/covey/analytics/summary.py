@@ -18,7 +18,7 @@ from covey.core.dataset import Dataset
 from covey.core.operators import federated_broadcast
 from covey.core.tracing import Value
 
-_PART = 1 << 18  # a large client works through about this many cells at a time
+_PART = 1 << 20  # a large client works through about this many cells at a time
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class _Survey:
         """Calls `measure(the groups' keys, each value's cell, each column's values)`."""
         rows = dataset if dataset.batch_size is None else dataset.unbatch()
         step = 1 + _PART // max(sum(_entries(column) for column in self.numbers), 1)
-        total = None
+        parts = []
         for start in range(0, max(len(rows), 1), step):
             part = rows.skip(start).take(step)
             keys, codes = self.groups.split(part)
@@ -148,12 +148,11 @@ class _Survey:
                 column.spread(part, codes) * len(self.numbers) + position
                 for position, column in enumerate(self.numbers)
             ]
-            new = measure(keys, np.concatenate(cells), [c.read(part) for c in self.numbers])
-            if total is not None:
-                new = sparse.combine(total[0] + new[0], np.concatenate([total[1], new[1]]), reduce)
-            total = new
-        assert total is not None
-        return total
+            parts.append(measure(keys, np.concatenate(cells), [c.read(part) for c in self.numbers]))
+        if len(parts) == 1:
+            return parts[0]
+        packed, values = zip(*parts, strict=True)
+        return sparse.combine("".join(packed), np.concatenate(values), reduce)
 
     def finish(
         self, sizes: sparse.Keyed, texts: sparse.Keyed, *numbers: sparse.Keyed
