@@ -1,0 +1,66 @@
+"""`read_table`, from the flags."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from covey.cli.options import Columns, Format
+from covey.core.types import StructType
+from covey.data import ClientData, read_table
+from covey.data.tables.names import key, listed
+
+
+def read(
+    path: Path, client: str | None, form: Format, columns: Columns, needed: Sequence[str] = ()
+) -> ClientData:
+    """Ignored columns are still there, as text, so that nothing in them is an error."""
+    if clash := set(map(key, needed)) & set(map(key, columns.ignore or ())):
+        named = [name for name in needed if key(name) in clash]
+        raise ValueError(f"The column {listed(named)} is needed. Take it out of --ignore.")
+    if client is not None and key(client) in map(key, needed):
+        raise ValueError(f"The column {client!r} holds the clients' ids, and cannot be used twice.")
+    select = columns.select and list(dict.fromkeys([*columns.select, *needed]))
+    return read_table(
+        path,
+        client,
+        select=select or None,
+        text=[*(columns.categorical or ()), *(columns.ignore or ())],
+        numbers=columns.numeric or (),
+        missing=columns.missing or (),
+        columns=form.columns or None,
+        encoding=form.encoding,
+        decimal=form.decimal.value if form.decimal else None,
+    )
+
+
+def used(clients: ClientData, columns: Columns) -> list[str]:
+    ignored = {_find(clients, name) for name in columns.ignore or ()}
+    return [name for name in _names(clients) if name not in ignored]
+
+
+def asked_for(clients: ClientData, columns: Columns) -> set[str]:
+    """The columns that the user named, and so does not want left out."""
+    named = [*(columns.select or ()), *(columns.numeric or ()), *(columns.categorical or ())]
+    return {found for name in named if (found := _find(clients, name))}
+
+
+def spelled(clients: ClientData, names: Iterable[str]) -> list[str]:
+    """The columns as the clients' rows name them."""
+    found = []
+    for name in names:
+        if (spelling := _find(clients, name)) is None:
+            raise ValueError(
+                f"The table has no column {name!r}. Its columns are {listed(_names(clients))}."
+            )
+        found.append(spelling)
+    return found
+
+
+def _find(clients: ClientData, name: str) -> str | None:
+    names = _names(clients)
+    return name if name in names else next((n for n in names if key(n) == key(name)), None)
+
+
+def _names(clients: ClientData) -> list[str]:
+    row = clients.element_type
+    assert isinstance(row, StructType)
+    return list(map(str, row.names))

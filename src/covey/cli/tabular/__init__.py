@@ -1,0 +1,1 @@
+"""Models of tables: from the statistics of their columns to predictions."""

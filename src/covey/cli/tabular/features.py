@@ -1,0 +1,122 @@
+"""How columns become a model's inputs. Every input has the mean 0 over the training rows, so 0
+fills in for what is missing or was never seen."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from covey.cli.tabular import values
+from covey.cli.tabular.profile import Profile
+
+MOST_CATEGORIES, MOST_INPUTS = 100, 20_000
+_FARTHEST = 1e6  # deviations from the mean; it keeps float32 finite
+_ID = re.compile(r"(?i:(^|[\W_])id|^index|^unnamed: 0)$|[a-z]I[Dd]$")
+
+Gaps = Counter[tuple[str, str]]  # cells by problem ("missing" or "unseen") and column
+
+
+@dataclass(frozen=True)
+class Number:
+    """The standardised value and, if training rows lacked some, whether it is missing."""
+
+    name: str
+    mean: float
+    deviation: float
+    missing_share: float
+
+    @property
+    def width(self) -> int:
+        return 1 + (self.missing_share > 0)
+
+    def encode(self, column: Any, out: np.ndarray, gaps: Gaps) -> None:
+        known = np.isfinite(column)
+        standard = (column - np.float64(self.mean)) / self.deviation
+        out[:, 0] = np.where(known, standard.clip(-_FARTHEST, _FARTHEST), 0)
+        out[:, 1:] = ~known[:, None] - np.float32(self.missing_share)
+        gaps["missing", self.name] += len(known) - np.count_nonzero(known)
+
+
+@dataclass(frozen=True)
+class Category:
+    """One-hot, less each category's share. Where training rows lacked some, "" is a category."""
+
+    name: str
+    categories: list[str]
+    shares: list[float]
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.categories)}
+
+    def encode(self, column: Any, out: np.ndarray, gaps: Gaps) -> None:
+        names, codes = values.categories(column)
+        positions = np.array([self._positions.get(name, -1) for name in names], int)[codes]
+        missing = np.array([not name for name in names], bool)[codes]
+        known = np.flatnonzero(positions >= 0)
+        out[known] = np.negative(self.shares)
+        out[known, positions[known]] += 1
+        gaps["missing", self.name] += np.count_nonzero(missing)
+        gaps["unseen", self.name] += np.count_nonzero((positions < 0) & ~missing)
+
+
+Feature = Number | Category
+
+
+def encode(features: Sequence[Feature], columns: Mapping[str, Any], gaps: Gaps) -> np.ndarray:
+    """The inputs of some rows. What had to be filled in is added to `gaps`."""
+    rows = len(columns[features[0].name])
+    inputs, start = np.zeros((rows, sum(f.width for f in features)), np.float32), 0
+    for feature in features:
+        feature.encode(columns[feature.name], inputs[:, start : start + feature.width], gaps)
+        start += feature.width
+    return inputs
+
+
+def choose(profiles: Sequence[Profile], wanted: set[str]) -> tuple[list[Feature], dict[str, str]]:
+    """The features, and why each other column is none. `wanted` were asked for by name."""
+    found = {p.name: feature_for(p, p.name in wanted) for p in profiles}
+    features = [feature for feature in found.values() if not isinstance(feature, str)]
+    left_out = {name: why for name, why in found.items() if isinstance(why, str)}
+    if not features:
+        reasons = "".join(f"\n  {name!r}: {why}" for name, why in left_out.items())
+        raise ValueError(f"Besides the label, there is no column to learn from.{reasons}")
+    if (width := sum(feature.width for feature in features)) > MOST_INPUTS:
+        raise ValueError(
+            f"The columns make {width:,} inputs, and the limit is {MOST_INPUTS:,}. Choose fewer "
+            "with --select or --ignore."
+        )
+    return features, left_out
+
+
+def feature_for(column: Profile, wanted: bool) -> Feature | str:
+    """The feature, or why the column makes none."""
+    rows = column.count + column.missing
+    if column.kind == "other":
+        return "it holds lists or bytes"
+    if not column.count:
+        return "it is empty"
+    if column.numbers is not None:
+        if _ID.search(column.name) and not wanted:
+            return "its name says that it holds ids; --numeric keeps it"
+        if column.numbers.min == column.numbers.max and not column.missing:
+            return "it has only one value"
+        return Number(column.name, *column.scale, column.missing / rows)
+    if column.distinct == 1 and not column.missing:
+        return "it has only one value"
+    commonest = dict(itertools.islice(column.categories.items(), MOST_CATEGORIES))
+    repeated = {name: count for name, count in commonest.items() if count > 1}
+    if 2 * sum(repeated.values()) < column.count and not wanted:
+        return "its values rarely repeat, like ids or free text; --categorical keeps it"
+    counts = commonest | ({"": column.missing} if column.missing else {})
+    names, total = sorted(counts), sum(counts.values())
+    return Category(column.name, names, [counts[name] / total for name in names])
