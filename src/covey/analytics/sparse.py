@@ -88,7 +88,7 @@ def federated_combine(keyed: Value, reduce: Reducer = add) -> Value:
         values = values.reshape(len(total[1]) + len(more[1]), *shape)
         if len(values) >= 2 * int(distinct) + slack:
             keys, values = combine(keys, values, reduce)
-            distinct = np.int64(len(values))
+            distinct = len(values)
         return keys, values, distinct
 
     return federated_aggregate(
@@ -96,5 +96,5 @@ def federated_combine(keyed: Value, reduce: Reducer = add) -> Value:
         ("", np.zeros((0, *shape), rows.dtype), np.int64(0)),
         local("append", append, state),
         local("merge", lambda a, b: append((*a[:2], max(a[2], b[2])), b[:2]), state),
-        local("combine", lambda total: combine(*total[:2], reduce), member),
+        local("combine", lambda total: combine(total[0], total[1], reduce), member),
     )

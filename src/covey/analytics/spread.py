@@ -125,8 +125,10 @@ def _bounded(low: float, high: float) -> Statistic:
         count, missing, first, second = row
         mean, square = np.clip(np.array([first, second]) / max(count, 1), -1, 1)
         variance = radius**2 * max((square + 1) / 2 - mean**2, 0)
-        average = (centre + radius * mean, variance) if as_count(count) else (math.nan, math.nan)
+        mean, variance = (centre + radius * mean, variance) if as_count(count) else (math.nan,) * 2
         total = centre * count + radius * first
-        return Moments(as_count(count), as_count(missing), total, *average, math.nan, math.nan)
+        return Moments(
+            as_count(count), as_count(missing), total, mean, variance, math.nan, math.nan
+        )
 
     return Statistic("moments", _TYPE, measure, finish, sensitivity=math.sqrt(3))

@@ -197,7 +197,9 @@ class _Survey:
             yield (labels[group], self.numbers[position]), summary
 
 
-_NO_NUMBERS = NumberSummary(0, 0, 0.0, *[math.nan] * 4, [math.nan] * 3, [], [])
+_NO_NUMBERS = NumberSummary(
+    0, 0, 0.0, math.nan, math.nan, math.nan, math.nan, [math.nan] * 3, [], []
+)
 
 
 def _entries(column: Column) -> int:
