@@ -6,6 +6,10 @@ from covey.core.table import row_type_of
 from covey.core.traversal import kernels, postorder
 from covey.core.types import STRING, SequenceType, Type
 
+# XLA copies a chain of steps into each result that needs it, and its time grows faster still.
+MAX_STEPS_TIMES_RESULTS = 20_000
+MAX_STAGES = 100  # each is compiled on its own, where local computations are compiled once for all
+
 
 def work_obstacle(stage: Stage) -> str | None:
     """Why the clients' work must be called from Python, client by client, or None."""
@@ -23,6 +27,12 @@ def work_obstacle(stage: Stage) -> str | None:
     result = stage.work.body.type_signature
     if loose := [leaf for leaf in result.leaves if not leaf.is_static]:
         return f"the clients' result holds {loose[0]}, which has no fixed size"
+    calls = sum(isinstance(node, ir.Call) for node in postorder(stage.work))
+    steps, results = calls + len(stage.aggregations), len(stage.aggregations) + len(stage.kept)
+    if steps * max(results, 10) > MAX_STEPS_TIMES_RESULTS:
+        return f"its {steps:,} steps would take too long to compile as one"
+    if stage.among > MAX_STAGES:
+        return f"the program's {stage.among:,} stages would take too long to compile"
     return None
 
 
@@ -52,8 +62,8 @@ def _code_obstacle(root: ir.Node) -> str | None:
     for kernel in kernels(root):
         if kernel.obstacle:
             return f"{kernel.name} cannot be compiled: {kernel.obstacle}"
-    constants = (node for node in postorder(root) if isinstance(node, ir.Literal))
-    return "it uses constant text" if any(_has_text(c.type_signature) for c in constants) else None
+    constants = (node.type_signature for node in postorder(root) if isinstance(node, ir.Literal))
+    return None if all(c.is_static for c in constants) else "it uses constant text or a dataset"
 
 
 def _has_text(type_: Type) -> bool:

@@ -40,6 +40,7 @@ class Stage:
     work: ir.Lambda
     aggregations: tuple[Aggregation, ...]
     kept: tuple[ir.Reference, ...]
+    among: int = 1  # the number of stages in the plan
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)  # a runtime's compiled code
 
     def __getstate__(self) -> dict[str, Any]:

@@ -21,26 +21,12 @@ from covey.core.types import StructType
 
 def simplify(node: ir.Node) -> ir.Node:
     simplifier = _Simplifier(set(free_variables(node)))
-    return recurse(simplifier.body(node, _Names({}, None)))
-
-
-@dataclass(frozen=True)
-class _Names:
-    """What each name in scope stands for."""
-
-    values: dict[str, _Symbol]
-    outer: _Names | None
-
-    def find(self, name: str) -> _Symbol | None:
-        names: _Names | None = self
-        while names and name not in names.values:
-            names = names.outer
-        return names.values[name] if names else None
+    return recurse(simplifier.body(node, {}))
 
 
 @dataclass(frozen=True)
 class _Closure:
-    """A lambda that has not been called yet."""
+    """A lambda that has not been called yet, and what its free variables stand for."""
 
     function: ir.Lambda
     names: _Names
@@ -55,6 +41,7 @@ class _Bundle:
 
 
 _Symbol = ir.Node | _Closure | _Bundle
+_Names = dict[str, _Symbol]
 
 
 @dataclass
@@ -89,16 +76,13 @@ class _Simplifier:
     def evaluate(self, node: ir.Node, names: _Names) -> Recursion[_Symbol]:
         match node:
             case ir.Reference(name):
-                return names.find(name) or self.share(("free", name), lambda: node)
+                return names.get(name) or self.share(("free", name), lambda: node)
             case ir.Lambda():
-                return _Closure(node, names)
+                return _Closure(node, {n: names[n] for n in free_variables(node) if n in names})
             case ir.Block(bindings, result):
-                names = _Names({}, names)
+                names = dict(names)
                 for name, value in bindings:
-                    symbol = yield self.evaluate(value, names)
-                    if names.find(name) or name in self.taken:
-                        names = _Names({}, names)  # earlier closures keep the old meaning
-                    names.values[name] = symbol
+                    names[name] = yield self.evaluate(value, names)
                 return (yield self.evaluate(result, names))
             case ir.Struct(items):
                 symbols = []
@@ -117,7 +101,7 @@ class _Simplifier:
                 given = argument and (yield self.evaluate(argument, names))
                 if isinstance(callee, _Closure):
                     parameter = callee.function.parameter
-                    inner = _Names({parameter.name: given} if parameter else {}, callee.names)
+                    inner = callee.names | ({parameter.name: given} if parameter else {})
                     return (yield self.evaluate(callee.function.body, inner))
                 return self.bind(
                     "call", node, [callee, (yield self.write(given))] if given else [callee]
@@ -140,12 +124,12 @@ class _Simplifier:
             return self.struct(symbol.like, items)
         if not isinstance(symbol, _Closure):
             return symbol
-        key = ("lambda", id(symbol.function), id(symbol.names))
+        key = ("lambda", id(symbol.function), *map(id, symbol.names.values()))
         if known := self.find(key):
             return known[0]
         old = symbol.function.parameter
         new = old and ir.Reference(self.fresh("x"), old.type_signature)
-        inner = _Names({old.name: new} if old and new else {}, symbol.names)
+        inner = symbol.names | ({old.name: new} if old and new else {})
         body = yield self.body(symbol.function.body, inner)
         result_type = symbol.function.result_type or symbol.function.body.type_signature
         function = self.note(ir.Lambda(new, body, result_type))

@@ -100,7 +100,7 @@ class _Cutter:
                 node = ir.Reference(f"output{index}", type_)
             results.append(erase(node))
         count = max([*self.kept, *self.uploads], default=-1) + 1
-        stages = tuple(map(self.stage, range(count)))
+        stages = tuple(self.stage(index, count) for index in range(count))
         reads, final = tuple(self.reads.items()), tuple(self.server[count])
         return Plan(tuple(self.inputs), reads, stages, final, tuple(results))
 
@@ -157,7 +157,7 @@ class _Cutter:
             self.reads[name] = erase(node)
         return self.data[stage].setdefault(name, ir.Reference(name, node.type_signature))
 
-    def stage(self, index: int) -> Stage:
+    def stage(self, index: int, count: int) -> Stage:
         data, kept = self.data[index], self.kept[index]
         parameter = ir.Reference("data", StructType(r.type_signature for r in data.values()))
         unpacked = [(name, ir.select(parameter, i)) for i, name in enumerate(data)]
@@ -174,6 +174,7 @@ class _Cutter:
             work=work,
             aggregations=aggregations,
             kept=_references(kept),
+            among=count,
         )
 
 

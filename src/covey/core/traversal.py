@@ -1,6 +1,6 @@
 """Walks over the IR. None of them uses Python's stack, so a tree may have any depth."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, TypeVar
 
 from covey.core.ir import Block, Lambda, Local, Node, Reference
@@ -64,21 +64,27 @@ def transform(root: Node, rule: Callable[[Node], Node | None]) -> Node:
     return fold(root, visit)
 
 
-def free_variables(root: Node) -> dict[str, Reference]:
+def free_variables(root: Node) -> Mapping[str, Reference]:
     """The references that nothing inside `root` binds, by name."""
+    done: dict[int, dict[str, Reference]] = {}
 
-    def visit(node: Node, inner: list[dict[str, Reference]]) -> dict[str, Reference]:
+    def visit(node: Node) -> Recursion[dict[str, Reference]]:
         if isinstance(node, Reference):
             return {node.name: node}
-        free: dict[str, Reference] = {}
+        if (known := vars(node).get("_free", done.get(id(node)))) is not None:
+            return known
+        free = done[id(node)] = {}
         bound = {node.parameter.name} if isinstance(node, Lambda) and node.parameter else set()
-        for index, found in enumerate(inner):
+        for index, child in enumerate(node.children):
+            found = yield visit(child)
             free.update((name, found[name]) for name in found if name not in bound)
             if isinstance(node, Block) and index < len(node.bindings):
                 bound.add(node.bindings[index][0])
+        if isinstance(node, Lambda):  # or each of many nested functions would search all inside it
+            vars(node)["_free"] = free
         return free
 
-    return fold(root, visit)
+    return recurse(visit(root))
 
 
 def kernels(root: Node) -> list[Kernel]:

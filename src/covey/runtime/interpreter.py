@@ -14,7 +14,7 @@ from covey.compiler import folds
 from covey.compiler.lowering import checked_keys, unresolved
 from covey.core import ir, structs
 from covey.core.computation import Computation
-from covey.core.traversal import free_variables
+from covey.core.traversal import Recursion, free_variables, recurse
 from covey.core.types import CLIENTS, TensorType, Type, is_at, varies_by_client
 from covey.core.values import require_clients
 from covey.runtime.base import Runtime
@@ -25,6 +25,16 @@ class Same:
 
     def __init__(self, member: Any) -> None:
         self.member = member
+
+
+class Closure:
+    """A lambda. `enter` evaluates its body without Python's stack, so calls nest to any depth."""
+
+    def __init__(self, enter: Callable[[Any], Recursion[Any]]) -> None:
+        self.enter = enter
+
+    def __call__(self, argument: Any) -> Any:
+        return recurse(self.enter(argument))
 
 
 class ReferenceRuntime(Runtime):
@@ -42,8 +52,8 @@ class ReferenceRuntime(Runtime):
                 return interpreter.each(leaf)
             return leaf.member if isinstance(leaf, Same) else leaf
 
-        result = interpreter.run(computation.node, {})(takes and _map(given, argument, takes))
-        return _map(returned, result, gives)
+        function = recurse(interpreter.run(computation.node, {}))
+        return _map(returned, function(takes and _map(given, argument, takes)), gives)
 
 
 class Interpreter:
@@ -52,7 +62,7 @@ class Interpreter:
     def __init__(self, count: int | None) -> None:
         self.count = count
 
-    def run(self, node: ir.Node, names: Mapping[str, Any]) -> Any:
+    def run(self, node: ir.Node, names: Mapping[str, Any]) -> Recursion[Any]:
         match node:
             case ir.Reference(name) if name in names:
                 return names[name]
@@ -61,26 +71,34 @@ class Interpreter:
             case ir.Local(kernel):
                 return kernel.interpret
             case ir.Struct(items):
-                return tuple(self.run(item, names) for item in items)
+                return (yield self.run_all(items, names))
             case ir.Selection(source, index):
-                value = self.run(source, names)
+                value = yield self.run(source, names)
                 if isinstance(value, Same):
                     return Same(value.member[index])
                 return [own[index] for own in value] if isinstance(value, list) else value[index]
             case ir.Lambda(parameter, body):
                 key = parameter.name if parameter else ""
                 visible = {name: names[name] for name in free_variables(node) if name in names}
-                return lambda argument: self.run(body, {**visible, key: argument})
+                return Closure(lambda argument: self.run(body, {**visible, key: argument}))
             case ir.Call(function, argument):
-                return self.run(function, names)(argument and self.run(argument, names))
+                callee = yield self.run(function, names)
+                value = argument and (yield self.run(argument, names))
+                return (yield callee.enter(value)) if isinstance(callee, Closure) else callee(value)
             case ir.Block(bindings, result):
                 inner = dict(names)
                 for name, value in bindings:
-                    inner[name] = self.run(value, inner)
-                return self.run(result, inner)
+                    inner[name] = yield self.run(value, inner)
+                return (yield self.run(result, inner))
             case ir.Operation(_, operands):
-                return self.operate(node, *(self.run(operand, names) for operand in operands))
+                return self.operate(node, *(yield self.run_all(operands, names)))
         raise unresolved(node)
+
+    def run_all(self, nodes: tuple[ir.Node, ...], names: Mapping[str, Any]) -> Recursion[Any]:
+        values = []
+        for node in nodes:
+            values.append((yield self.run(node, names)))
+        return tuple(values)
 
     def each(self, value: Any) -> list[Any]:
         return [value.member] * require_clients(self.count) if isinstance(value, Same) else value
@@ -122,7 +140,7 @@ class Interpreter:
                     bound if type(bound) is tuple else (bound,) * len(member.leaves)
                 )
                 for own in self.each(value):
-                    for x, limit in zip(structs.flatten(own), bounds, strict=True):
+                    for x, limit in zip(map(np.asarray, structs.flatten(own)), bounds, strict=True):
                         least, most = np.min(x, initial=0), np.max(x, initial=0)
                         folds.check_secure_range(node.name, int(least), int(most), int(limit))
                 return _combine(_sum, self.each(value), member)
@@ -144,7 +162,7 @@ def _map(function: Callable[[Any, Type], Any], value: Any, type_: Type) -> Any:
 
 def _combine(function: Callable[[Any, TensorType], Any], values: list[Any], type_: Type) -> Any:
     """Applies `function` to each tensor's values, stacked along a new first axis."""
-    rows = [structs.flatten(value) for value in values]
+    rows = [list(map(np.asarray, structs.flatten(value))) for value in values]
     results = (
         function(np.array([r[i] for r in rows], leaf.dtype).reshape(len(rows), *leaf.dims), leaf)
         for i, leaf in enumerate(type_.tensors)
