@@ -23,9 +23,13 @@ def add_context(error: BaseException, text: str) -> None:
 
 
 def add_user_line(error: FederatedTypeError) -> None:
-    """Names, once, the innermost line outside covey that led to `error`."""
+    """Names, once, the innermost line of the user's code that led to `error`."""
     frames = traceback.extract_tb(error.__traceback__)
-    outside = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+    outside = [
+        frame
+        for frame in frames
+        if not frame.filename.startswith(_PACKAGE) and "site-packages" not in frame.filename
+    ]
     if outside and not hasattr(error, "frame"):
         frame = vars(error)["frame"] = outside[-1]
         add_context(error, f"  at {frame.filename}:{frame.lineno}: {frame.line}".rstrip(": "))

@@ -92,9 +92,12 @@ class _Parser:
             return None
         if not re.fullmatch(r'\w+|".*"', self.peek()):
             self.fail("a name")
-        name = self.take()
-        self.take()
-        return json.loads(name) if name.startswith('"') else name
+        try:
+            name = json.loads(self.peek()) if self.peek().startswith('"') else self.peek()
+        except json.JSONDecodeError:
+            self.fail("a name in JSON's quotes")
+        self.at += 2
+        return name
 
     def dtype(self) -> str:
         if self.peek() not in types.DTYPES:

@@ -29,11 +29,15 @@ def to_tensor(value: Any, type_: TensorType) -> Any:
     """Returns a NumPy or JAX array of that type, or a `str` for a scalar string."""
     if type(value) is str and type_.dtype == STRING and type_.shape == ():
         return value
+    if isinstance(value, np.ndarray) and type(value) is not np.ndarray:
+        if np.ma.is_masked(value):
+            raise _refusal(value, type_, "it has masked entries")
+        value = np.asarray(value)
     if isinstance(value, np.ndarray | np.generic) or is_jax_array(value):
         array: Any = value
     else:
         try:
-            array = np.asarray(value, dtype=object if type_.dtype == STRING else None)
+            array = np.asarray(value, object) if type_.dtype == STRING else _numbers(value)
         except ValueError:
             raise _refusal(value, type_, "its rows differ in length") from None
     if array.shape == (0,) and len(type_.dims) > 1 and not type_.dims[0]:
@@ -47,6 +51,22 @@ def to_tensor(value: Any, type_: TensorType) -> Any:
     return array.item() if type_.dtype == STRING and not array.shape else array
 
 
+def _numbers(value: Any) -> np.ndarray:
+    """`np.asarray`, without its two accidents."""
+    try:
+        array = np.asarray(value)
+    except TypeError:  # it cannot stack JAX's bfloat16 scalars
+        if not isinstance(value, list | tuple):
+            raise
+        return np.asarray(list(map(_numbers, value)))
+    if array.dtype == np.float64 and array.size and isinstance(value, list | tuple):
+        whole = (array == np.trunc(array)).all()  # it rounds integers such as [2**63, 1] to floats
+        items = np.asarray(value, object) if whole and array.max() >= 2**53 else array
+        if all(isinstance(item, int | np.integer) for item in items.flat):
+            return items.astype(np.uint64) if array.min() >= 0 else items
+    return array
+
+
 def cast(array: np.ndarray, type_: TensorType) -> np.ndarray:
     """Converts to the type's dtype. Floats may round; any other loss is an error."""
     dtype = type_.dtype
@@ -55,7 +75,7 @@ def cast(array: np.ndarray, type_: TensorType) -> np.ndarray:
     if array.size == 0:
         return np.empty(array.shape, dtype)
     if array.dtype == object:
-        array = np.array(array.tolist())
+        array = _numbers(array.tolist())
     if array.dtype == object and all(isinstance(item, int) for item in array.flat):
         if kind_of(dtype) not in "fc":
             raise _refusal(array, type_, "it is out of that type's range")
@@ -100,7 +120,7 @@ def infer_tensor(value: Any) -> np.ndarray:
     if isinstance(first, str | bytes):
         return cast(np.asarray(value, dtype=object), TensorType(STRING, None))
     try:
-        array = np.asarray(value)
+        array = _numbers(value)
     except ValueError:
         raise FederatedTypeError(f"The rows of {_show(value)} differ in length.") from None
     if array.dtype.kind in "USOT":

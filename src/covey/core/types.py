@@ -122,6 +122,8 @@ class TensorType(Type):
     shape: tuple[int | None, ...] | None
 
     def __init__(self, dtype: Any, shape: Iterable[int | None] | None = ()) -> None:
+        if getattr(shape, "rank", 0) is None:  # TensorFlow's way to leave the rank unknown
+            shape = None
         if shape is not None:
             shape = tuple(None if size is None else operator.index(size) for size in shape)
             if any(size is not None and size < 0 for size in shape):

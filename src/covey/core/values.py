@@ -69,7 +69,8 @@ def type_of(value: Any) -> Type:
         return FederatedType(type_of(value[0]), CLIENTS)
     if parts := split(value):
         return StructType.of(parts[0], map(type_of, parts[1]))
-    array = value if is_jax_array(value) else infer_tensor(value)
+    is_tensorflow = hasattr(getattr(value, "dtype", None), "as_numpy_dtype")
+    array = value if is_jax_array(value) or is_tensorflow else infer_tensor(value)
     return TensorType(array.dtype, array.shape)
 
 
@@ -115,13 +116,14 @@ def _from_clients(value: Any, type_: FederatedType) -> Sequence[Any]:
     if isinstance(value, Cohort):
         return LazyClients(value, member)
     is_array = hasattr(value, "__array__") and np.ndim(value) > 0
-    if not is_array and (not isinstance(value, Iterable) or isinstance(value, str | Mapping)):
+    is_one = isinstance(value, str | bytes | Mapping | Dataset) or hasattr(value, "element_spec")
+    if is_one or not (is_array or isinstance(value, Iterable)):
         cure = "clients.datasets(ids)" if hasattr(value, "datasets") else "a list"
         raise FederatedTypeError(
             f"Expected {type_}, one value for each client, but got one {type(value).__name__}. "
             f"Pass {cure}."
         )
-    value = np.asarray(value) if is_array else list(value)
+    value = np.asanyarray(value) if is_array else list(value)
     if isinstance(member, TensorType) and member.is_static and (is_array or not member.shape):
         try:
             return np.asarray(to_tensor(value, TensorType(member.dtype, (None, *member.dims))))

@@ -124,7 +124,8 @@ class FusedStage:
             return packing.pack(column, self.slots, self.device, sized, self.resident_bytes)
         leaf = self.takes.leaves[index].tensors[0]
         stacked = aligned((self.slots, *leaf.dims), leaf.dtype)
-        stacked[: len(rows)] = column
+        # NumPy cannot stack JAX's bfloat16 scalars.
+        stacked[: len(rows)] = list(map(np.asarray, column)) if leaf.dtype.kind == "V" else column
         return stacked
 
     def _launch(
