@@ -5,6 +5,7 @@ from typing import Any
 
 from covey.core import context
 from covey.core.computation import Computation, Function, decorator
+from covey.core.tracing import Trace
 
 
 def jax_computation(*types: Any) -> Any:
@@ -37,7 +38,10 @@ def python_computation(*types: Any, returns: Any, pure: bool = True) -> Any:
     """
     from covey.backends.python_kernel import build_python
 
-    return decorator(functools.partial(build_python, returns=returns, pure=pure), types)
+    # A loop in a federated computation is over before anything that it defined is run.
+    frozen = isinstance(context.active(), Trace)
+    build = functools.partial(build_python, returns=returns, pure=pure, frozen=frozen)
+    return decorator(build, types)
 
 
 def tf_computation(*types: Any) -> Any:

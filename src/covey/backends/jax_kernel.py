@@ -32,7 +32,7 @@ class JaxKernel(Kernel):
             raise
         self.name = function.name
         self.type = FunctionType(function.parameter, findings.result)
-        self.needs_x64 = findings.x64
+        self.needs_x64, self.pure = findings.x64, findings.pure
         self.obstacle, self.caveat = findings.obstacle, findings.caveat
         self.jaxpr = findings.jaxpr
         self.function = copy.copy(function)

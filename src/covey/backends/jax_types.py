@@ -32,6 +32,7 @@ _SIZES = (3, 840, 1680, 2)
 class Findings:
     result: Type
     x64: bool
+    pure: bool = True
     obstacle: str | None = None
     caveat: str | None = None
     jaxpr: Any = None  # kept where it is valid for every argument
@@ -62,7 +63,7 @@ def _examine(function: Function, x64: bool) -> Findings:
     parameter = function.parameter or StructType([])
     rows = [_rows(leaf) for leaf in parameter.leaves]
     sizes = _SIZES[:1] if parameter.is_static else _SIZES
-    with jax_scope(x64):
+    with jax_scope(x64) as scope:
         try:
             if not all(row.is_static for row in rows if row):
                 raise Untraceable("the elements of its dataset differ in shape")
@@ -73,6 +74,7 @@ def _examine(function: Function, x64: bool) -> Findings:
         except Untraceable as obstacle:
             findings.obstacle, findings.jaxpr = str(obstacle), None
             results = _try_sizes(functools.partial(_eager, function), sizes, min(len(sizes), 2))
+    findings.pure = scope.pure
     findings.result = _in_given_order(functools.reduce(join, results), parameter)
     if any(leaf.dtype == STRING for leaf in findings.result.tensors):
         raise FederatedTypeError(

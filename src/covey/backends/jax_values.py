@@ -16,6 +16,7 @@ from covey.core.dataset import Dataset
 from covey.core.errors import PlacementError
 from covey.core.kernel import Kernel
 from covey.core.tensors import is_tracer
+from covey.core.traversal import kernels
 from covey.core.types import FederatedType, SequenceType, TensorType, Type, map_leaves
 from covey.core.values import from_python, to_python
 
@@ -68,6 +69,8 @@ def with_sizes(type_: Type, size: int) -> Type:
 class _Inline(context.Context):
     """Lets JAX code call other computations, as if they were plain functions."""
 
+    pure = True  # until it has called one that is not
+
     def call(self, computation: Computation, argument: Any) -> Any:
         type_ = computation.type_signature
         if type_.contains(FederatedType):
@@ -75,6 +78,7 @@ class _Inline(context.Context):
                 f"A local computation cannot call {computation.__name__}, of type {type_}. "
                 "Call it from a federated computation."
             )
+        self.pure &= all(kernel.pure for kernel in kernels(computation.node))
         plan = plan_of(computation)
         given = structs.flatten(from_python(argument, type_.parameter)) if type_.parameter else []
         names = {reference.name: leaf for reference, leaf in zip(plan.inputs, given, strict=True)}
@@ -92,7 +96,7 @@ def _call_inline(kernel: Kernel, argument: Any) -> Any:
 
 
 @contextlib.contextmanager
-def jax_scope(x64: bool) -> Iterator[None]:
+def jax_scope(x64: bool) -> Iterator[_Inline]:
     """The setting of JAX's 64-bit mode holds for this thread only."""
-    with jax.enable_x64(x64), context.use(_Inline()):
-        yield
+    with jax.enable_x64(x64), context.use(inline := _Inline()):
+        yield inline

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from covey.backends.snapshot import snapshot
 from covey.core import ir, structs
 from covey.core.computation import Computation, Function
 from covey.core.dataset import Dataset
@@ -49,5 +50,7 @@ def detach(result: Any, argument: Any) -> Any:
     return result.copy() if isinstance(result, np.ndarray) and result.flags.writeable else result
 
 
-def build_python(function: Function, returns: Any, pure: bool) -> Computation:
+def build_python(function: Function, returns: Any, pure: bool, frozen: bool) -> Computation:
+    if frozen:
+        function.python = snapshot(function.python, with_globals=False)
     return Computation(ir.Local(PythonKernel(function, returns, pure)))

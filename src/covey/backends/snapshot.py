@@ -4,42 +4,92 @@ A JAX computation over data of unknown size is traced again when it first runs. 
 variable in its closure may have moved on, and the result would be silently wrong.
 """
 
+import copy
+import dis
 import functools
+import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
+from covey.core.computation import Polymorphic
 
-def snapshot(function: Any) -> Any:
-    """A copy of `function` that keeps today's values of its closure and globals, as do the
-    functions of its own module that it refers to. Objects that it mutates stay shared."""
+
+def snapshot(function: Any, with_globals: bool = True) -> Any:
+    """A copy of `function` that keeps today's values of its closure and of its module's globals,
+    as do the functions that it refers to. Objects that it mutates stay shared, and so do the
+    variables that it assigns to."""
     inner = function
     while isinstance(inner, functools.partial):
         inner = inner.func
-    return _copy(function, getattr(inner, "__globals__", None), {})
+    return _Copier(getattr(inner, "__globals__", None) if with_globals else None)(function)
 
 
-def _copy(value: Any, home: Any, done: dict[int, Any]) -> Any:
-    if type(value) is functools.partial:
-        return functools.partial(_copy(value.func, home, done), *value.args, **value.keywords)
-    if not isinstance(value, types.FunctionType) or value.__globals__ is not home:
-        return value
-    if id(value) in done:
-        return done[id(value)]
-    cells = [types.CellType() for _ in value.__closure__ or ()]
-    names = {
-        name: home[name] for name in ("__builtins__", "__name__", "__package__") if name in home
-    }
-    copy = types.FunctionType(value.__code__, names, None, value.__defaults__, tuple(cells))
-    copy.__kwdefaults__ = value.__kwdefaults__
-    vars(copy).update(vars(value))
-    done[id(value)] = copy
-    names.update((n, _copy(home[n], home, done)) for n in _names_in(value.__code__) if n in home)
-    for new, old in zip(cells, value.__closure__ or (), strict=True):
-        if old != types.CellType():  # an empty cell is a variable that has no value yet
-            new.cell_contents = _copy(old.cell_contents, home, done)
-    return copy
+class _Copier:
+    def __init__(self, home: dict[str, Any] | None) -> None:
+        self.home = home
+        self.done: dict[int, Any] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if id(value) in self.done:
+            return self.done[id(value)]
+        if type(value) is functools.partial:
+            keywords = {key: self(given) for key, given in value.keywords.items()}
+            return functools.partial(self(value.func), *map(self, value.args), **keywords)
+        if type(value) is Polymorphic:
+            twin = self.done[id(value)] = copy.copy(value)
+            twin._instances, twin._python = dict(value._instances), self(value._python)
+            return twin
+        if type(value) is not types.FunctionType:
+            return value
+        # Another module's function matters only as a wrapper made on the spot, like jax.grad(f).
+        exported = getattr(sys.modules.get(value.__module__), value.__name__, None) is value
+        wraps = value.__closure__ and not exported
+        return self.function(value) if wraps or value.__globals__ is self.home else value
+
+    def function(self, old: types.FunctionType) -> types.FunctionType:
+        code, at_home = old.__code__, old.__globals__ is self.home
+        assigned = _assigned(code)
+        shared = dict(zip(code.co_freevars, old.__closure__ or (), strict=True))
+        cells = {
+            name: cell if name in assigned or not _has_value(cell) else types.CellType()
+            for name, cell in shared.items()
+        }
+        names = {} if at_home else old.__globals__
+        if at_home:
+            names.update((n, old.__globals__[n]) for n in _MODULE if n in old.__globals__)
+        new = self.done[id(old)] = types.FunctionType(
+            code, names, old.__name__, None, tuple(cells.values())
+        )
+        new.__defaults__ = old.__defaults__ and tuple(map(self, old.__defaults__))
+        new.__kwdefaults__ = old.__kwdefaults__
+        vars(new).update(vars(old))
+        if at_home:
+            used = {name for each in _nested(code) for name in each.co_names}
+            names.update((n, self(old.__globals__[n])) for n in used if n in old.__globals__)
+        for name, cell in cells.items():
+            if cell is not shared[name]:
+                cell.cell_contents = self(shared[name].cell_contents)
+        return new
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    nested = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return set(code.co_names).union(*nested)
+_MODULE = ("__builtins__", "__name__", "__package__")
+
+
+def _has_value(cell: types.CellType) -> bool:
+    return cell != types.CellType()
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned(code: types.CodeType) -> frozenset[str]:
+    """The variables of its closure that this code assigns to."""
+    users = (each for each in _nested(code) if each.co_freevars)
+    steps = (step for each in users for step in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname == "STORE_DEREF")
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
