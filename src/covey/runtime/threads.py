@@ -75,6 +75,7 @@ class LocalRuntime(PlanRuntime):
             while (state := futures.wait(jobs, 0.1, futures.FIRST_EXCEPTION)).not_done:
                 if any(job.exception() for job in state.done):
                     stop.set()
+                    futures.wait(jobs, 0.1)  # the wait above now returns at once
             for job in jobs:
                 job.result()
         finally:
