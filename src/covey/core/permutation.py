@@ -46,9 +46,11 @@ def swap(xp: Any, position: Any, size: Any, key: Any) -> Any:
 
 def permutation(size: int, key: Any, epoch: int = 0) -> np.ndarray:
     """For each place of the shuffled order, the place that it reads from."""
-    order = np.arange(size, dtype=np.uint32)
+    places = order = np.arange(size, dtype=np.uint32)
     with np.errstate(over="ignore"):
-        key = subkey(key, np.uint32(epoch))
-        for number in range(ROUNDS if size > 1 else 0):
-            order = swap(np, order, np.uint32(size), subkey(key, np.uint32(number)))
+        keys = subkey(subkey(key, np.uint32(epoch)), np.arange(ROUNDS, dtype=np.uint32))[:, None]
+    together = max(1, 2**16 // max(size, 1))  # small clients work out all their rounds at once
+    for first in range(0, ROUNDS if size > 1 else 0, together):
+        for moves in swap(np, places, np.uint32(size), keys[first : first + together]):
+            order = moves.take(order)
     return order.astype(np.intp)
