@@ -86,8 +86,8 @@ class Journal:
         numbers = range(1, progress.round + 1)
         if missing := sum(number not in logged for number in numbers):
             warnings.warn(
-                f"{self.folder.metrics} is damaged: the metrics of {missing} rounds are lost. "
-                "The training itself is not affected.",
+                f"{self.folder.metrics} is damaged: the metrics of {missing} "
+                f"round{'s' * (missing > 1)} are lost. The training itself is not affected.",
                 stacklevel=2,
             )
         history = [logged.get(number, {"round": number}) for number in numbers]

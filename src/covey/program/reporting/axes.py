@@ -44,7 +44,7 @@ class Scale:
 def linear(low: float, high: float, *, whole: bool = False, exact: bool = False) -> Scale:
     """It ends on ticks unless `exact`. With `whole`, the ticks are whole numbers."""
     if high - low <= 1e-7 * max(abs(low), abs(high), 1e-200):
-        margin = 1.0 if whole else max(abs(low) / 10, 1e-3)
+        margin = max(abs(low) / 10, 1.0 if whole else 1e-3)
         low, high = low - margin * (low != 0), high + margin
     power = 10.0 ** math.floor(math.log10((high - low) / 6))
     step = next(power * m for m in (1, 2, 5, 10) if power * m >= (high - low) / 6)

@@ -1,0 +1,130 @@
+import functools
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import optax
+import pytest
+from program import runs
+from program.runs import chain, letters
+
+from covey import aggregators, learning
+from covey.privacy.mechanisms import Gaussian, Tree
+from covey.program import EarlyStopping, RunError, open_run, train
+
+
+@pytest.fixture(autouse=True)
+def dp(need):
+    return need("dp_accounting")
+
+
+def private(mechanism=None):
+    return chain(aggregator=SimpleNamespace(mechanism=mechanism or Gaussian(2.0)))
+
+
+def rdp(dp, event, count, **options):
+    return dp.rdp.RdpAccountant(**options).compose(event, count).get_epsilon(1e-5)
+
+
+def test_poisson_sampling_is_accounted_at_its_rate_before_dropout(dp):
+    run = train(private(), letters(), rounds=20, sampling_rate=0.02, dropout=0.5)
+    event = dp.PoissonSampledDpEvent(0.02, dp.GaussianDpEvent(2.0))
+    for number in (1, 20):
+        assert run.history[number - 1]["epsilon"] == pytest.approx(rdp(dp, event, number))
+    assert (run.privacy.epsilon, run.privacy.delta) == (run.history[-1]["epsilon"], 1e-5)
+    assert "Poisson" in run.privacy.bound
+
+
+@pytest.mark.slow
+def test_a_fixed_size_never_gets_the_poisson_figure(dp):
+    run = train(private(), letters(), rounds=20, clients_per_round=1)
+    event = dp.SampledWithoutReplacementDpEvent(5, 1, dp.GaussianDpEvent(1.0))
+    expected = rdp(dp, event, 20, neighboring_relation=dp.NeighboringRelation.REPLACE_ONE)
+    assert run.privacy.epsilon == pytest.approx(expected)
+    assert "1 of 5 clients sampled without replacement" in run.privacy.bound
+
+
+def test_hand_picked_cohorts_are_accounted_by_the_busiest_client(dp, tmp_path):
+    cohorts = [["a", "b"], ["c"], ["b", "c"], ["a"], ["b"]]
+    for rounds in (2, 5):
+        run = train(private(), letters(), rounds=rounds, cohorts=cohorts, directory=tmp_path)
+    expected = [rdp(dp, dp.GaussianDpEvent(2.0), times) for times in (1, 1, 2, 2, 3)]
+    assert [record["epsilon"] for record in run.history] == pytest.approx(expected)
+    stopped = train(private(), letters(), rounds=5, cohorts=cohorts, epsilon=expected[3] + 0.01)
+    assert (len(stopped.history), stopped.privacy.epsilon) == (4, pytest.approx(expected[3]))
+
+
+def test_tree_aggregation_takes_picked_cohorts_and_no_sampling(dp, tmp_path):
+    run = train(private(Tree(2.0)), letters(), rounds=4, cohorts=[["a"], ["b"], ["c"], ["d"]])
+    assert run.privacy.epsilon == pytest.approx(rdp(dp, dp.GaussianDpEvent(2.0), 3))  # 3 levels
+    with pytest.raises(ValueError, match="Pick the cohorts yourself"):
+        train(private(Tree(2.0)), letters(), rounds=4, sampling_rate=0.5, directory=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_stops_before_passing_the_budget_and_a_larger_one_goes_on(dp, tmp_path):
+    go = functools.partial(train, private(), letters(), rounds=100, directory=tmp_path)
+    with pytest.raises(ValueError, match="first round would spend"):
+        go(epsilon=0.5)
+    for budget in (5.0, 5.0, 8.0):
+        run = go(epsilon=budget)
+        done, event = len(run.history), dp.GaussianDpEvent(2.0)
+        assert rdp(dp, event, done) <= budget < rdp(dp, event, done + 1)
+        assert (run.stopped, run.state["round"]) == ("privacy budget", done)
+        assert open_run(tmp_path).privacy == run.privacy
+    with pytest.raises(RunError, match="privacy/delta"):
+        go(delta=1e-3)
+
+
+def test_a_restart_spends_the_same(tmp_path):
+    aggregator = aggregators.private_mean(noise_multiplier=2, clip_norm=1, clients_per_round=0.16)
+    process = learning.build_fed_avg(runs.linear(), optax.sgd(0.01), aggregator=aggregator)
+    go = functools.partial(train, process, runs.batched(), sampling_rate=0.02)
+    go(rounds=50, directory=tmp_path)
+    resumed, whole = go(rounds=100, directory=tmp_path), go(rounds=100)
+    assert [r["epsilon"] for r in resumed.history] == [r["epsilon"] for r in whole.history]
+    assert set(process.unprotected) < set(whole.privacy.unprotected)
+    assert np.all(go(rounds=1, sampling_rate=0.011).weights["w"] != 0)  # even if nobody came
+
+
+def test_rounds_lost_in_a_crash_are_named(tmp_path):
+    go = functools.partial(train, private(), letters(), checkpoint_every=4)
+
+    def crash(record):  # what a kill now would leave
+        if record["round"] == 6:
+            shutil.copytree(tmp_path / "run", tmp_path / "killed", ignore=lambda *_: ["run.lock"])
+
+    whole = go(rounds=8, directory=tmp_path / "run", callback=crash)
+    assert open_run(tmp_path / "killed").privacy.epsilon == whole.history[5]["epsilon"]
+    for _ in range(2):
+        resumed = go(rounds=8, directory=tmp_path / "killed")
+        assert resumed.privacy.epsilon == whole.privacy.epsilon
+        (added,) = set(resumed.privacy.unprotected) - set(whole.privacy.unprotected)
+        assert "lost in a crash and run again (2)" in added
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"evaluate": dict}, "evaluation metrics"),
+        ({"early_stopping": EarlyStopping("round", mode="max")}, "early stopping"),
+        ({"seed": 1}, "knows the sampler's seed"),
+        ({"directory": "run"}, "random state"),
+        ({"unprotected": ["the columns' means"]}, "the columns' means"),
+    ],
+)
+def test_what_the_guarantee_leaves_out_is_named(options, named, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    go = functools.partial(train, private(), letters(), rounds=1, sampling_rate=0.02)
+    assert named not in " ".join(go().privacy.unprotected)
+    assert named in " ".join(go(**options).privacy.unprotected)
+
+
+def test_a_private_run_samples_in_secret_unless_seeded():
+    go = functools.partial(train, private(), letters(), rounds=400, sampling_rate=0.02)
+    assert go().history != go().history
+
+
+def test_a_denominator_far_from_the_cohort_is_pointed_out():
+    with pytest.warns(UserWarning, match="divides by 100 clients but a round has about 5"):
+        train(private(Gaussian(2.0, clients_per_round=100)), letters(), rounds=1)
