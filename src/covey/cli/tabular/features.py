@@ -102,21 +102,21 @@ def feature_for(column: Profile, wanted: bool) -> Feature | str:
     """The feature, or why the column makes none."""
     rows = column.count + column.missing
     if column.kind == "other":
-        return "it holds lists or bytes"
+        return "lists or bytes"
     if not column.count:
-        return "it is empty"
+        return "empty"
     if column.numbers is not None:
         if _ID.search(column.name) and not wanted:
-            return "its name says that it holds ids; --numeric keeps it"
+            return "ids, by the name; --numeric overrules that"
         if column.numbers.min == column.numbers.max and not column.missing:
-            return "it has only one value"
+            return "only one value"
         return Number(column.name, *column.scale, column.missing / rows)
     if column.distinct == 1 and not column.missing:
-        return "it has only one value"
+        return "only one value"
     commonest = dict(itertools.islice(column.categories.items(), MOST_CATEGORIES))
     repeated = {name: count for name, count in commonest.items() if count > 1}
     if 2 * sum(repeated.values()) < column.count and not wanted:
-        return "its values rarely repeat, like ids or free text; --categorical keeps it"
+        return "values that rarely repeat, like ids or free text; --categorical overrules that"
     counts = commonest | ({"": column.missing} if column.missing else {})
     names, total = sorted(counts), sum(counts.values())
     return Category(column.name, names, [counts[name] / total for name in names])

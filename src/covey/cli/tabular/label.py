@@ -67,7 +67,7 @@ def choose(column: Profile, target: Target) -> tuple[Label, str | None]:
         raise ValueError(f"{name} is missing in every training row.")
     if column.distinct == 1:
         raise ValueError(
-            f"{name} is {listed(column.categories)} in every training row: there is nothing to learn."
+            f"{name} is {listed(column.categories)} in every training row: nothing to learn."
         )
     if target.one_vs_rest is not None:
         return _against_rest(column, values.category(target.one_vs_rest)), None

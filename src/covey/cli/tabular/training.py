@@ -12,6 +12,7 @@ from covey.cli import reading
 from covey.cli.options import Budget, Columns, Format, Recipe, Target
 from covey.cli.tabular import algorithms, examples, features, label, networks, profile, scoring
 from covey.cli.tabular.table_model import TableModel
+from covey.data.tables.names import listed
 from covey.program import settings
 from covey.program.folder import Folder
 
@@ -139,8 +140,9 @@ def _fit(
     others = [column for column in reading.used(rows, columns) if column != name]
     profiles = profile.of_columns(rows.preprocess(lambda r: examples.labelled(r, name)), others)
     chosen, left_out = features.choose(profiles, reading.asked_for(rows, columns))
-    for column, why in left_out.items():
-        warnings.warn(f"The column {column!r} is left out: {why}.", stacklevel=1)
+    for why in dict.fromkeys(left_out.values()):
+        which = listed((column for column in left_out if left_out[column] == why), 10)
+        warnings.warn(f"Left out: {which} ({why}).", stacklevel=1)
     return TableModel(flags, predicted, chosen), left_out
 
 

@@ -1,0 +1,91 @@
+"""What all commands share: help, exit codes, and messages."""
+
+import errno
+import importlib.metadata
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from covey.cli import words
+
+COMMANDS = ["demo", "inspect", "stats", "top-words", "train", "evaluate", "predict", "report"]
+
+
+def test_help_and_version_do_not_import_jax():
+    code = (
+        "import runpy, sys\n"
+        "for sys.argv[1:] in (['--version'], ['train', '--help']):\n"
+        "    try: runpy.run_module('covey', run_name='__main__')\n"
+        "    except SystemExit as end: assert end.code == 0\n"
+        "assert not {'jax', 'duckdb'} & set(sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code]).decode()
+    assert printed.startswith(f"covey {importlib.metadata.version('covey')}")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help_and_json(covey, command):
+    result = covey(command, "--help")
+    assert result.code == 0 and "--json" in result.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--label nope", "no column 'nope'"),
+        ("--label site", "clients' ids"),
+        ("--label note", "too many for classes"),
+        ("--label ward --task numbers", "not numbers"),
+        ("--label outcome --ignore Outcome", "out of --ignore"),
+        ("--label outcome --select outcome,note --ignore note", "no column to learn from"),
+        ("--label outcome --one-vs-rest sick", "'=1+1', 'well'"),
+        ("--label outcome --one-vs-rest well --task numbers", "Leave out --task"),
+        ("--label outcome --numeric ward", "row 2, column 'ward'"),
+        ("--label outcome --encoding klingon", "no encoding"),
+        ("--label outcome --clients-per-round 4", "only 3 clients"),
+        ("--label outcome --rounds 0", "--rounds"),
+        ("--label outcome --test-fraction nan", "--test-fraction"),
+        ("--label outcome --epsilon 1", "--delta"),
+        ("--label outcome --epsilon 1 --delta 1e-6 --aggregator median", "needs the mean"),
+        ("--label outcome --algorithm scaffold --aggregator krum", "exact mean"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_folder(covey, write, visits, tmp_path, flags, said):
+    table = write(tmp_path / "t.csv", visits)
+    covey("train", table, "--client site --json --out", tmp_path / "run", flags).refuses(said)
+    assert not (tmp_path / "run").exists()
+
+
+def test_missing_files_and_runs_are_mistakes(covey, tmp_path):
+    covey("inspect", tmp_path / "none.csv").refuses("no file or folder")
+    covey("report", tmp_path).refuses("not the folder of a run")
+    covey("predict", tmp_path, tmp_path).refuses("not the folder of a run")
+
+
+def test_the_readers_messages_name_flags(covey, write, tmp_path):
+    table = write(tmp_path / "t.csv", {"age": [1, 2, "old", 4]})
+    covey("stats", table).refuses("row 4", "'old'", "--categorical")
+    assert covey("stats", table, "--categorical age --json").json["columns"]["age"]["distinct"] == 4
+
+
+def test_a_bug_keeps_its_traceback_and_a_full_disk_does_not(covey, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device", "run")
+
+    monkeypatch.setattr(words, "top_words", full)
+    assert covey("top-words t.csv --text a") == (3, "", "Error: run: No space left on device.\n")
+    monkeypatch.setattr(words, "top_words", lambda *arguments: np.zeros(2) + np.zeros(3))
+    with pytest.raises(ValueError, match="broadcast"):
+        covey("top-words t.csv --text a")
+
+
+@pytest.mark.slow
+def test_demo_learns_digits_and_finds_words(covey):
+    result = covey("demo --json").json
+    first, *_, last = result["digits"]["scores"]
+    assert result["digits"]["rows"] == 1797
+    assert first["loss"] == pytest.approx(np.log(10)) and last["accuracy"] > 0.93
+    assert result["words"]["top"][0][0] == "the"
+    assert f"{last['accuracy']:.3f}" in covey("demo").out
