@@ -235,6 +235,11 @@ def test_jax_code_that_asks_for_64_bits_gets_them(runtime):
     assert covey.jax_computation("int32")(lambda x: square(x) // 2**40)(2**30) == 2**20
 
 
+def test_a_constant_that_needs_64_bits_gets_them(runtime):
+    table = np.array([2**40 + 5, 1])
+    assert covey.jax_computation("int32")(lambda i: jnp.asarray(table)[i])(0) == 2**40 + 5
+
+
 def test_32_bit_code_is_the_same_beside_64_bit_code(runtime):
     def draw(seed):
         key = jax.random.key(seed)
@@ -259,6 +264,15 @@ def test_changing_a_constant_or_a_result_changes_no_program(runtime):
     constant[:] = 5
     program()[:] = 7
     assert program().tolist() == [1, 1]
+    spread = computation("float32[2]@CLIENTS")(lambda x: fmap(identity("float32[2]"), x))
+    first, second = spread(constant)
+    first[:] = 9
+    assert second.tolist() == constant.tolist() == [5, 5]
+
+
+def test_a_zero_of_the_wrong_shape_is_refused():
+    with pytest.raises(FederatedTypeError, match=r"zero is float32, .* float32\[2\].* np.zeros"):
+        computation("float32[2]*")(lambda rows: covey.sequence_reduce(rows, 0.0, jnp.add))
 
 
 def test_a_python_computation_is_checked_and_cannot_change_its_argument(runtime):

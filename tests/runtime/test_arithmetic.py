@@ -81,3 +81,15 @@ def test_extremes_keep_infinities_and_nans(runtime):
     values = [[np.inf, -np.inf, 1]] * 20 + [[np.inf, -np.inf, np.nan]] + [[np.inf, -np.inf, 2]] * 20
     with RUNTIMES[runtime]():
         np.testing.assert_array_equal(both(values), [[np.inf, -np.inf, np.nan]] * 2)
+
+
+@pytest.mark.parametrize("type_", ["float32*", "{float32*}@CLIENTS"])
+def test_a_long_sequence_sum_does_not_stall(type_):
+    total = covey.federated_computation(covey.sequence_sum, type_)
+    for rows in ([2**24] + [1] * 100, [1, np.inf, 1], [-np.inf, np.inf, 1]):
+        np.testing.assert_array_equal(total(rows if type_ == "float32*" else [rows]), sum(rows))
+
+
+def test_weights_that_overflow_are_an_error_and_not_a_mean_of_zero():
+    with pytest.raises(OverflowError, match="weights"):
+        aggregation(covey.federated_mean, "float32", "float32")([1e-3, 3e-3], [3e38, 3e38])

@@ -11,8 +11,9 @@ from covey.core.tracing import Trace
 def jax_computation(*types: Any) -> Any:
     """Decorates JAX code that runs in one place.
 
-    Give one type for each parameter, or none to have it traced for each type of argument. Like
-    `jax.jit`, it keeps the values that its closure and globals had when it was traced.
+    Give one type for each parameter, or none to have it traced for each type of argument. It
+    keeps the values that its closure and globals had when it was traced. As with `jax.jit`, do not
+    change those objects in place afterwards.
 
     >>> jax_computation("float32", "float32")(lambda x, y: x * y)(2, 3)
     np.float32(6.0)

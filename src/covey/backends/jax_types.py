@@ -12,6 +12,7 @@ import numpy as np
 
 from covey.backends.jax_values import Needs64Bits, jax_scope, to_jax, with_sizes
 from covey.backends.packing import Layout, Packed
+from covey.backends.snapshot import constants
 from covey.backends.traced_dataset import MAX_SIZES
 from covey.compiler.fusion import has_64_bits
 from covey.core import structs
@@ -45,7 +46,7 @@ def examine(function: Function) -> Findings:
             f"{function.name} is JAX code, which cannot take {text[0]} (in {function.parameter}). "
             "Use a python_computation for text, or pass only the numbers."
         )
-    if not has_64_bits(parameter):
+    if not has_64_bits(parameter) and not any(map(_would_wrap, constants(function.python))):
         try:
             with warnings.catch_warnings():  # JAX would narrow what was asked for, and warn
                 warnings.filterwarnings("error", "Explicitly requested dtype")
@@ -56,6 +57,14 @@ def examine(function: Function) -> Findings:
             if "Explicitly requested dtype" not in str(warning):
                 raise
     return _examine(function, x64=True)
+
+
+def _would_wrap(constant: Any) -> bool:
+    """JAX's 32-bit mode turns NumPy's 2**40 + 5 into 5 without a word."""
+    if not isinstance(constant, np.ndarray | np.generic) or constant.dtype.char not in "lLqQ":
+        return False
+    limits = np.iinfo(np.int32 if constant.dtype.kind == "i" else np.uint32)
+    return bool(constant.size and (constant.min() < limits.min or constant.max() > limits.max))
 
 
 def _examine(function: Function, x64: bool) -> Findings:

@@ -1,6 +1,6 @@
 """Freezes the variables that a function refers to.
 
-A JAX computation over data of unknown size is traced again when it first runs. By then a loop
+A local computation is run, or traced again, long after it was defined. By then a loop
 variable in its closure may have moved on, and the result would be silently wrong.
 """
 
@@ -19,16 +19,27 @@ def snapshot(function: Any, with_globals: bool = True) -> Any:
     """A copy of `function` that keeps today's values of its closure and of its module's globals,
     as do the functions that it refers to. Objects that it mutates stay shared, and so do the
     variables that it assigns to."""
-    inner = function
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    return _Copier(getattr(inner, "__globals__", None) if with_globals else None)(function)
+    return _Copier(_globals_of(function) if with_globals else None)(function)
+
+
+def constants(function: Any) -> list[Any]:
+    """The values other than functions that a snapshot of `function` would keep."""
+    copier = _Copier(_globals_of(function))
+    copier(function)
+    return copier.constants
+
+
+def _globals_of(function: Any) -> dict[str, Any] | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__globals__", None)
 
 
 class _Copier:
     def __init__(self, home: dict[str, Any] | None) -> None:
         self.home = home
         self.done: dict[int, Any] = {}
+        self.constants: list[Any] = []
 
     def __call__(self, value: Any) -> Any:
         if id(value) in self.done:
@@ -41,6 +52,7 @@ class _Copier:
             twin._instances, twin._python = dict(value._instances), self(value._python)
             return twin
         if type(value) is not types.FunctionType:
+            self.constants.append(value)
             return value
         # Another module's function matters only as a wrapper made on the spot, like jax.grad(f).
         exported = getattr(sys.modules.get(value.__module__), value.__name__, None) is value

@@ -93,6 +93,24 @@ class FloatSum(Fold):
         return state[0].astype(self.dtype)
 
 
+class CompensatedSum(FloatSum):
+    """Also adds up what each addition rounds away. A sequence is summed in one long run, in
+    which float32 would drift, and stall at 2**24."""
+
+    def zero(self) -> State:
+        return super().zero() * 2
+
+    def lift(self, xp: Any, value: Any) -> State:
+        return *super().lift(xp, value), 0
+
+    def merge(self, xp: Any, a: State, b: State) -> State:
+        x, y = a[0], b[0] + (a[1] + b[1])
+        total = x + y
+        share = total - x
+        lost = (x - (total - share)) + (y - share)
+        return total, xp.where(xp.isfinite(lost), lost, 0)
+
+
 class IntegerSum(Fold):
     """A wrapping sum, and the net number of times it wrapped: exact in any order."""
 
@@ -200,7 +218,9 @@ class Parts:
             return Extreme(leaf, least=self.name.endswith("min"))
         if "secure" in self.name:
             return SecureSum(leaf)
-        return IntegerSum(leaf) if leaf.dtype.kind in "iu" else FloatSum(leaf)
+        if leaf.dtype.kind in "iu":
+            return IntegerSum(leaf)
+        return CompensatedSum(leaf) if self.name == "sequence_sum" else FloatSum(leaf)
 
     def kernel(self, part: str, takes: Any, gives: Type, function: Any, why: Any = None) -> Builtin:
         return Builtin(f"{self.name}.{part}", FunctionType(takes, gives), function, why)
@@ -264,6 +284,11 @@ class MeanParts(Parts):
         *totals, (weight,) = state
         if weight == 0:
             raise no_weight()
+        if np.isinf(weight):
+            raise OverflowError(
+                f"The weights of federated_mean add up to more than {self.scale} holds. "
+                "Scale them down."
+            )
         pairs = zip(totals, self.mean.tensors, strict=True)
         return structs.unflatten(
             ((t[0] / weight).astype(leaf.dtype) for t, leaf in pairs), self.mean

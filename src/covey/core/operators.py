@@ -232,6 +232,12 @@ def _fold(zero: Any, step: Any, element: Type) -> tuple[ir.Node, ir.Node, Type]:
     for _ in range(8):  # each pass frees a size or promotes a constant, so a few are enough
         function = _returning(_function(step, StructType([state, element]), spread=True), state)
         result = _signature(function).result
+        pairs = zip(state.tensors, result.tensors, strict=False)
+        if any(before.shape == () and after.shape for before, after in pairs):
+            raise FederatedTypeError(
+                f"The zero is {state}, but one step turns it into {result}. "
+                "Give the zero that shape, for example with np.zeros."
+            )
         if _dtypes(result) != _dtypes(state) and _is_python(zero):
             start = _zero(zero, result)
             state = start.type_signature

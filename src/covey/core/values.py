@@ -175,9 +175,7 @@ def owned(tensor: Any) -> Any:
     if isinstance(tensor, str | bytes | np.generic):
         return tensor
     array = np.asarray(tensor)
-    if not array.ndim:
-        return array[()]
-    return array if array.flags.writeable else array.copy()
+    return array.copy() if array.ndim else array[()]
 
 
 def count_clients(value: Any, type_: Type | None, default: int | None) -> int | None:
