@@ -158,6 +158,8 @@ def test_a_damaged_log_costs_only_its_metrics(tmp_path):
     log = tmp_path / "metrics.jsonl"
     log.write_bytes(log.read_bytes().replace(b'{"round": 2', b"\xff") + b'{"round": 7, "coh')
     with pytest.warns(UserWarning, match="metrics of 1 round are lost"):
+        assert [record["round"] for record in open_run(tmp_path).history] == [1, 2, 3, 4, 5, 6]
+    with pytest.warns(UserWarning, match="metrics of 1 round are lost"):
         resumed = go(tmp_path)
     whole = go(None)
     whole.history[1] = {"round": 2}

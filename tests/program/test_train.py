@@ -193,6 +193,7 @@ def test_the_bar_shows_only_on_a_terminal(capsys, monkeypatch):
         ({"cohorts": ["a", "b"]}, TypeError, "list of client ids"),
         ({"eval_data": letters()}, ValueError, "needs evaluate"),
         ({"early_stopping": EarlyStopping()}, ValueError, "watches 'eval/loss', but"),
+        ({"evaluate": lambda _: {"eval": [{"loss": 1.0}]}}, TypeError, "each client's own"),
         ({"epsilon": 1.0}, ValueError, "private aggregator"),
         ({"log": "metrics.txt"}, ValueError, r"\.jsonl or \.csv"),
         ({"checkpoint_every": 0}, ValueError, "checkpoint_every"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,17 @@ class Folder:
                     case {"round": int(number)} as record:
                         found[number] = record
         return found
+
+    def first_rounds(self, logged: Mapping[int, Record], count: int) -> list[Record]:
+        """A record for each of the rounds that are known to be done, even if the log lacks it."""
+        numbers = range(1, count + 1)
+        if missing := sum(number not in logged for number in numbers):
+            warnings.warn(
+                f"{self.metrics} is damaged: the metrics of {missing} round{'s' * (missing > 1)} "
+                "are lost. The weights are not affected.",
+                stacklevel=2,
+            )
+        return [logged.get(number, {"round": number}) for number in numbers]
 
     def write_weights(self, weights: Any, round_number: int) -> None:
         header = {"version": _VERSION, "round": round_number, "tree": trees.describe(weights)}

@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,14 +82,7 @@ class Journal:
                 f"The run in {self.folder.path} has done {progress.round} rounds, so it cannot "
                 f"end after {rounds}. Ask for at least as many, or train in another folder."
             )
-        numbers = range(1, progress.round + 1)
-        if missing := sum(number not in logged for number in numbers):
-            warnings.warn(
-                f"{self.folder.metrics} is damaged: the metrics of {missing} "
-                f"round{'s' * (missing > 1)} are lost. The training itself is not affected.",
-                stacklevel=2,
-            )
-        history = [logged.get(number, {"round": number}) for number in numbers]
+        history = self.folder.first_rounds(logged, progress.round)
         lost = sum(number > progress.round for number in logged)
         self.repeated = self.folder.read_note("status").get("repeated_rounds", 0) + lost
         self._saved = -1 if found is None else progress.round

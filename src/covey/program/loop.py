@@ -95,8 +95,7 @@ class Loop:
         record = {**own, **logged, **own, **spent}
         evaluated = self.evaluate is not None and number % self.evaluate_every == 0
         if self.evaluate and evaluated:
-            found = _without_clients(self.evaluate(self.weights_of(state)))[0]
-            record["eval"] = found.get("eval", found)
+            record["eval"] = _evaluation(self.evaluate(self.weights_of(state)))
         best, rule = progress.best, self.early_stopping
         if rule and (evaluated or self.evaluate is None or not rule.metric.startswith("eval/")):
             best = stopping.judged(rule, best, record, self.weights_of(state))
@@ -110,6 +109,16 @@ def _state_and_metrics(output: Any) -> tuple[Any, Any]:
     if parts is None or len(parts[1]) != 2:
         raise TypeError(NO_PAIR)
     return parts[1][0], parts[1][1]
+
+
+def _evaluation(result: Any) -> Record:
+    found = _without_clients(result)[0]
+    if isinstance(found.get("eval"), list):
+        raise TypeError(
+            "evaluate returned each client's own metrics, which are too many to log. Give it the "
+            "default metrics_aggregator, and pass those to run.attach_evaluation at the end."
+        )
+    return found.get("eval", found)
 
 
 def _without_clients(metrics: Any) -> tuple[Record, Record]:

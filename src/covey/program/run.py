@@ -77,7 +77,8 @@ def open_run(directory: PathLike) -> Run:
     folder = Folder(directory)
     settings, status = folder.settings(), folder.read_note("status")
     weights, weights_round = folder.read_weights()
-    history = list(folder.history().values())
+    logged, saved = folder.history(), status.get("round", 0)
+    history = folder.first_rounds(logged, saved) + [r for n, r in logged.items() if n > saved]
     privacy = None
     if stored := status.get("privacy"):
         # The log may be ahead of the last checkpoint, and what it shows has been spent.

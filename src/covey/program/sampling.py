@@ -65,10 +65,11 @@ class FixedSize(Sampler):
 
 
 class Poisson(Sampler):
-    def __init__(self, ids: ClientIds, rate: float) -> None:
-        if not isinstance(rate, numbers.Real) or not 0 < rate <= 1:
+    def __init__(self, ids: ClientIds, rate: Any) -> None:
+        if not isinstance(rate, numbers.Real) or not 0 < float(rate) <= 1:
             raise ValueError(f"sampling_rate is a chance above 0 and at most 1, not {rate!r}.")
-        self._ids, self._rate = ids, float(rate)
+        self._ids: ClientIds = ids
+        self._rate: float = float(rate)
         self.settings = {"kind": "Poisson", "sampling_rate": self._rate}
         self.expected_size = self._rate * len(ids)
 
