@@ -12,7 +12,9 @@ from covey.learning.fed_opt import fed_adagrad, fed_adam, fed_yogi
 from covey.learning.fed_per import build_fed_per
 from covey.learning.fed_prox import build_fed_prox
 from covey.learning.fed_sgd import build_fed_sgd
+from covey.learning.flax_model import from_flax
 from covey.learning.functional import FunctionalModel
+from covey.learning.keras_model import from_keras
 from covey.learning.kmeans import build_fed_kmeans
 from covey.learning.metric_aggregators import (
     finalize_per_client,
@@ -25,6 +27,7 @@ from covey.learning.model import BatchOutput, ModelWeights
 from covey.learning.personalization import build_personalization
 from covey.learning.process import LearningProcess, StateWithClients
 from covey.learning.scaffold import build_scaffold
+from covey.learning.torch_adapter import from_torch
 from covey.learning.variable import VariableModel
 
 __all__ = [
@@ -50,6 +53,9 @@ __all__ = [
     "fed_adam",
     "fed_yogi",
     "finalize_per_client",
+    "from_flax",
+    "from_keras",
+    "from_torch",
     "metrics",
     "quantized_broadcast",
     "secure_sum_then_finalize",

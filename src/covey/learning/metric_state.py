@@ -106,7 +106,7 @@ def one_per_example(what: str, values: Any, rows: int) -> Any:
         cure = (
             "Reduce over the other axes, and check that output and label have matching shapes."
             if np.ndim(values)
-            else "Leave out the mean or sum over the batch: covey takes it."
+            else 'Leave out the mean over the batch, as with reduction="none": covey takes it.'
         )
         raise FederatedTypeError(
             f"{what} must give one value for each example, but for {rows} examples its shape is "

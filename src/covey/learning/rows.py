@@ -14,17 +14,31 @@ from jax.extend.core import jaxprs_in_params
 from covey.core import structs
 from covey.core.types import Type
 
-# Parameters that do not make a primitive any less elementwise.
-_INCIDENTAL = {"accuracy", "impl", "new_dtype", "out_dtype", "rounding_method", "sharding", "y"}
-_INCIDENTAL |= {"exponent_bits", "mantissa_bits", "name", "weak_type", "out_sharding"}
+_ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp
+    exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log log1p log2
+    logistic lt lt_to max min mul name ne neg nextafter not or polygamma population_count pow real
+    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
+    sign sin sinh sqrt square stop_gradient sub tan tanh xor bitcast_convert_type device_put
+"""
 
 # These keep the rows apart if the axis survives and no parameter names it.
-_ALONG_OTHER_AXES = (
-    *("argm", "broadcast_in_dim", "concatenate", "cum", "dot_general", "dynamic_slice", "iota"),
-    *("random_", "reduce_and", "reduce_m", "reduce_or", "reduce_prod", "reduce_sum", "rev"),
-    *("slice", "sort", "split", "squeeze", "top_k", "transpose", "dynamic_update_slice"),
-)
-_CALLS = ("jit", "pjit", "closed_call", "custom_jvp", "custom_vjp", "remat", "checkpoint")
+_ALONG_OTHER_AXES = """
+    argmax argmin broadcast_in_dim concatenate cumlogsumexp cummax cummin cumprod cumsum dot_general
+    dynamic_slice iota random_bits random_fold_in random_split random_unwrap random_wrap reduce_and
+    reduce_max reduce_min reduce_or reduce_prod reduce_sum rev slice sort split squeeze top_k
+    transpose
+"""
+
+# These add or remove an axis, and the shapes alone show whether that is the rows'.
+_BY_SHAPE = "stack unstack tile"
+
+# Only these may bring the axis into being: they fill all rows alike, or at random.
+_SOURCES = ("broadcast_in_dim", "iota", "random_bits", "random_split")
+
+# Not custom_vjp, whose backward pass is out of sight and might mix the rows.
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "remat2", "checkpoint", "scan", "while", "cond")
 
 
 def treats_rows_alone(function: Callable[[Any, Any], Any], weights: Any, batch_type: Type) -> bool:
@@ -57,12 +71,14 @@ def _alone(equation: Any) -> bool:
     variables = [*equation.invars, *equation.outvars]
     if name == "dim_as_value" or any(len(_row_axes(v)) > 1 for v in variables):
         return False
-    if name.startswith((*_CALLS, "scan", "while", "cond")):
+    if name in _CALLS:
         inner = all(map(_all_alone, jaxprs_in_params(params)))
         return inner and not jax.export.is_symbolic_dim(params.get("length", 0))
-    if not any(map(_row_axes, variables)):
-        return True
+    if not any(map(_row_axes, variables)):  # such as a call that reads the number of rows
+        return all(map(_all_alone, jaxprs_in_params(params)))
     if not all(map(_row_axes, equation.outvars)):
+        return False
+    if name not in _SOURCES and not any(map(_row_axes, equation.invars)):
         return False
     first, result = variables[0], equation.outvars[0]
     axes = _row_axes(first)  # empty where the rows come in through another operand
@@ -84,11 +100,14 @@ def _alone(equation: Any) -> bool:
         batch_axis = [params["dimension_numbers"].lhs_spec[0]]
         return axes == batch_axis and not _row_axes(variables[1])
     if name.startswith("reduce_window"):
-        return all(params["window_dimensions"][axis] == 1 for axis in axes)
+        windows = [(params["window_dimensions"][axis], *params["padding"][axis]) for axis in axes]
+        return windows == [(1, 0, 0)]
     if name == "pad":
         return all(tuple(params["padding_config"][axis]) == (0, 0, 0) for axis in axes)
-    if name.startswith(_ALONG_OTHER_AXES):
+    if name == "dynamic_update_slice":
+        return axes == _row_axes(variables[1])
+    if name in _ALONG_OTHER_AXES.split():
         named = [params.get(key, ()) for key in ("axis", "axes", "dimension", "dimensions")]
         listed = [axis for each in named for axis in ([each] if isinstance(each, int) else each)]
         return not set(listed) & set(axes)
-    return params.keys() <= _INCIDENTAL and all(v.aval.ndim in (0, len(out)) for v in variables)
+    return name in _ELEMENTWISE.split() + _BY_SHAPE.split()
