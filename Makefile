@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXTRAS := datasets,flax,keras,privacy,ray,tensorflow,torch
+EXTRAS := datasets,flax,keras,privacy,ray,tensorboard,tensorflow,torch
 # Any release from 2.6 works. Pinned so that a machine with a CPU build of it at hand uses that.
 TORCH ?= torch==2.13.0
 
