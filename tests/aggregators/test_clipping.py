@@ -39,6 +39,7 @@ def test_zeroing_keeps_the_weight_and_estimates_the_quantile_itself():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.slow
 def test_no_magnitude_gets_past_the_clip(dtype):
     rounds, range_ = Rounds(agg.clipped(agg.sum(), 1e-25), 4, dtype), np.finfo(dtype)
     for size in [*np.geomspace(1e-24, float(range_.max) / 2, 25), range_.max]:
@@ -47,6 +48,7 @@ def test_no_magnitude_gets_past_the_clip(dtype):
     assert not rounds(np.zeros((1, 4))).any()
 
 
+@pytest.mark.slow
 def test_wrappers_compose_and_count_each_rejection_once():
     inner = agg.clipped(agg.clipped(agg.median(), 3.0), 5.0)
     rounds = Rounds(agg.zeroed(inner, 100.0), 1)

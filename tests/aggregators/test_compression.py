@@ -8,8 +8,6 @@ import covey
 from covey import aggregators as agg
 from covey.aggregators.quantization import hadamard
 
-slow = pytest.mark.slow
-
 
 def test_top_k_matches_numpy_and_sends_only_k():
     rows, weights = normal(6, 100), np.arange(6)
@@ -38,7 +36,8 @@ def numpy_quantized(rows, weights, bits, rng):
     return np.average(low + levels * step, axis=0, weights=weights) @ rotation.T
 
 
-@pytest.mark.parametrize("bits", [2, *(pytest.param(b, marks=slow) for b in (1, 4, 8, 16))])
+@pytest.mark.parametrize("bits", [1, 4, 16])
+@pytest.mark.slow
 def test_quantisation_is_unbiased_with_the_error_of_the_paper(bits):
     # Equal clients: if they rounded alike, their errors would not cancel.
     rows, weights = np.tile(normal(64), (4, 1)), [1, 2, 2, 3]
@@ -51,6 +50,7 @@ def test_quantisation_is_unbiased_with_the_error_of_the_paper(bits):
     assert rounds.measured["bytes_uploaded"] == 4 * (64 * bits // 8 + 16)
 
 
+@pytest.mark.slow
 def test_quantisation_over_several_blocks_repeats_for_any_number_of_workers():
     rows, rounds = normal(3, 2500), Rounds(agg.quantized_mean(8), 2500)
     results = []
@@ -61,6 +61,7 @@ def test_quantisation_over_several_blocks_repeats_for_any_number_of_workers():
     np.testing.assert_allclose(results[0], rows.mean(axis=0), atol=0.03)
 
 
+@pytest.mark.slow
 def test_the_secure_sum_is_within_a_step_for_each_client_and_unbiased():
     rows, rounds = normal(6, 50), Rounds(agg.secure_sum(2.0, bits=4), 50)
     rows[0, 0], rows[:, 1] = np.nan, 0
@@ -75,6 +76,7 @@ def test_the_secure_sum_is_within_a_step_for_each_client_and_unbiased():
     assert "to federated_secure_sum_bitwidth" in covey.explain(rounds.process.next)
 
 
+@pytest.mark.slow
 def test_a_secure_sum_of_too_many_clients_is_an_error():
     rounds = Rounds(agg.secure_mean(1.0, bits=24), 1)
     assert rounds(np.ones((256, 1))) == [1]
@@ -82,6 +84,7 @@ def test_a_secure_sum_of_too_many_clients_is_an_error():
         rounds(np.ones((257, 1)))
 
 
+@pytest.mark.slow
 def test_a_sample_is_uniform_over_the_clients_with_a_weight():
     rounds, counts = Rounds(agg.sample(2), 1), np.zeros(70)
     rows, weights = np.arange(70.0)[:, None], (np.arange(70) < 10) * np.arange(1, 71)

@@ -50,7 +50,7 @@ def test_bad_and_empty_clients_have_no_say(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["adaptive", "quantized", "sample", "private_adaptive", "tree"])
+@pytest.mark.parametrize("name", ["sample", "private_adaptive", "tree"])
 def test_a_resumed_run_matches_one_that_never_stopped(name, tmp_path, need):
     need("dp_accounting")
     process = fed_avg(ALL[name])

@@ -39,6 +39,7 @@ def test_without_a_seed_the_state_tells_nothing_of_the_noise():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_only_a_seed_repeats_the_noise_and_secrets_are_named(kind):
     noise = {tuple(Rounds(private(kind, seed=s), 2)([])) for s in (1, 1, 2, None, None)}
     assert len(noise) == 4
@@ -49,6 +50,7 @@ def test_only_a_seed_repeats_the_noise_and_secrets_are_named(kind):
     assert ("checkpoints" in unseeded) == (kind is agg.private_tree_mean)
 
 
+@pytest.mark.slow
 def test_prefix_sums_of_tree_noise_share_exactly_their_common_nodes():
     def nodes(t):
         return {(level, t >> level) for level in range(t.bit_length()) if t >> level & 1}
@@ -59,6 +61,7 @@ def test_prefix_sums_of_tree_noise_share_exactly_their_common_nodes():
     np.testing.assert_allclose(np.cov(prefixes), expected, atol=0.1)
 
 
+@pytest.mark.slow
 def test_adaptive_clipping_splits_the_budget():
     norm = agg.Quantile(0.5, initial=2.0)
     rounds = Rounds(private(clip_norm=norm, clients_per_round=20, count_noise=0.625, seed=0), 300)
@@ -115,6 +118,7 @@ def test_impossible_settings_are_refused_with_the_limit(settings, message):
 
 
 @pytest.mark.parametrize(("share", "passes"), [(1.0, True), (0.25, False)])
+@pytest.mark.slow
 def test_an_audit_finds_no_more_leakage_than_is_claimed(need, share, passes):
     """One canary far outside the clip is added to a cohort. Any test for it must obey
     `hits <= exp(epsilon) * false alarms + delta`; the rates are bounded by Clopper and Pearson."""

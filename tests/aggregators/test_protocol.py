@@ -17,7 +17,7 @@ from covey.core.values import type_of
 from covey.templates import MeasuredProcessOutput
 
 HOLDING = ("median", "trimmed", "krum")
-QUICK = ("mean", "median", "private")
+QUICK = ("mean", "median")
 every = pytest.mark.parametrize(
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in ALL]
 )

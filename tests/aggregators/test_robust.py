@@ -25,6 +25,7 @@ def krum(rows, corrupt, keep):
 
 
 @pytest.mark.parametrize("keep", [1, 4])
+@pytest.mark.slow
 def test_krum_matches_the_paper_far_from_zero(keep):
     rounds = Rounds(agg.krum(3, keep=keep), 5000, "float64")
     for seed in range(4):
@@ -62,6 +63,7 @@ def test_holding_rows_copies_each_only_a_few_times():
     assert copied < 5000 * 2 * np.log2(5000)
 
 
+@pytest.mark.slow
 def test_a_new_cohort_size_compiles_nothing():
     rounds, events = Rounds(agg.median(), 3), []
 
