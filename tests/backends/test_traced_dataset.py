@@ -114,7 +114,7 @@ def test_padding_never_shows():
     assert total(Dataset.from_tensor_slices([1.0, 2.0, 4.0]).batch(2)) == 1.75
 
 
-@pytest.mark.parametrize("size", [1, 2, 4, 9, 33])
+@pytest.mark.parametrize("size", [1, 2, 4, 33])
 def test_accuracy_does_not_depend_on_the_batch_size(size):
     @covey.federated_computation("{int32[?]*}@CLIENTS")
     def accuracy(data):

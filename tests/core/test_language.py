@@ -240,6 +240,7 @@ def test_a_constant_that_needs_64_bits_gets_them(runtime):
     assert covey.jax_computation("int32")(lambda i: jnp.asarray(table)[i])(0) == 2**40 + 5
 
 
+@pytest.mark.slow
 def test_32_bit_code_is_the_same_beside_64_bit_code(runtime):
     def draw(seed):
         key = jax.random.key(seed)

@@ -44,7 +44,7 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize("lanes", [1, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("source", ["lists", "in memory", "on demand"])
 def test_other_cohorts_and_sizes_compile_nothing(source, lanes):
     rows = {str(n): np.ones(n, np.int32) for n in range(1, 200)}

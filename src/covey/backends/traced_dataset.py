@@ -218,12 +218,15 @@ class TracedDataset:
             length = span(carry[0])[1]
             return (carry[0] < self.size) & (smaller < length) & (length <= size)
 
+        def advance(step: Any, carry: Any) -> Any:
+            return carry[0] + 1, run(step, *carry)
+
         def each_size(carry: Any) -> Any:
             # Loops rather than a switch, because XLA updates a loop's state in place.
             for size, step in steps.items():
                 carry = lax.while_loop(
                     functools.partial(suits, size),
-                    lambda c, step=step: (c[0] + 1, run(step, *c)),
+                    functools.partial(advance, step),
                     carry,
                 )
             return carry

@@ -49,7 +49,7 @@ def to_map_reduce_form(computation: Computation) -> MapReduceForm:
             f"one: the clients use the result of {first} within the round. Keep that result in "
             "the server's state, and broadcast it in the next round."
         )
-    nothing = ir.Lambda(ir.Reference("data", "<>"), ir.Struct([ir.Struct([])] * 2))
+    nothing = ir.Lambda(ir.Reference("data", StructType([])), ir.Struct([ir.Struct([])] * 2))
     stage = plan.stages[0] if plan.stages else Stage((), (), (), nothing, (), ())
     if any(reference.name == INDEX for reference in stage.data):
         raise ValueError("A MapReduce round cannot use federated_index: its clients have no order.")

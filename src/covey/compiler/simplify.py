@@ -101,7 +101,7 @@ class _Simplifier:
                 given = argument and (yield self.evaluate(argument, names))
                 if isinstance(callee, _Closure):
                     parameter = callee.function.parameter
-                    inner = callee.names | ({parameter.name: given} if parameter else {})
+                    inner = callee.names | ({parameter.name: given} if parameter and given else {})
                     return (yield self.evaluate(callee.function.body, inner))
                 return self.bind(
                     "call", node, [callee, (yield self.write(given))] if given else [callee]

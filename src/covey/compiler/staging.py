@@ -41,7 +41,7 @@ def _compile(node: ir.Node, type_: FunctionType) -> Plan:
         raise unresolved(reference)
     leaves = type_.parameter.leaves if type_.parameter else ()
     inputs = [ir.Reference(f"input{index}", leaf) for index, leaf in enumerate(leaves)]
-    call = ir.Call(lower(node), type_.parameter and assemble(inputs, type_.parameter))
+    call = ir.Call(lower(node), assemble(inputs, type_.parameter) if type_.parameter else None)
     result = ir.Reference("result", type_.result)
     flat = simplify(ir.Block([(result.name, call)], ir.Struct(leaves_of(result))))
     bindings, outputs = (flat.bindings, flat.result) if isinstance(flat, ir.Block) else ((), flat)

@@ -17,8 +17,9 @@ def is_higher_order(type_: FunctionType) -> bool:
 def call(computation: Computation, argument: Any, run: Callable[[Computation, Any], Any]) -> Any:
     """Builds the functions given into the program, and the data given into those returned."""
     parameter, result = computation.type_signature.parameter, computation.type_signature.result
-    types = parameter.leaves if parameter else ()
-    given = list(zip(structs.leaves_of(argument, parameter), types, strict=True)) if types else []
+    given = []
+    if parameter and parameter.leaves:
+        given = list(zip(structs.leaves_of(argument, parameter), parameter.leaves, strict=True))
     data = [(leaf, type_) for leaf, type_ in given if not isinstance(type_, FunctionType)]
 
     def apply(values: Any) -> list[Value]:

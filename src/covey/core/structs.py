@@ -53,7 +53,7 @@ def build(leaves: Iterable[Any], type_: Type) -> Any:
 
 
 def outline(value: Any) -> Type:
-    """A type with the containers of `value`, for `leaves_of` and `build`. Its leaves are dummies."""
+    """A type with the containers of `value`, for `leaves_of` and `build`. Leaves are dummies."""
     parts = split(value)
     return StructType.of(parts[0], map(outline, parts[1])) if parts else _ANY_LEAF
 

@@ -233,7 +233,8 @@ def to_function(function: Any, argument: Type | None, spread: bool) -> ir.Node:
 
 def trace(function: Function) -> Computation:
     recording = Trace()
-    parameter = function.parameter and ir.Reference(f"arg{recording.suffix}", function.parameter)
+    type_ = function.parameter
+    parameter = ir.Reference(f"arg{recording.suffix}", type_) if type_ else None
     try:
         with context.use(recording):
             result = function(parameter and Value(parameter, recording), lambda value, _: value)

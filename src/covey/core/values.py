@@ -111,7 +111,7 @@ def to_dataset(value: Any, element_type: Type | None = None) -> Any:
     return Dataset.from_elements(value, element_type)
 
 
-def _from_clients(value: Any, type_: FederatedType) -> Sequence[Any]:
+def _from_clients(value: Any, type_: FederatedType) -> Sequence[Any] | np.ndarray:
     member = type_.member
     if isinstance(value, Cohort):
         return LazyClients(value, member)
