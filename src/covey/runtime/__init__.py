@@ -81,7 +81,7 @@ def ray(
     from covey.runtime.cluster.driver import RayRuntime
     from covey.runtime.cluster.pool import Demand
 
-    demand = Demand(workers, cpus, gpus, strategy.platform, timeout)
+    demand = Demand(workers, cpus, gpus, timeout)
     return RayRuntime(address, num_clients, strategy, demand, retries)
 
 

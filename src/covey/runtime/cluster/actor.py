@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import concurrent.futures as futures
 import contextlib
 import functools
 import os
+import threading
 import traceback
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,24 +27,27 @@ _JAX_OPTIONS = (
     "jax_enable_x64",
     "jax_threefry_partitionable",
 )
+_VARIABLES = ("KERAS_BACKEND",)
 
 
-class Setup(NamedTuple):
-    """How a worker's process is to be like the driver's."""
+class Settings(NamedTuple):
+    """The global settings in which a worker's process follows the driver's."""
 
-    platform: str
     environment: dict[str, str]
     jax_options: dict[str, Any]
 
     @staticmethod
-    def of_driver(platform: str, gpus: float) -> Setup:
-        environment = {k: v for k, v in os.environ.items() if k == "KERAS_BACKEND"}
-        options = {name: jax.config.values[name] for name in _JAX_OPTIONS}
-        if platform == "cpu":
-            options["jax_platforms"] = "cpu"  # else it takes the memory of a card it was not given
-        elif gpus < 1:
-            environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(0.75 * gpus)
-        return Setup(platform, environment, options)
+    def of_driver() -> Settings:
+        environment = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+        # A new thread, like the local runtime's, does not see the caller's `with` blocks.
+        with futures.ThreadPoolExecutor(1) as thread:
+            options = thread.submit(lambda: {n: getattr(jax.config, n) for n in _JAX_OPTIONS})
+        return Settings(environment, options.result())
+
+    def apply(self) -> None:
+        os.environ.update(self.environment)
+        for name, value in self.jax_options.items():
+            jax.config.update(name, value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,20 +57,32 @@ class Round:
     stage: Stage
     task: Task
     strategy: Strategy
+    settings: Settings
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The settings come first, because unpickling the stage may import a framework.
+        return _with_settings, (self.settings,), vars(self)
 
     @functools.cached_property
     def worker(self) -> Worker:
         return Worker(self.stage, self.task, self.strategy)
 
 
+def _with_settings(settings: Settings) -> Round:
+    settings.apply()
+    return object.__new__(Round)
+
+
 class Actor:
     """Runs one shard at a time. The driver decides what it holds between them."""
 
-    def __init__(self, setup: Setup) -> None:
-        os.environ.update(setup.environment)
-        for name, value in setup.jax_options.items():
-            jax.config.update(name, value)
-        device_of(setup.platform)
+    def __init__(self, gpus: float) -> None:
+        if not gpus:  # or it would take the memory of a card that it was not given
+            jax.config.update("jax_platforms", "cpu")
+        elif gpus < 1:
+            os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(0.75 * gpus)
+        device_of("gpu" if gpus else "cpu")
+        threading.current_thread().name = "covey-worker"  # PyTorch uses one thread on those
         self._parcels: dict[int, tuple[Parcel, bool]] = {}
         self._objects: dict[int, Any] = {}
 

@@ -15,7 +15,7 @@ from covey.core import context
 from covey.core.errors import add_context
 from covey.runtime import shards
 from covey.runtime.base import PlanRuntime
-from covey.runtime.cluster.actor import Failure, Round
+from covey.runtime.cluster.actor import Failure, Round, Settings
 from covey.runtime.cluster.connection import connected
 from covey.runtime.cluster.parcels import Parcel, Store, on_host
 from covey.runtime.cluster.pool import Demand, Done, Pool
@@ -85,7 +85,8 @@ class RayRuntime(PlanRuntime):
         pool, store = self._pool, self._store
         pool.expect(len(cuts))
         broadcast = {name: on_host(value) for name, value in task.broadcast.items()}
-        round_ = Round(stage, Task(broadcast, on_host(task.zeros), [], ()), self.strategy)
+        shared = Task(broadcast, on_host(task.zeros), [], ())
+        round_ = Round(stage, shared, self.strategy, Settings.of_driver())
         with _explaining_pickle():
             stored = store.put(round_)
         waiting = deque(shards.running_order(cuts, task.sizes(), len(pool.members)))

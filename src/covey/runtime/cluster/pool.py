@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError
 
-from covey.runtime.cluster.actor import Actor, Failure, Setup
+from covey.runtime.cluster.actor import Actor, Failure
 from covey.runtime.cluster.parcels import Parcel, Stored
 
 _log = logging.getLogger("covey.runtime")
@@ -31,7 +31,6 @@ class Demand:
     workers: int | None
     cpus: float
     gpus: float
-    platform: str
     timeout: float
 
 
@@ -97,7 +96,6 @@ class Pool:
         self.demand = demand
         self.members: list[Member] = []
         self._class = ray.remote(num_cpus=demand.cpus, num_gpus=demand.gpus)(Actor)
-        self._setup = Setup.of_driver(demand.platform, demand.gpus)
         self._useful = 0
         self._counted = -_RECOUNT_SECONDS
         self._deadline: float | None = None
@@ -111,7 +109,7 @@ class Pool:
         self._grow()
         if questions := [member.question for member in self.members if member.question]:
             for reference in ray.wait(questions, num_returns=len(questions), timeout=0)[0]:
-                self._receive(next(m for m in self.members if m.question == reference), reference)
+                self._receive(next(m for m in self.members if m.question is reference), reference)
 
     def free(self, load: int) -> list[Member]:
         """The workers that could take a shard and have just `load` of them."""
@@ -181,7 +179,7 @@ class Pool:
             # One that cannot start yet waits for a node, and tells an autoscaler to add one.
             wanted = self.demand.workers or max(1, min(self._useful, self._room()))
             while len(self.members) < wanted:
-                self.members.append(Member(self._class.remote(self._setup)))
+                self.members.append(Member(self._class.remote(self.demand.gpus)))
             self._counted = time.monotonic()
 
     def _room(self) -> int:
