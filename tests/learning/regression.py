@@ -3,7 +3,11 @@
 In NumPy the weights are one vector: three coefficients, then the bias.
 """
 
+import contextlib
+
+import jax
 import numpy as np
+import pytest
 
 import covey
 
@@ -19,13 +23,21 @@ def _client(seed, size):
     return {"x": x.astype(np.float32), "y": (x @ rng.normal(size=3) + seed).astype(np.float32)}
 
 
-ROWS = {name: _client(i, size) for i, (name, size) in enumerate(dict(a=9, b=3, c=8, d=14).items())}
+ROWS = {"a": _client(0, 9), "b": _client(1, 3), "c": _client(2, 8), "d": _client(3, 14)}
 CLIENTS = covey.data.FromTensorSlicesClientData(ROWS).preprocess(lambda ds: ds.batch(BATCH))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def close(got, want):
+    np.testing.assert_allclose(got, want, rtol=2e-5, atol=2e-6)
 
 
 def linear(dtype=np.float32):
     return covey.learning.FunctionalModel(
-        initial_weights={"w": START[:3].astype(dtype), "b": START[3].astype(dtype)},
+        initial_weights={"w": START[:3].astype(dtype), "b": START.astype(dtype)[3]},
         predict_on_batch=lambda weights, x, training: x @ weights["w"] + weights["b"],
         loss=lambda output, y: (output - y) ** 2 / 2,
         input_spec=SPEC,
@@ -105,3 +117,19 @@ def labelled(*clients):
     arrays = (np.array(labels, np.float32) for labels in clients)
     columns = ({"x": np.zeros_like(y), "y": y} for y in arrays)
     return [covey.Dataset.from_tensor_slices(each).batch(8) for each in columns]
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that grows whenever JAX compiles, on any thread."""
+    found = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            found.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

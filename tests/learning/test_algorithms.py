@@ -13,6 +13,7 @@ from learning.regression import (
     assert_fast,
     batches,
     by_size,
+    close,
     gradient,
     labelled,
     linear,
@@ -21,6 +22,7 @@ from learning.regression import (
     sgd,
     shifting,
     size,
+    slow,
     trained,
     vector,
     whole,
@@ -33,17 +35,13 @@ from covey import learning
 MODEL = linear()
 
 
-def close(got, want):
-    assert_allclose(got, want, rtol=2e-5, atol=2e-6)
-
-
 def uploads(computation):
     return str([line for line in covey.explain(computation).splitlines() if " upload " in line])
 
 
 @pytest.mark.parametrize(
     ("work", "weighting"),
-    [({"epochs": 2}, "examples"), ({"steps": 3}, "examples"), ({"steps": 1}, "uniform")],
+    [({"epochs": 2}, "examples"), slow({"steps": 2}, "examples"), slow({"steps": 5}, "uniform")],
 )
 def test_fed_avg(work, weighting):
     x, momentum = START, 0
@@ -75,8 +73,8 @@ def test_two_updates_of_one(optimizer, expected):
     ("optimizer", "b1", "next_v"),
     [
         (learning.fed_adagrad, 0.0, lambda v, d: v + d**2),
-        (learning.fed_yogi, 0.9, lambda v, d: v - 0.01 * d**2 * np.sign(v - d**2)),
-        (learning.fed_adam, 0.9, lambda v, d: 0.99 * v + 0.01 * d**2),
+        slow(learning.fed_yogi, 0.9, lambda v, d: v - 0.01 * d**2 * np.sign(v - d**2)),
+        slow(learning.fed_adam, 0.9, lambda v, d: 0.99 * v + 0.01 * d**2),
     ],
 )
 def test_adaptive_servers(optimizer, b1, next_v):
@@ -153,6 +151,7 @@ def test_scaffold():
     assert_allclose(vector(state.server.shared), np.mean(kept, 0), atol=2e-6)
 
 
+@pytest.mark.slow
 def test_scaffold_finds_the_optimum_that_fed_avg_drifts_from():
     everyone = [list(ROWS)] * 60
     optimum = np.linalg.solve(
@@ -190,6 +189,7 @@ def test_local_layers_are_never_uploaded():
     assert "[3]" not in uploads(learning.build_fed_per(MODEL, optax.sgd(0.1), local=["w"]).round)
 
 
+@pytest.mark.slow
 def test_new_clients_start_from_the_servers_local_layers():
     process = learning.build_fed_per(MODEL, optax.sgd(0.1), local="b")
     state = process.set_model_weights(process.initialize(), {"w": np.zeros(3, "f"), "b": 7.0})
@@ -199,7 +199,7 @@ def test_new_clients_start_from_the_servers_local_layers():
     assert list(own) == ["w", "b"]
 
 
-@pytest.mark.parametrize("running_mean", [False, True])
+@pytest.mark.parametrize("running_mean", [False, slow(True)])
 def test_kmeans(running_mean):
     first = np.array([[-1.0, 0, 0], [1, 0, 0], [0, 1, 1], [90, 90, 90]])
     process = learning.build_fed_kmeans(
@@ -219,6 +219,7 @@ def test_kmeans(running_mean):
     close([metrics["train"]["loss"] for metrics in history], losses)
 
 
+@pytest.mark.slow
 def test_kmeans_in_bad_rounds():
     def cohort(*clients):
         arrays = (np.array(points, np.float32).reshape(-1, 1) for points in clients)
@@ -304,3 +305,34 @@ def test_settings_tell_algorithms_apart():
     first, second = ([json.dumps(p.settings) for p in processes()] for _ in range(2))
     assert first == second
     assert len(set(first)) == len(first)
+
+
+@pytest.mark.slow
+def test_pytorch_is_served_or_refused_when_built(need):
+    torch = need("torch")
+    module = torch.nn.Linear(3, 1)
+    module.load_state_dict(
+        {"weight": torch.tensor(START[None, :3]), "bias": torch.tensor(START[3:])}
+    )
+    model = learning.from_torch(
+        module, loss=lambda output, y: (output[:, 0] - y) ** 2 / 2, input_spec=MODEL.input_spec
+    )
+
+    def step(parameters):
+        return torch.optim.SGD(parameters, lr=0.1)
+
+    tuned = sgd(START, batches("a"), 0.1)
+    process = learning.build_fed_per(model, step, local="bias")
+    own = process.get_model_weights(run(process, [["a"]])[0], client_id="a").trainable
+    close(np.append(own["weight"], own["bias"]), tuned)
+    cohorts = CLIENTS.datasets(["a"]), CLIENTS.datasets(["b"])
+    result = learning.build_personalization(model, step)(model.initial_weights, *cohorts)
+    close(result["after"]["loss"], loss(tuned, whole("b")))
+    for build in (
+        lambda: learning.build_fed_sgd(model, optax.sgd(0.1)),
+        lambda: learning.build_fed_prox(model, step, mu=0.1),
+        lambda: learning.build_mime_lite(model, optax.sgd(0.1)),
+        lambda: learning.build_scaffold(model, 0.1, num_clients=4),
+    ):
+        with pytest.raises(TypeError, match="cannot train a PyTorch model"):
+            build()

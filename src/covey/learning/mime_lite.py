@@ -17,7 +17,7 @@ from covey.aggregators import Aggregator
 from covey.learning.fed_sgd import full_gradient
 from covey.learning.local_work import LocalWork
 from covey.learning.model import ClientResult, Model, Received
-from covey.learning.optimizers import for_round, initial_state, or_plain_step
+from covey.learning.optimizers import lasting, or_plain_step
 from covey.learning.process import LearningProcess
 from covey.learning.rounds import Algorithm, build_process
 from covey.learning.server import Aggregate, Server, Variables, descending
@@ -50,7 +50,7 @@ def build_mime_lite(
     descent = descending(server_optimizer)
 
     def train_with_fixed_state(received: Received, data: Any) -> ClientResult:
-        base, s = for_round(base_optimizer, received.round), received.shared
+        base, s = lasting(base_optimizer, received.round), received.shared
         fixed = optax.stateless(lambda gradient, y: base.update(gradient, s, y)[0])
         result = jax_model.train(received, data, fixed, work)
         key = jax.random.fold_in(work.key(received.round, data), 2**32 - 1)  # no step has this one
@@ -58,10 +58,10 @@ def build_mime_lite(
         return result._replace(update={"change": result.update, "gradient": gradient})
 
     def init(x: Any) -> Variables:
-        return descent.init(x)._replace(shared=initial_state(base_optimizer, x))
+        return descent.init(x)._replace(shared=lasting(base_optimizer).init(x))
 
     def step(old: Variables, mean: Aggregate) -> Variables:
-        base = for_round(base_optimizer, mean.round)
+        base = lasting(base_optimizer, mean.round)
         _, s = base.update(mean.update["gradient"], old.shared, old.trainable)
         return descent.step(old, mean._replace(update=mean.update["change"]))._replace(shared=s)
 

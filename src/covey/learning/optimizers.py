@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,9 +36,41 @@ def or_plain_step(server_optimizer: Any) -> Any:
     return optax.sgd(1.0) if server_optimizer is None else server_optimizer
 
 
-def initial_state(optimizer: Any, trainable: Any) -> Any:
-    """The state of an optimiser that lasts from round to round, in at least 32 bits."""
-    return for_round(optimizer, jnp.int32(0)).init(widened(trainable))
+class KeyData(NamedTuple):
+    """A random key in an optimiser's state, as words that can be sent and saved."""
+
+    words: Any
+
+
+def lasting(optimizer: Any, round_number: Any = 0) -> Any:
+    """The optimiser of one round, with a state that lasts to the next: plain arrays, with floats
+    of at least 32 bits."""
+    chosen = for_round(optimizer, jnp.asarray(round_number, jnp.int32))
+
+    def init(weights: Any) -> Any:
+        state = chosen.init(widened(weights))
+        if callable(optimizer) and optax.tree_utils.tree_get_all_with_path(state, "hyperparams"):
+            raise ValueError(
+                "optax.inject_hyperparams keeps the first round's values in its state, so the "
+                "function of the round would have no effect. Use one or the other."
+            )
+        return jax.tree.map(_stored, state)
+
+    def update(gradient: Any, state: Any, weights: Any) -> tuple[Any, Any]:
+        state = jax.tree.map(_restored, state, is_leaf=lambda node: isinstance(node, KeyData))
+        change, state = chosen.update(gradient, state, weights)
+        return change, jax.tree.map(_stored, state)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _stored(leaf: Any) -> Any:
+    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return KeyData(jax.random.key_data(leaf)) if is_key else leaf
+
+
+def _restored(node: Any) -> Any:
+    return jax.random.wrap_key_data(node.words) if isinstance(node, KeyData) else node
 
 
 def adding(term: Callable[[Any], Any], optimizer: Any) -> Any:

@@ -32,7 +32,8 @@ class LearningProcess:
 
     `round` is the federated computation behind `next`. Where clients keep state, it is
     `(state, data, client states) -> (state, metrics, client states)`, and `client_state` is what
-    a client holds before its first round. Otherwise `next` is `round` itself.
+    a client holds before its first round. Otherwise `next` is `round` itself. An algorithm that
+    relies on the size of the population states it as `num_clients`, and more are refused.
 
     `weights_of(state)` and `with_weights(state, weights)` find and replace the model's weights in
     the server's state; by default they are all of it. `client_weights_of(state, kept)` gives one
@@ -52,6 +53,7 @@ class LearningProcess:
     describe: Callable[[], Mapping[str, Any]] = dict
     unprotected: Sequence[str] = ()
     client_weights_of: Callable[[Any, Any], Any] | None = None
+    num_clients: int | None = None
 
     def __post_init__(self) -> None:
         IterativeProcess(self.initialize_server, self.round)
@@ -92,7 +94,13 @@ class LearningProcess:
         before = [state.clients.get(client_id, self.client_state) for client_id in ids]
         server, metrics, after = self.round(state.server, cohort, before)
         changes = dict(zip(ids, map(_copied, after), strict=True))
-        return StateWithClients(server, ClientStates.of(state.clients).updated(changes)), metrics
+        clients = ClientStates.of(state.clients).updated(changes)
+        if self.num_clients is not None and len(clients) > self.num_clients:
+            raise ValueError(
+                f"{len(clients)} clients have now taken part, but num_clients is "
+                f"{self.num_clients}. Give the size of the whole population, not of a cohort."
+            )
+        return StateWithClients(server, clients), metrics
 
 
 def _copied(kept: Any) -> Any:

@@ -123,7 +123,8 @@ class _Rounds:
 
     def initialize(self) -> Value:
         weights, optimizer, shared = self._begin()
-        aggregator = self.aggregator.init(unplaced(self._work.type_signature.result)["update"])
+        update, _, _ = unplaced(self._work.type_signature.result).parts
+        aggregator = self.aggregator.init(update)
         round_number = federated_value(0, SERVER)
         return federated_zip(ServerState(weights, optimizer, shared, aggregator, round_number))
 
@@ -193,6 +194,7 @@ class _Rounds:
     def _work(self) -> Computation:
         """All that clients do. It is traced on its own, since the state of the aggregator depends
         on the type of their update."""
+        weights: Any
         weights, _, shared = unplaced(self._begin.type_signature.result).parts
         received = FederatedType(Received(weights, shared, "int32"), CLIENTS, all_equal=True)
 
@@ -253,12 +255,12 @@ class _Rounds:
         return [what for what, applies in leaks.items() if applies]
 
 
-def _broadcast(state: Value) -> Value:
+def _broadcast(state: Any) -> Value:
     return federated_broadcast(Received(state.weights, state.shared, state.round))
 
 
 def _require_one_update(aggregator: Aggregator, update: Value, result: Value) -> None:
-    """A sample of the updates, say, would be broadcast against the weights without complaint."""
+    """A stack of the updates, say, would be broadcast against the weights without complaint."""
     sent, combined = (unplaced(federated_zip(value).type_signature) for value in (update, result))
     if sorted(map(str, _shapes(sent))) != sorted(map(str, _shapes(combined))):
         raise FederatedTypeError(

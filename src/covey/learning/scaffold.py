@@ -9,6 +9,7 @@ mean over all N clients. The difference corrects the client's drift. For a cohor
     server:  x = x + mean(y - x);  c = c + |S| / N mean(c_i' - c_i)
 """
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -92,7 +93,8 @@ def build_scaffold(
         ),
         client_state=jax.tree.map(_no_control, model.split(model.initial_weights).trainable),
     )
-    return build_process(algorithm, aggregator, "uniform", client_results)
+    process = build_process(algorithm, aggregator, "uniform", client_results)
+    return dataclasses.replace(process, num_clients=population)
 
 
 def _no_control(weight: Any) -> np.ndarray:

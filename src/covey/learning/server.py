@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from covey.learning.optimizers import for_round, initial_state
+from covey.learning.optimizers import lasting
 
 
 class Variables(NamedTuple):
@@ -41,11 +41,11 @@ def descending(optimizer: Any) -> Server:
     """A server that hands the negated update to an Optax optimiser as its gradient."""
 
     def init(trainable: Any) -> Variables:
-        return Variables(trainable, initial_state(optimizer, trainable))
+        return Variables(trainable, lasting(optimizer).init(trainable))
 
     def step(old: Variables, aggregate: Aggregate) -> Variables:
         gradient = jax.tree.map(jnp.negative, aggregate.update)
-        chosen = for_round(optimizer, aggregate.round)
+        chosen = lasting(optimizer, aggregate.round)
         change, state = chosen.update(gradient, old.optimizer, old.trainable)
         return Variables(optax.apply_updates(old.trainable, change), state, old.shared)
 

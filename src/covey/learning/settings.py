@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from covey.learning.jax_model import JaxModel
 from covey.learning.local_work import LocalWork
 from covey.learning.model import Model
@@ -16,6 +18,12 @@ def require_model(model: Any) -> None:
             "Expected a FunctionalModel, or the result of from_flax, from_keras or from_torch, "
             f"but got {model!r}."
         )
+    for leaf in jax.tree.leaves(model.initial_weights):
+        if dataclasses.is_dataclass(leaf):
+            raise TypeError(
+                f"To train weights that are held in a {type(leaf).__name__}, JAX must see inside "
+                "it. Decorate the class with @jax.tree_util.register_dataclass."
+            )
 
 
 def require_jax_model(model: Any, algorithm: str) -> JaxModel:
