@@ -1,6 +1,6 @@
 """Evaluates the placement-free nodes of a plan: on values, or on JAX tracers to compile them."""
 
-from collections import ChainMap
+import operator
 from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from covey.compiler.plan import Bindings
 from covey.core import ir, structs
 from covey.core.dataset import Dataset
 from covey.core.kernel import Kernel
+from covey.core.traversal import free_variables
 from covey.core.types import Type
 
 Names = MutableMapping[str, Any]
@@ -25,30 +26,50 @@ def trace_kernel(kernel: Kernel, argument: Any) -> Any:
 
 def evaluate(node: ir.Node, names: Names, call: Caller = run_kernel) -> Any:
     """The value of `node`. A function's value is a Python function of one argument."""
+    return _code(node, call)(names)
+
+
+def _code(node: ir.Node, call: Caller) -> Callable[[Names], Any]:
+    """Walks the tree once, so that a function called for every client does not walk it again."""
+    parts = [_code(child, call) for child in node.children]
     match node:
         case ir.Reference(name):
-            return names[name]
-        case ir.Selection(source, index):
-            return evaluate(source, names, call)[index]
-        case ir.Struct(items):
-            return tuple([evaluate(item, names, call) for item in items])
-        case ir.Call(function, argument):
-            return evaluate(function, names, call)(argument and evaluate(argument, names, call))
+            return operator.itemgetter(name)
+        case ir.Selection(_, index):
+            return lambda names: parts[0](names)[index]
+        case ir.Struct():
+            return lambda names: tuple([part(names) for part in parts])
+        case ir.Call(_, None):
+            return lambda names: parts[0](names)(None)
+        case ir.Call():
+            return lambda names: parts[0](names)(parts[1](names))
         case ir.Local(kernel):
-            return partial(call, kernel)
+            return lambda _: partial(call, kernel)
         case ir.Literal(value):
-            return value
-        case ir.Lambda(parameter, body):
-            key = parameter.name if parameter else ""
-            return lambda argument: evaluate(body, ChainMap({key: argument}, names), call)
-        case ir.Block(bindings, result):
-            return evaluate(result, bind(bindings, ChainMap({}, names), call), call)
-        case ir.Operation("sequence_map", operands):
-            mapped, sequence = (evaluate(operand, names, call) for operand in operands)
-            return map_sequence(mapped, sequence, node.type_signature.parts[0])
-        case ir.Operation("sequence_reduce", operands):
-            return reduce_sequence(*(evaluate(operand, names, call) for operand in operands))
+            return lambda _: value
+        case ir.Lambda(parameter):
+            return partial(_close, parameter.name if parameter else "", parts[0], node)
+        case ir.Block(bindings):
+            return partial(_block, [name for name, _ in bindings], parts)
+        case ir.Operation("sequence_map"):
+            element = node.type_signature.parts[0]
+            return lambda names: map_sequence(parts[0](names), parts[1](names), element)
+        case ir.Operation("sequence_reduce"):
+            return lambda names: reduce_sequence(*(part(names) for part in parts))
     raise AssertionError(f"A plan has no node such as {node}.")
+
+
+def _close(parameter: str, body: Callable[[Names], Any], node: ir.Node, names: Names) -> Any:
+    # Each call copies the names, so of a long program's it takes only those that it uses.
+    used = names if len(names) < 100 else {name: names[name] for name in free_variables(node)}
+    return lambda argument: body({**used, parameter: argument})
+
+
+def _block(bound: list[str], parts: list[Callable[[Names], Any]], names: Names) -> Any:
+    names = dict(names)
+    for name, part in zip(bound, parts, strict=False):
+        names[name] = part(names)
+    return parts[-1](names)
 
 
 def bind(bindings: Bindings, names: Names, call: Caller = run_kernel) -> Names:
