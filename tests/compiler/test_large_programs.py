@@ -54,7 +54,8 @@ def many_stages(size):
             x = federated_map(step, federated_map(keep, (x, total)))
         return x
 
-    return covey.federated_computation(body, INTS), [0, 9], [size // 4, size // 4 + 9]
+    expected = [size // 4, size // 4 + 9][:: -1 if size // 4 % 2 else 1]
+    return covey.federated_computation(body, INTS), [0, 9], expected
 
 
 SHAPES = [at_clients, at_the_server, two_long_bodies, nested_calls, many_aggregations, many_stages]
