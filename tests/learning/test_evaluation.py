@@ -105,6 +105,7 @@ def test_no_examples_is_an_error(model_fn, aggregator):
             evaluate(ONE, nobody)
 
 
+@pytest.mark.slow
 def test_the_secure_sum_takes_any_sign_and_clips_nothing():
     model = line(metrics={"x": lambda output, label: output, "n": lambda o, y: -jnp.int32(y)})
     evaluate = build_federated_evaluation(model, None, learning.secure_sum_then_finalize)
@@ -171,6 +172,7 @@ def test_the_metric_functions_can_be_driven_by_hand():
 
 
 @pytest.mark.parametrize("stepwise", [False, True])
+@pytest.mark.slow
 def test_a_metric_state_of_ones_own_sees_exact_batches(stepwise):
     def update(state, labels, output):
         return {
@@ -244,6 +246,7 @@ def test_the_quantised_broadcast_rounds_to_even_levels():
         learning.quantized_broadcast(weights, bits=17)
 
 
+@pytest.mark.slow
 def test_any_tree_of_merges_gives_the_same_metrics():
     evaluate = build_federated_evaluation(line())
 
@@ -263,6 +266,7 @@ def test_any_tree_of_merges_gives_the_same_metrics():
         assert result == pytest.approx({"loss": 2.4, "accuracy": 0.4, "num_examples": 30})
 
 
+@pytest.mark.slow
 def test_the_workload_matches_tensorflow_federated(shared, workload):
     def predict(w, x, training):
         return jax.nn.relu(jax.nn.relu(x @ w[0] + w[1]) @ w[2] + w[3]) @ w[4] + w[5]

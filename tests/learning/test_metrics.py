@@ -53,6 +53,7 @@ def test_two_classes(form):
 
 
 @pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.slow
 def test_many_classes_match_scikit_learn(need, one_hot):
     sk = need("sklearn.metrics")
     rng = np.random.default_rng(1)
@@ -82,6 +83,7 @@ def test_auc_tells_confident_scores_apart_and_halves_ties():
 
 
 @pytest.mark.parametrize(("score", "label"), [(1, 2), (1, -1), (1, 0.5), (np.nan, 1)])
+@pytest.mark.slow
 def test_what_is_no_class_or_no_score_is_not_dropped_silently(score, label):
     found = measure([-1, 1, score], np.float32([0, 1, label]), **every_metric())
     assert (found.pop("confusion_matrix") == -1).all()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from covey.core import structs
@@ -108,6 +109,6 @@ def _alone(equation: Any) -> bool:
         return axes == _row_axes(variables[1])
     if name in _ALONG_OTHER_AXES.split():
         named = [params.get(key, ()) for key in ("axis", "axes", "dimension", "dimensions")]
-        listed = [axis for each in named for axis in ([each] if isinstance(each, int) else each)]
+        listed = [axis for each in named for axis in np.ravel(each)]
         return not set(listed) & set(axes)
     return name in _ELEMENTWISE.split() + _BY_SHAPE.split()
