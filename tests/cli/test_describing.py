@@ -25,6 +25,7 @@ def test_inspect_counts_clients_columns_and_skew(covey, write, tmp_path):
     [
         ([0, 1] * 20, "classes", ""),
         (["TRUE", "false"] * 20, "classes", ""),
+        (["yes", "no", "no", "Yes."], "classes", "'Yes.' and 'yes' count as different"),
         ([0.5, 1, 2, 3] * 10, "numbers", ""),
         ([1, 2, 3, 4] * 10, "classes", "pass --task numbers"),
         (range(40), "numbers", "pass --task classes"),
@@ -55,9 +56,17 @@ def test_stats_by_group_equal_numpys(covey, write, visits, tmp_path):
     assert "ward = east" in covey("stats", table, "--client site --by ward").out
 
 
+def test_missing_codes_count_in_categorical_columns_too(covey, write, tmp_path):
+    table = write(tmp_path / "t.csv", {"code": [1, "-9.0", 2], "word": ["a", "Unknown", "b"]})
+    for named in ("code", "code,word"):
+        found = covey("stats", table, "--missing -9,unknown --json --categorical", named).json
+        assert [(c["missing"], c["distinct"]) for c in found["columns"].values()] == [(1, 2)] * 2
+
+
 def test_categories_have_one_spelling():
     assert {category(text) for text in ("1", "1.0", " 1,00 ")} == {"1"}
     assert {category(text) for text in ("", "?", "N/A", "nan")} == {""}
+    assert category("cafe\u0301\u00a0 2") == "caf\u00e9 2"
     assert all(category(text) == text for text in ("007", "1,000", "1.5", "None", "-"))
 
 

@@ -4,6 +4,7 @@ import dis
 import re
 
 REFUSED, SYSTEM = 2, 3
+_WRONG_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 
 # The library's messages name its arguments, and the command's should name the flags.
 _FLAGS = {
@@ -17,7 +18,7 @@ _FLAGS = {
 
 def exit_code(error: Exception) -> int | None:
     """The code to exit with, or None for a bug."""
-    if isinstance(error, FileNotFoundError | FileExistsError | NotADirectoryError):
+    if isinstance(error, _WRONG_PATH):
         return REFUSED
     if isinstance(error, OSError | MemoryError):
         return SYSTEM
@@ -26,11 +27,12 @@ def exit_code(error: Exception) -> int | None:
 
 
 def describe(error: Exception) -> str:
+    message = str(error)
     if isinstance(error, OSError) and error.filename and error.strerror:
-        return f"{error.filename}: {error.strerror}."
-    if isinstance(error, MemoryError):
-        return "There is not enough memory. Read fewer columns with --select."
-    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+        message = f"{error.filename}: {error.strerror}."
+    elif isinstance(error, MemoryError):
+        message = "There is not enough memory. Read fewer columns with --select."
+    return "\n".join([message, *getattr(error, "__notes__", ())])
 
 
 def with_flags(message: str) -> str:

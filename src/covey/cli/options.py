@@ -32,6 +32,15 @@ def _between(low: float, high: float = math.inf) -> Callable[[float | None], flo
     return check
 
 
+def _at_most(limit: int) -> Callable[[int | None], int | None]:
+    def check(value: int | None) -> int | None:
+        if value is not None and value > limit:
+            raise typer.BadParameter(f"The limit is {limit:,}.")
+        return value
+
+    return check
+
+
 def names(help: str, panel: str | None = None, metavar: str = "A,B,...") -> Any:
     return flag(help, metavar, panel, callback=_split)
 
@@ -140,8 +149,8 @@ class Target:
             raise ValueError("--one-vs-rest makes two classes. Leave out --task numbers.")
 
 
-def _count(help: str, default: str | bool = True) -> Any:
-    return flag(help, "N", TRAINING, min=1, show_default=default)
+def _count(help: str, default: str | bool = True, limit: int = 10**9) -> Any:
+    return flag(help, "N", TRAINING, min=1, show_default=default, callback=_at_most(limit))
 
 
 @dataclass(frozen=True)
@@ -152,7 +161,9 @@ class Recipe:
     model: Annotated[Model, flag("Linear or logistic regression, or a neural net.")] = Model.LINEAR
     rounds: Annotated[int, _count("Rounds in all. Raise it to go on with a finished run.")] = 100
     clients_per_round: Annotated[int | None, _count("Clients in a round.", "all, up to 100")] = None
-    epochs: Annotated[int | None, _count("A client's passes over its rows.", "by size")] = None
+    epochs: Annotated[int | None, _count("A client's passes over its rows.", "by size", 1000)] = (
+        None
+    )
     batch_size: Annotated[int | None, _count("Rows in a client's step.", "by size")] = None
     learning_rate: Annotated[
         float | None,

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from covey.cli.options import Columns, Format
+from covey.cli.tabular import values
+from covey.core.dataset import Dataset
+from covey.core.table import Table
 from covey.core.types import StructType
 from covey.data import ClientData, read_table
 from covey.data.tables.names import key, listed
@@ -18,8 +21,9 @@ def read(
         raise ValueError(f"The column {listed(named)} is needed. Take it out of --ignore.")
     if client is not None and key(client) in map(key, needed):
         raise ValueError(f"The column {client!r} holds the clients' ids, and cannot be used twice.")
-    select = columns.select and list(dict.fromkeys([*columns.select, *needed]))
-    return read_table(
+    select = list(columns.select or ())
+    select += [name for name in needed if select and key(name) not in map(key, select)]
+    clients = read_table(
         path,
         client,
         select=select or None,
@@ -30,6 +34,17 @@ def read(
         encoding=form.encoding,
         decimal=form.decimal.value if form.decimal else None,
     )
+    if not (columns.missing and columns.categorical):
+        return clients
+    # `read_table` leaves the columns that it was told are text exactly as they are written.
+    named = {_find(clients, name) for name in columns.categorical}
+
+    def blanked(rows: Dataset) -> Dataset:
+        cells = rows.columns()
+        cells |= {n: values.without(cells[n], columns.missing or ()) for n in cells if n in named}
+        return Dataset(Table(cells.values(), rows.element_type))
+
+    return clients.preprocess(blanked)
 
 
 def used(clients: ClientData, columns: Columns) -> list[str]:

@@ -16,6 +16,7 @@ from covey.cli.failures import with_flags
 
 # Control characters, line separators, and the marks that reorder text.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_STDERR = Console(stderr=True)  # one for all, so that a remark appears above a progress bar
 
 
 class Share(float):
@@ -33,7 +34,7 @@ def heading(text: str) -> None:
 
 
 def remark(kind: str, message: object) -> None:
-    console = Console(stderr=True)
+    console = _STDERR
     lines = [_inert(line, console) for line in with_flags(str(message)).split("\n")]
     start = Text(f"{kind}: ", "bold red" if kind == "Error" else "yellow")
     console.print(Text.assemble(start, Text("\n").join(lines)), soft_wrap=True)
@@ -85,7 +86,7 @@ def write_lines(lines: Iterable[str]) -> None:
 @contextlib.contextmanager
 def progress_bar(what: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Yields a function that advances the bar. It shows only on a terminal."""
-    console = Console(stderr=True)
+    console = _STDERR
     columns = (progress.TextColumn(what), progress.BarColumn(), progress.TimeElapsedColumn())
     with progress.Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal

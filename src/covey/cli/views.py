@@ -27,7 +27,10 @@ _SCORED = {
 
 
 def top_words(words: list[tuple[str, int]], counted: str) -> None:
-    table(("word", counted), words) if words else say("There are no words to show.")
+    if words:
+        table(("word", counted), words)
+    else:
+        say("There are no words to show.")
 
 
 def inspection(result: Result) -> None:
@@ -154,7 +157,7 @@ def _rest(clients: Result, shown: list[str], which: str) -> None:
 
 def _values(column: Result) -> str:
     if column["kind"] == "text":
-        return f"{column['distinct']:,} different: {_listed(column['commonest'], 3)}"
+        return f"{column['distinct']:,} different: {_short(', '.join(column['commonest']), 40)}"
     return f"{cell(column['min'])} to {cell(column['max'])}" if column.get("count") else ""
 
 
@@ -169,8 +172,8 @@ def _listed(names: Iterable[str], most: int = 15, show: Any = None) -> str:
     return ", ".join(shown[:most]) + f" and {len(shown) - most} more" * (len(shown) > most)
 
 
-def _short(text: str) -> str:
-    return text if len(text) <= 30 else text[:27] + "..."
+def _short(text: str, most: int = 30) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def _pick(found: Result, *keys: str) -> list[Any]:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import statistics
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -74,9 +73,7 @@ def _column(column: profile.Profile) -> dict[str, Any]:
 def _label(clients: ClientData, name: str, target: Target, each: Any) -> dict[str, Any]:
     """Adds each client's labels, and how they differ from everyone's, to `each`."""
     column = profile.of_label(clients, name)
-    chosen, remark = label.choose(column, target)
-    if remark:
-        warnings.warn(remark, stacklevel=1)
+    chosen = label.choose(column, target)
     held = (examples.labelled(rows, name).columns()[name] for rows in clients.datasets())
     labels = {key: y for key, y in zip(clients.client_ids, held, strict=True) if len(y)}
     found = {"name": name, "missing": column.missing}

@@ -110,6 +110,8 @@ def feature_for(column: Profile, wanted: bool) -> Feature | str:
             return "ids, by the name; --numeric overrules that"
         if column.numbers.min == column.numbers.max and not column.missing:
             return "only one value"
+        if column.scale is None:
+            return "numbers too large or small to square; rescale them, or see --missing"
         return Number(column.name, *column.scale, column.missing / rows)
     if column.distinct == 1 and not column.missing:
         return "only one value"
@@ -117,6 +119,7 @@ def feature_for(column: Profile, wanted: bool) -> Feature | str:
     repeated = {name: count for name, count in commonest.items() if count > 1}
     if 2 * sum(repeated.values()) < column.count and not wanted:
         return "values that rarely repeat, like ids or free text; --categorical overrules that"
+    column.warn_of_lookalikes()
     counts = commonest | ({"": column.missing} if column.missing else {})
     names, total = sorted(counts), sum(counts.values())
     return Category(column.name, names, [counts[name] / total for name in names])

@@ -1,5 +1,6 @@
 """What a model predicts: one of some classes, or a number."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,8 +59,8 @@ class Amount:
 Label = Classes | Amount
 
 
-def choose(column: Profile, target: Target) -> tuple[Label, str | None]:
-    """The label, and a remark if its values could have been meant otherwise."""
+def choose(column: Profile, target: Target) -> Label:
+    """It warns if the label's values could have been meant otherwise."""
     name = f"The label {column.name!r}"
     if column.kind == "other":
         raise ValueError(f"{name} holds lists or bytes. Choose a column of classes or numbers.")
@@ -69,15 +70,17 @@ def choose(column: Profile, target: Target) -> tuple[Label, str | None]:
         raise ValueError(
             f"{name} is {listed(column.categories)} in every training row: nothing to learn."
         )
+    column.warn_of_lookalikes()
     if target.one_vs_rest is not None:
-        return _against_rest(column, values.category(target.one_vs_rest)), None
-    task, remark = (target.task, None) if target.task else _guess_task(column)
-    if task is Task.NUMBERS:
+        return _against_rest(column, values.category(target.one_vs_rest))
+    if (target.task or _guess_task(column)) is Task.NUMBERS:
         if column.kind == "text":
             raise ValueError(
                 f"{name} holds text, such as {listed(column.categories, 3)}, not numbers."
             )
-        return Amount(column.name, *column.scale), remark
+        if column.scale is None:
+            raise ValueError(f"{name} has numbers too large or small to square. Rescale them.")
+        return Amount(column.name, *column.scale)
     if column.distinct > min(MOST_CLASSES, max(FEW, column.count // 2)):
         cure = "Pass --task numbers" if column.kind == "numbers" else "Choose another"
         raise ValueError(
@@ -86,18 +89,22 @@ def choose(column: Profile, target: Target) -> tuple[Label, str | None]:
         )
     classes = _in_order(column)
     commonest = classes.index(next(iter(column.categories)))
-    return Classes(column.name, classes, commonest, _is_numeric(column), rest=False), remark
+    return Classes(column.name, classes, commonest, _is_numeric(column), rest=False)
 
 
-def _guess_task(column: Profile) -> tuple[Task, str | None]:
+def _guess_task(column: Profile) -> Task:
     if column.kind == "text" or column.distinct <= 2:
-        return Task.CLASSES, None
+        return Task.CLASSES
     if not all(float(value).is_integer() for value in column.categories):
-        return Task.NUMBERS, None
-    start = f"The label {column.name!r} has {_how_many(column)} different whole numbers, taken as"
-    if column.distinct <= FEW:
-        return Task.CLASSES, f"{start} classes. If they are amounts, pass --task numbers."
-    return Task.NUMBERS, f"{start} amounts. If they are classes, pass --task classes."
+        return Task.NUMBERS
+    few = column.distinct <= FEW
+    taken, other = (Task.CLASSES, Task.NUMBERS) if few else (Task.NUMBERS, Task.CLASSES)
+    warnings.warn(
+        f"The label {column.name!r} has {_how_many(column)} different whole numbers, and is taken "
+        f"as {taken}. If that is wrong, pass --task {other}.",
+        stacklevel=1,
+    )
+    return taken
 
 
 def _in_order(column: Profile) -> list[str]:

@@ -63,7 +63,7 @@ class _Predictions:
                 yield from zip(
                     *[[name] * len(rows)] * self._several,
                     range(start + 1, start + len(rows) + 1),
-                    *(columns[kept].tolist() for kept in self._keep),
+                    *(map(records.plain, columns[kept].tolist()) for kept in self._keep),
                     *self._predict(features.encode(self._model.features, columns, self.gaps)),
                     strict=True,
                 )

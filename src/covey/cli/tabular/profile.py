@@ -1,6 +1,7 @@
 """The statistics of columns, by a federated computation: no row leaves its client."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -33,18 +34,26 @@ class Profile:
     def distinct(self) -> int:
         return len(self.categories)
 
+    def warn_of_lookalikes(self) -> None:
+        """Categories are never merged, but `Yes` beside `yes.` is more often a slip than not."""
+        seen: dict[str, str] = {}
+        for value in self.categories:
+            if (first := seen.setdefault(value.casefold().rstrip("."), value)) != value:
+                warnings.warn(
+                    f"In the column {self.name!r}, {first!r} and {value!r} count as different "
+                    "values. If they are one, spell them the same.",
+                    stacklevel=1,
+                )
+                return
+
     @property
-    def scale(self) -> tuple[float, float]:
-        """The mean and the standard deviation, or 1 in its place if all values are equal."""
+    def scale(self) -> tuple[float, float] | None:
+        """The mean and the standard deviation, or 1 in its place if all values are equal. None
+        if they are beyond float64."""
         assert self.numbers is not None
         mean, varies = self.numbers.mean, self.numbers.min < self.numbers.max
         deviation = math.sqrt(self.numbers.variance) if varies else 1.0
-        if not (math.isfinite(mean) and 0 < deviation < math.inf):
-            raise ValueError(
-                f"The numbers in the column {self.name!r} are too large or too small to compute "
-                "with. Rescale them, or name a code for missing values with --missing."
-            )
-        return mean, deviation
+        return (mean, deviation) if math.isfinite(mean) and 0 < deviation < math.inf else None
 
 
 def of_columns(clients: ClientData, names: Sequence[str]) -> list[Profile]:

@@ -30,13 +30,14 @@ def evaluate(
     )
     if (trained := Folder(directory).read_note(_NOTE).get("clients")) is None:
         trained = dict.fromkeys(clients.client_ids)  # anyone may have taken part
-    same, changed = set(), list[str]()
+    unchanged = {}
     for client_id in filter(trained.__contains__, clients.client_ids):
         found = examples.fingerprint(examples.encode(model, first.dataset(client_id), Counter()))
-        same.add(client_id) if found == trained[client_id] else changed.append(client_id)
+        unchanged[client_id] = found == trained[client_id]
+    same, changed = any(unchanged.values()), [name for name in unchanged if not unchanged[name]]
 
     def rows_of(client_id: str) -> Any:
-        return (second if client_id in same and not all_rows else clients).dataset(client_id)
+        return (second if unchanged.get(client_id) and not all_rows else clients).dataset(client_id)
 
     test, census = examples.prepare(
         model, data.ClientData.from_function(clients.client_ids, rows_of)

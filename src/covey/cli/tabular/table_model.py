@@ -12,6 +12,7 @@ from covey.cli.tabular.features import Category, Feature, Number
 from covey.cli.tabular.label import Amount, Classes, Label
 from covey.cli.tabular.networks import Layers
 from covey.data import ClientData
+from covey.data.tables.names import key
 
 _FORMAT, _VERSION = "covey table model", 1
 _KINDS = {"number": Number, "category": Category, "classes": Classes, "amount": Amount}
@@ -53,9 +54,10 @@ class TableModel:
         """The features, and perhaps the label and more columns of text, typed as in training."""
         numeric = {feature.name: isinstance(feature, Number) for feature in self.features}
         numeric |= {self.label.name: self.label.numeric} if label else {}
-        numeric = dict.fromkeys(text, False) | numeric
+        more = [name for name in dict.fromkeys(text) if key(name) not in map(key, numeric)]
         columns = Columns(
-            select=list(numeric),
+            select=[*numeric, *more],
+            ignore=more,
             categorical=[name for name in numeric if not numeric[name]],
             numeric=[name for name in numeric if numeric[name]],
             missing=self.flags["missing"],
@@ -93,4 +95,4 @@ def _tagged(part: Any) -> dict[str, Any]:
 
 
 def _untagged(stored: dict[str, Any]) -> Any:
-    return _KINDS[stored["kind"]](**{key: stored[key] for key in stored if key != "kind"})
+    return _KINDS[stored["kind"]](**{name: stored[name] for name in stored if name != "kind"})

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from covey import data, learning, program
-from covey.cli import reading
+from covey.cli import reading, terminal
 from covey.cli.options import Budget, Columns, Format, Recipe, Target
 from covey.cli.tabular import algorithms, examples, features, label, networks, profile, scoring
 from covey.cli.tabular.table_model import TableModel
@@ -37,11 +37,12 @@ def train(
     algorithms.check(recipe, budget)
     flags = _lasting_flags(client, form, columns, recipe, target, budget)
     done = _rounds_done(out, flags)
-    clients = reading.read(path, client, form, columns, needed=[recipe.label])
-    train_rows, test_rows = _split(clients, recipe)
-    model, left_out = _fit(train_rows, recipe.label, target, columns, flags)
-    train_data, census = examples.prepare(model, train_rows)
-    test_data, test_census = examples.prepare(model, test_rows)
+    with terminal.progress_bar("Reading the table"):
+        clients = reading.read(path, client, form, columns, needed=[recipe.label])
+        train_rows, test_rows = _split(clients, recipe)
+        model, left_out = _fit(train_rows, recipe.label, target, columns, flags)
+        train_data, census = examples.prepare(model, train_rows)
+        test_data, test_census = examples.prepare(model, test_rows)
     assert train_data is not None
     if test_data is None:
         raise ValueError("No row with a label is left to test on. Raise --test-fraction.")
@@ -134,9 +135,7 @@ def _fit(
 ) -> tuple[TableModel, dict[str, str]]:
     """The statistics of the labelled training rows, and the columns that are of no use."""
     [name] = reading.spelled(rows, [name])
-    predicted, remark = label.choose(profile.of_label(rows, name), target)
-    if remark:
-        warnings.warn(remark, stacklevel=1)
+    predicted = label.choose(profile.of_label(rows, name), target)
     others = [column for column in reading.used(rows, columns) if column != name]
     profiles = profile.of_columns(rows.preprocess(lambda r: examples.labelled(r, name)), others)
     chosen, left_out = features.choose(profiles, reading.asked_for(rows, columns))

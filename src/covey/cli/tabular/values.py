@@ -2,10 +2,13 @@
 
 import functools
 import re
+import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 # Not "none" or "-", which are missing among numbers but make good categories.
 _MISSING = frozenset(("?", "n/a", "n.a.", "#n/a", "na", "<na>", "nan", "null", "\\n"))
@@ -15,7 +18,7 @@ _WHOLE = re.compile(r"(-?\d+)[.,]00?")
 @functools.lru_cache(maxsize=2**16)
 def category(value: str) -> str:
     """One name for `1`, `1.0` and ` 1`, or for `TRUE` and `true`. Missing values are ""."""
-    text = value.strip()
+    text = " ".join(unicodedata.normalize("NFKC", value).split())
     if (lower := text.lower()) in _MISSING:
         return ""
     whole = _WHOLE.fullmatch(text)
@@ -43,3 +46,11 @@ def present(column: Any) -> np.ndarray:
         return np.isfinite(column)
     names, codes = categories(column)
     return np.array(names, object).astype(bool)[codes]
+
+
+def without(column: Any, missing: Iterable[str]) -> Any:
+    """A column of text, with "" for these ways to write a missing value."""
+    names, codes = categories(column)
+    spellings = {category(text).lower() for text in missing}
+    blank = np.array([name.lower() in spellings for name in names], bool)[codes]
+    return pc.if_else(blank, "", column)
