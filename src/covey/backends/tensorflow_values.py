@@ -7,14 +7,10 @@ from typing import Any
 import numpy as np
 
 from covey.core import structs
+from covey.core.extras import require
 from covey.core.types import STRING, StructType, TensorType, Type
 
-try:
-    import tensorflow as tf
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        'tf_computation needs TensorFlow: pip install "covey[tensorflow]"', name="tensorflow"
-    ) from error
+tf: Any = require("tensorflow", extra="tensorflow")
 
 __all__ = ["as_arrays", "from_tensors", "specs_of", "tf"]
 

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from covey.core.extras import require
 from covey.data import digest
-from covey.data.extras import require
 
 Place = str | os.PathLike[str] | None
 

@@ -13,11 +13,11 @@ from typing import Any, Literal
 import numpy as np
 
 from covey.core.dataset import Dataset, check_count
+from covey.core.extras import require
 from covey.core.table import Table
 from covey.core.types import StructType, TensorType, Type
 from covey.data import digest
 from covey.data.client_data import ClientData
-from covey.data.extras import require
 from covey.data.limits import MAX_PIXELS
 
 _FORMATS = {

@@ -5,8 +5,8 @@ from types import ModuleType
 from typing import Any
 
 from covey.core import structs
+from covey.core.extras import require
 from covey.core.types import STRING, Type
-from covey.data.extras import require
 
 
 def dtypes(element: Type) -> Any:

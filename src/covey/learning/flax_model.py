@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from covey.data.extras import require
+from covey.core.extras import require
 from covey.learning.adapted import AdaptedJaxModel
 from covey.learning.model import ModelWeights
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.data.extras import require
+from covey.core.extras import require
 from covey.learning.adapted import AdaptedJaxModel
 from covey.learning.model import ModelWeights
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.data.extras import require
+from covey.core.extras import require
 from covey.privacy.limits import number, whole
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from covey.data.extras import require
+from covey.core.extras import require
 from covey.program import files, records
 from covey.program.records import Record
 

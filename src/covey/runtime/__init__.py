@@ -6,6 +6,7 @@ import numbers
 
 from covey.core import context
 from covey.core.dataset import check_count
+from covey.core.extras import require
 from covey.runtime.base import Runtime
 from covey.runtime.interpreter import ReferenceRuntime
 from covey.runtime.threads import LocalRuntime, choose_strategy
@@ -74,10 +75,7 @@ def ray(
         raise ValueError(f"A worker uses one GPU or a part of one, not {gpus:g}. Add workers.")
     timeout = _amount("timeout", timeout)
     strategy = choose_strategy("gpu" if gpus else "cpu", lanes, memory_budget)
-    try:
-        import ray.exceptions  # noqa: F401
-    except ImportError as error:
-        raise ImportError('Running on a cluster needs Ray: pip install "covey[ray]".') from error
+    require("ray.exceptions", extra="ray")
     from covey.runtime.cluster.driver import RayRuntime
     from covey.runtime.cluster.pool import Demand
 

@@ -9,5 +9,5 @@ def require(module: str, *, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"This needs {module}, which is not installed: pip install 'covey[{extra}]'."
+            f"This needs {module.partition('.')[0]}, which is not installed: pip install 'covey[{extra}]'."
         ) from error
