@@ -44,16 +44,29 @@ def quiet_ray(*, any_network=False):
 
 
 @contextlib.contextmanager
-def cluster(*cpus, **head):
-    """Within `quiet_ray`: a cluster whose nodes have these numbers of CPUs, the head first."""
+def cluster(nodes, store_bytes=150 << 20):
+    """Within `quiet_ray`: a head that runs no workers, and `nodes` nodes of one core each."""
+    import ray
     from ray.cluster_utils import Cluster
 
-    nodes = Cluster()
+    started = Cluster()
     try:
-        nodes.add_node(num_cpus=cpus[0], include_dashboard=False, **head)
-        for count in cpus[1:]:
-            nodes.add_node(num_cpus=count)
-        yield nodes
+        started.add_node(num_cpus=0, include_dashboard=False, object_store_memory=store_bytes)
+        for _ in range(nodes):
+            add_node(started, object_store_memory=store_bytes)
+        yield started
     finally:
-        sys.modules["ray"].shutdown()
-        nodes.shutdown()
+        ray.shutdown()
+        started.shutdown()
+
+
+def add_node(cluster, **options):
+    """Adds a node whose processes are all held to one core, where the system can do that."""
+    if not hasattr(os, "sched_setaffinity"):
+        return cluster.add_node(num_cpus=1, **options)
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[len(cluster.worker_nodes) % len(cores)]])  # they inherit it
+    try:
+        return cluster.add_node(num_cpus=1, **options)
+    finally:
+        os.sched_setaffinity(0, cores)

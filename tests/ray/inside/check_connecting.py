@@ -1,0 +1,43 @@
+"""Without a cluster to join."""
+
+import os
+import signal
+import socket
+
+import numpy as np
+import pytest
+
+import covey
+
+
+@pytest.mark.parametrize("listening", [False, True])
+def test_no_cluster_at_the_address(listening):
+    with socket.socket() as mute:
+        mute.bind(("127.0.0.1", 0))
+        if listening:
+            mute.listen()
+        runtime = covey.runtime.ray(f"127.0.0.1:{mute.getsockname()[1]}", timeout=2)
+        reason = "no answer in 2 seconds" if listening else "refused"
+        with pytest.raises(ConnectionError, match=f"No Ray cluster answers.*{reason}"), runtime:
+            pass
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "127.0.0.1:port", "ray://127.0.0.1:10001"])
+def test_an_address_of_another_form(address):
+    with pytest.raises(ValueError, match="HOST:PORT"), covey.runtime.ray(address):
+        pass
+
+
+def test_it_starts_ray_and_stops_it(pids):
+    import ray
+
+    @covey.federated_computation("{int32*}@CLIENTS")
+    def program(data):
+        return covey.federated_map(covey.python_computation(returns="int32*")(lambda ds: ds), data)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with covey.runtime.ray(workers=1, timeout=300):
+        assert pids(1) != {os.getpid()}
+        (kept,) = program([covey.Dataset.from_tensor_slices(np.arange(100_000, dtype="i4"))])
+    assert not ray.is_initialized() and signal.getsignal(signal.SIGTERM) == handler
+    assert np.array_equal(kept.columns(), np.arange(100_000))
