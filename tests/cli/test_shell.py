@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from covey.cli import words
+from covey.cli import demo, words
 
 COMMANDS = ["demo", "inspect", "stats", "top-words", "train", "evaluate", "predict", "report"]
 
@@ -82,10 +82,11 @@ def test_a_bug_keeps_its_traceback_and_a_full_disk_does_not(covey, monkeypatch):
 
 
 @pytest.mark.slow
-def test_demo_learns_digits_and_finds_words(covey):
+def test_demo_learns_digits_and_finds_words(covey, capsys):
     result = covey("demo --json").json
     first, *_, last = result["digits"]["scores"]
     assert result["digits"]["rows"] == 1797
     assert first["loss"] == pytest.approx(np.log(10)) and last["accuracy"] > 0.93
     assert result["words"]["top"][0][0] == "the"
-    assert f"{last['accuracy']:.3f}" in covey("demo").out
+    demo.show(result)
+    assert f"{last['accuracy']:.3f}" in capsys.readouterr().out

@@ -37,11 +37,11 @@ def read(
     if not (columns.missing and columns.categorical):
         return clients
     # `read_table` leaves the columns that it was told are text exactly as they are written.
-    named = {_find(clients, name) for name in columns.categorical}
+    text = {_find(clients, name) for name in columns.categorical}
 
     def blanked(rows: Dataset) -> Dataset:
         cells = rows.columns()
-        cells |= {n: values.without(cells[n], columns.missing or ()) for n in cells if n in named}
+        cells |= {n: values.without(cells[n], columns.missing or ()) for n in cells if n in text}
         return Dataset(Table(cells.values(), rows.element_type))
 
     return clients.preprocess(blanked)

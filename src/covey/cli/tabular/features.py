@@ -39,7 +39,7 @@ class Number:
         standard = (column - np.float64(self.mean)) / self.deviation
         out[:, 0] = np.where(known, standard.clip(-_FARTHEST, _FARTHEST), 0)
         out[:, 1:] = ~known[:, None] - np.float32(self.missing_share)
-        gaps["missing", self.name] += len(known) - np.count_nonzero(known)
+        gaps["missing", self.name] += int(np.count_nonzero(~known))
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Category:
         known = np.flatnonzero(positions >= 0)
         out[known] = np.negative(self.shares)
         out[known, positions[known]] += 1
-        gaps["missing", self.name] += np.count_nonzero(missing)
-        gaps["unseen", self.name] += np.count_nonzero((positions < 0) & ~missing)
+        gaps["missing", self.name] += int(np.count_nonzero(missing))
+        gaps["unseen", self.name] += int(np.count_nonzero((positions < 0) & ~missing))
 
 
 Feature = Number | Category

@@ -51,8 +51,8 @@ def model(layers: Layers, label: Label, *, for_test: bool) -> learning.Functiona
     )
 
 
-def _cross_entropy(logits: Any, y: Any) -> Any:
-    known = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(y, 0))
+def _cross_entropy(output: Any, y: Any) -> Any:
+    known = optax.softmax_cross_entropy_with_integer_labels(output, jnp.maximum(y, 0))
     return jnp.where(y == UNKNOWN, _LOSS_OF_UNKNOWN, known)
 
 

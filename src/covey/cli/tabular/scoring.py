@@ -103,7 +103,7 @@ def about(model: TableModel) -> dict[str, Any]:
 
 def gap_counts(gaps: Gaps) -> dict[str, dict[str, int]]:
     return {
-        f"{problem}_cells": {name: int(n) for (p, name), n in gaps.items() if p == problem and n}
+        f"{problem}_cells": {name: n for (p, name), n in gaps.items() if p == problem and n}
         for problem in ("missing", "unseen")
     }
 
