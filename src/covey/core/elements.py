@@ -21,7 +21,7 @@ def store(elements: Sequence[Any], element_type: Type) -> tuple[Table, Cuts]:
     """Checks the elements against their type, and makes their table."""
     row_type = row_type_of(element_type)
     if not len(elements):
-        return Table.empty(row_type or element_type), row_type and np.zeros(1, np.intp)
+        return Table.empty(row_type or element_type), np.zeros(1, np.intp) if row_type else None
     leaves = element_type.tensors
     columns = list(zip(*(structs.leaves_of(e, element_type) for e in elements), strict=True))
     if element_type.leaves == leaves and all(leaf.has_known_shape for leaf in leaves):

@@ -60,11 +60,13 @@ class Csv:
 
     def _lines(self, rows: list[dict[str, Any]]) -> bytes:
         text = io.StringIO()
-        csv.writer(text).writerows([_cell(row.get(name)) for name in self._columns] for row in rows)
+        csv.writer(text).writerows(
+            [csv_cell(row.get(name)) for name in self._columns] for row in rows
+        )
         return text.getvalue().encode(errors="backslashreplace")
 
 
-def _cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     if isinstance(value, list):
         return records.to_json(value)
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):

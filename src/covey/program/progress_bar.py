@@ -11,13 +11,13 @@ _SHOWN = ("train/loss", "eval/loss", "eval/accuracy", "epsilon")
 
 @contextlib.contextmanager
 def shown(done: int, rounds: int) -> Iterator[Log]:
-    from rich import console, progress
+    from rich import console, progress, table
 
     screen = console.Console(stderr=True)
     columns = (
         progress.TextColumn("round"),
-        progress.MofNCompleteColumn(),
-        progress.BarColumn(bar_width=20),
+        progress.MofNCompleteColumn(table_column=table.Column(min_width=2 * len(str(rounds)) + 1)),
+        progress.BarColumn(bar_width=10),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         progress.TextColumn("{task.description}"),
     )

@@ -18,7 +18,7 @@ from covey.cli.tabular import features, networks, scoring
 from covey.cli.tabular.label import Classes
 from covey.cli.tabular.table_model import open_trained
 from covey.program import records
-from covey.program.logs import _cell as csv_cell
+from covey.program.logs import csv_cell
 
 _CELLS = 2**22  # inputs that are held at a time
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
