@@ -33,10 +33,9 @@ Row = tuple[Any, ...]
 
 class FusedStage:
     chunk_bytes = 1 << 20  # for the tensors that go into and come out of one call
-    max_slots = 1024
     resident_bytes = np.inf
 
-    def __init__(self, stage: Stage, strategy: Strategy) -> None:
+    def __init__(self, stage: Stage, strategy: Strategy, max_slots: int = 1024) -> None:
         self.stage, self.strategy = stage, strategy
         self.device = packing.device_of(strategy.platform)
         indexes = range(len(stage.aggregations))
@@ -47,7 +46,7 @@ class FusedStage:
         self.gives = StructType([StructType(uploads.parts[i] for i in self.unfused), kept])
         self.sequences = [i for i, t in enumerate(self.takes.leaves) if isinstance(t, SequenceType)]
         each = sum(leaf.nbytes or 0 for leaf in (*self.takes.leaves, *self.gives.leaves))
-        self.slots = max(1, min(self.max_slots, self.chunk_bytes // max(each, 1)))
+        self.slots = max(1, min(max_slots, self.chunk_bytes // max(each, 1)))
         self.names = [r.name for r in stage.broadcast]
         self.x64 = fusion.needs_x64(
             stage.work, *(stage.aggregations[i].accumulate for i in self.fused)
@@ -122,6 +121,8 @@ class FusedStage:
         column = [row[index] for row in rows]
         if index in self.sequences:
             return packing.pack(column, self.slots, self.device, sized, self.resident_bytes)
+        if self.slots == 1:
+            return np.asarray(column[0])[None]  # it may be large, and needs no copy
         leaf = self.takes.leaves[index].tensors[0]
         stacked = aligned((self.slots, *leaf.dims), leaf.dtype)
         # NumPy cannot stack JAX's bfloat16 scalars.

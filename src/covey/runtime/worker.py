@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from covey.backends.evaluate import evaluate
 from covey.compiler import fusion
 from covey.compiler.plan import Stage
+from covey.compiler.tail import split_tail
+from covey.core import ir
 from covey.core.errors import add_context
 from covey.core.kernel import Untraceable
 from covey.runtime.shards import Partial, Task
@@ -43,7 +45,8 @@ class Worker:
         self.work = evaluate(stage.work, task.broadcast)
         self.accumulates = [evaluate(a.accumulate, task.broadcast) for a in stage.aggregations]
         self.merges = [evaluate(a.merge, task.broadcast) for a in stage.aggregations]
-        self.fused = _fused(stage, strategy)
+        head, self.fused = _compiled(stage, strategy)
+        self.head = head and evaluate(head, task.broadcast)
         if self.fused:
             self.shared, self.zeros = self.fused.to_device(task.broadcast, task.zeros)
 
@@ -60,7 +63,8 @@ class Worker:
         """Fetches the shard's clients, a bounded number of bytes at a time."""
         rows = zip(*shard.data, strict=True) if shard.data else [()] * len(shard)
         start = 0
-        for group in self.fused.groups(rows) if self.fused else ([row] for row in rows):
+        grouped = self.fused.groups(rows) if self.fused and not self.head else None
+        for group in grouped or ([row] for row in rows):
             yield Chunk(shard.ids[start : start + len(group)], group)
             start += len(group)
 
@@ -69,7 +73,8 @@ class Worker:
         results, pending = None, range(len(states))
         if self.fused:
             with contextlib.suppress(Untraceable), naming(chunk.ids):
-                states, results = self.fused.run(self.shared, self.zeros, states, chunk.rows)
+                rows = list(map(self.head, chunk.rows)) if self.head else chunk.rows
+                states, results = self.fused.run(self.shared, self.zeros, states, rows)
                 pending = self.fused.unfused  # type: ignore[assignment]
             if results == []:
                 return Partial(tuple(states), partial.kept)
@@ -87,16 +92,24 @@ class Worker:
         return Partial(tuple([merge((x, y)) for merge, x, y in pairs]), a.kept + b.kept)
 
 
-def _fused(stage: Stage, strategy: Strategy) -> FusedStage | None:
+def _compiled(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, FusedStage | None]:
+    """What Python must do for each client first, if anything, and the compiled loop, if any."""
     if strategy not in stage.cache:
-        fused = None
-        if fusion.work_obstacle(stage) is None:
-            from covey.runtime.fused import FusedStage
-            from covey.runtime.lanes import LanedStage
-
-            fused = (LanedStage if strategy.lanes > 1 else FusedStage)(stage, strategy)
-        stage.cache.setdefault(strategy, fused)
+        stage.cache.setdefault(strategy, _compile(stage, strategy))
     return stage.cache[strategy]
+
+
+def _compile(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, FusedStage | None]:
+    parts = (None, stage) if fusion.work_obstacle(stage) is None else split_tail(stage)
+    if parts is None:
+        return None, None
+    from covey.runtime.fused import FusedStage
+    from covey.runtime.lanes import LanedStage
+
+    head, rest = parts
+    if head:
+        return head, FusedStage(rest, Strategy(), max_slots=1)
+    return None, (LanedStage if strategy.lanes > 1 else FusedStage)(rest, strategy)
 
 
 @contextlib.contextmanager
