@@ -91,13 +91,14 @@ def main():
     args = parser.parse_args()
     with two_workers():
         everyone = covey.data.FromTensorSlicesClientData(workload.clients())
-        clients = everyone.preprocess(lambda ds: ds.batch(workload.BATCH_SIZE).take(1))
+        size = workload.BATCH_SIZE  # the workers cannot import `workload`
+        clients = everyone.preprocess(lambda ds: ds.batch(size).take(1))
         times = "Driver's CPU, ms a round | and ms a shard"
         print(f"| Model | {times} | Bytes a round to each node | Shard, bytes | Result, bytes |")
         print("|---|---|---|---|---|---|")
         for name in workload.COHORT_SIZE:
             a_round, a_shard, *sizes = measure(name, clients, args.rounds)
-            cells = " | ".join(f"{size:,.0f}" for size in sizes)
+            cells = " | ".join(f"{each:,.0f}" for each in sizes)
             print(f"| {name} | {a_round:.2f} | {a_shard:.2f} | {cells} |", flush=True)
 
 

@@ -117,28 +117,21 @@ def test_algorithms_with_and_without_client_state(name, same, model, population)
 
 
 def test_large_products_and_convolutions_do_not_depend_on_the_cores(same):
-    rng = np.random.default_rng(2)
+    shapes = (20, 14, 14, 32), (3, 3, 32, 64), (12 * 12 * 64, 128)
 
-    def predict(weights, x, training):
+    def loss(x, kernel, dense):
         layout = ("NHWC", "HWIO", "NHWC")
-        for kernel in weights[:2]:
-            x = jax.nn.relu(
-                jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", None, None, layout)
-            )
-        return x.reshape(len(x), -1) @ weights[2] @ weights[3]
+        x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", None, None, layout)
+        return jnp.square(x.reshape(len(x), -1) @ dense).sum()
 
-    shapes = (3, 3, 1, 32), (3, 3, 32, 64), (12 * 12 * 64, 128), (128, 10)
-    model = learning.FunctionalModel(
-        initial_weights=[rng.normal(0, 0.05, shape).astype("f4") for shape in shapes],
-        predict_on_batch=predict,
-        loss=optax.softmax_cross_entropy_with_integer_labels,
-        input_spec="<x=float32[?,16,16,1],y=int32[?]>",
-    )
-    rows = {"x": rng.random((120, 16, 16, 1), "f4"), "y": rng.integers(0, 10, 120, "i4")}
-    everyone = covey.Dataset.from_tensor_slices(rows)
-    cohort = [everyone.skip(40 * n).take(40).batch(20) for n in range(3)]
-    process = learning.build_fed_avg(model, optax.sgd(0.05))
-    same(lambda: process.next(process.initialize(), cohort))
+    @covey.federated_computation(*(f"{{float32{list(shape)}}}@CLIENTS" for shape in shapes))
+    def gradients(x, kernel, dense):
+        own = covey.federated_map(lambda x, k, d: jax.grad(loss, 1)(x, k, d), (x, kernel, dense))
+        return covey.federated_sum(own)
+
+    rng = np.random.default_rng(2)
+    values = [rng.normal(size=(2, *shape)).astype("f4") for shape in shapes]
+    same(lambda: gradients(*values))
 
 
 def test_pytorch(same, population, need):

@@ -76,7 +76,9 @@ def _with_settings(settings: Settings) -> Round:
 class Actor:
     """Runs one shard at a time. The driver decides what it holds between them."""
 
-    def __init__(self, gpus: float) -> None:
+    def __init__(self, gpus: float, xla_threads: str) -> None:
+        # XLA splits the sums in a convolution's gradient by the size of its pool of threads.
+        os.environ["PJRT_NPROC"] = xla_threads
         if not gpus:  # or it would take the memory of a card that it was not given
             jax.config.update("jax_platforms", "cpu")
         elif gpus < 1:

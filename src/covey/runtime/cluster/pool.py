@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 import weakref
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from ray.exceptions import RayError
 
 from covey.runtime.cluster.actor import Actor, Failure
 from covey.runtime.cluster.parcels import Parcel, Stored
+from covey.runtime.threads import _cores
 
 _log = logging.getLogger("covey.runtime")
 
@@ -179,7 +181,8 @@ class Pool:
             # One that cannot start yet waits for a node, and tells an autoscaler to add one.
             wanted = self.demand.workers or max(1, min(self._useful, self._room()))
             while len(self.members) < wanted:
-                self.members.append(Member(self._class.remote(self.demand.gpus)))
+                actor = self._class.remote(self.demand.gpus, _xla_threads())
+                self.members.append(Member(actor))
             self._counted = time.monotonic()
 
     def _room(self) -> int:
@@ -205,3 +208,8 @@ class Pool:
                 f"and {free.get('CPU', 0):g} CPU and {free.get('GPU', 0):g} GPU are free. Add a "
                 "node, or raise timeout= if nodes take longer to come."
             ) from self._last_loss
+
+
+def _xla_threads() -> str:
+    """The size of XLA's pool of threads in this process."""
+    return os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or str(_cores())
