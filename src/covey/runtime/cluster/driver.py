@@ -109,7 +109,7 @@ class RayRuntime(PlanRuntime):
                 if isinstance(event, Done):
                     if isinstance(event.reply, Failure):
                         raise event.reply.error()
-                    replies.append((event.index, event.reply))
+                    replies.append((event.shard, event.reply))
                 elif event.indexes:
                     losses[suspect := event.indexes[0]] += 1
                     if losses[suspect] > self.retries:

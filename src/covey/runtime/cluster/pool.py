@@ -37,7 +37,7 @@ class Demand:
 
 
 class Done(NamedTuple):
-    index: int
+    shard: int
     reply: Parcel | Failure
 
 
