@@ -135,7 +135,7 @@ def test_a_given_number_of_examples_is_used():
     assert learning.build_local_evaluation(Line)(ONE, cohort(4)[1])["num_examples"] == 9
 
 
-@pytest.mark.parametrize("wrong", [None, 3, Line(), lambda: 3, lambda: line(), lambda x: Line()])
+@pytest.mark.parametrize("wrong", [None, 3, Line(), lambda: 3, lambda x: Line()])
 def test_anything_else_is_no_model(wrong):
     with pytest.raises(TypeError, match="model_fn must be"):
         build_federated_evaluation(wrong)

@@ -30,7 +30,7 @@ from covey.learning.model import Model
 from covey.learning.variable import AdaptedVariableModel, VariableModel
 from covey.templates import MeasuredProcess, is_stateful
 
-ModelFn = Model | Callable[[], VariableModel]
+ModelFn = Model | Callable[[], VariableModel | Model]
 
 
 def build_federated_evaluation(
@@ -41,8 +41,8 @@ def build_federated_evaluation(
 ) -> Computation:
     """Builds `evaluate(weights, cohort)`, whose result holds the metrics under "eval".
 
-    `model_fn` is a model, or a function that builds a `VariableModel`. A stateless
-    `broadcast_process` sends the weights, and its measurements come back under "broadcast".
+    `model_fn` is a model, or a function that builds one or a `VariableModel`.
+    A stateless `broadcast_process` sends the weights; its measurements come back under "broadcast".
     `metrics_aggregator(finalize, metrics)` combines the clients' unfinalised metrics; the default
     is `sum_then_finalize`. The last flag drives the batches from Python, one by one.
     """
@@ -106,12 +106,14 @@ def _to_model(model_fn: Any) -> Model:
     got = repr(model_fn)
     if callable(model_fn) and _needs_no_arguments(model_fn):
         built = model_fn()
+        if isinstance(built, Model):
+            return built
         if isinstance(built, VariableModel):
             return AdaptedVariableModel(model_fn, built)
         got = f"a function that returns {built!r}"
     raise TypeError(
         "model_fn must be a FunctionalModel, a model from from_flax, from_keras or from_torch, or "
-        f"a function without arguments that builds a VariableModel. Got {got}."
+        f"a function without arguments that builds one, or a VariableModel. Got {got}."
     )
 
 

@@ -137,9 +137,9 @@ def inputs_and_labels(batch: Any) -> tuple[Any, Any]:
     return (batch.x, batch.y) if hasattr(batch, "x") else (batch[0], batch[1])
 
 
-def example_batch(input_spec: StructType, fill: int = 1) -> Any:
-    """Three rows, on which a model is tried to find the types of its results."""
-    columns = (np.full((3, *t.dims[1:]), fill, t.dtype) for t in input_spec.tensors)
+def example_batch(input_spec: StructType) -> Any:
+    """Three rows of ones, on which a model is tried to find the types of its results."""
+    columns = (np.full((3, *t.dims[1:]), 1, t.dtype) for t in input_spec.tensors)
     return structs.build(columns, input_spec)
 
 

@@ -1,13 +1,16 @@
 """A model as an object with mutable weights, which keeps its own metrics."""
 
 import abc
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from covey.backends import python_computation
+from covey.core import structs
 from covey.core.computation import Computation
+from covey.core.errors import add_context
 from covey.core.values import type_of
 from covey.learning.model import (
     BatchOutput,
@@ -18,12 +21,20 @@ from covey.learning.model import (
     example_batch,
     leaves,
 )
+from covey.learning.variable_weights import (
+    read_weights,
+    replaced_weights,
+    require_use,
+    write_weights,
+)
 
 
 class VariableModel(abc.ABC):
     """Each client builds one, sets its `weights`, and passes its batches through it in order.
 
     The methods run as ordinary Python on NumPy arrays. `input_spec` is the type of a batch.
+    The arrays in `weights` are set in place. `trainable_variables` and `non_trainable_variables`
+    may stand in for it. The model is first tried on a made-up batch of ones.
     """
 
     weights: Any
@@ -46,13 +57,15 @@ class AdaptedVariableModel(Model):
     """Adds "loss" and "num_examples" from the batches' outputs, unless the model reports them."""
 
     def __init__(self, build: Callable[[], VariableModel], first: VariableModel) -> None:
-        if build() is first:
+        second = build()
+        if second is first:
             raise ValueError(
                 "model_fn returned the same VariableModel twice, so the clients' metrics would "
                 "mix. Build a new one in each call."
             )
         self._build = build
-        self.initial_weights = checked_copy(first.weights, first.weights)
+        self.initial_weights = read_weights(first)
+        self._replaced = replaced_weights(first, second)
         self.input_spec = batch_spec(first.input_spec)
         own, reported = first.metric_finalizers(), first.report_local_unfinalized_metrics()
         if set(own) != set(reported):
@@ -60,9 +73,9 @@ class AdaptedVariableModel(Model):
                 f"The model reports the metrics {list(reported)} but has finalizers for "
                 f"{list(own)}. Give one finalizer for each metric."
             )
-        self._finalizers = {"loss": lambda s: s[0] / s[1], "num_examples": np.int32, **own}
-        with np.errstate(all="ignore"):
-            self._sample = self._evaluate(self.initial_weights, [example_batch(self.input_spec, 0)])
+        self._try_out()
+        mean_loss = {"loss": lambda s: s[0] / s[1]} if self._has_loss else {}
+        self._finalizers: dict[str, Any] = {**mean_loss, "num_examples": np.int32, **own}
 
     def counted_evaluation(self, stepwise: bool) -> Computation:
         @python_computation(*self.evaluation_types, returns=type_of(self._sample))
@@ -77,7 +90,8 @@ class AdaptedVariableModel(Model):
 
     def finalizer(self) -> Computation:
         state = self._sample["local_outputs"]
-        returns = type_of(self.finalize_metrics(checked_copy(state, state)))
+        with _on_made_up_batch():
+            returns = type_of(self.finalize_metrics(checked_copy(state, state)))
         return python_computation(type_of(state), returns=returns)(self.finalize_metrics)
 
     def training(self, optimizer: Any, work: Any) -> NoReturn:
@@ -86,16 +100,65 @@ class AdaptedVariableModel(Model):
     def describe(self, optimizer: Any) -> dict[str, Any]:
         return {"batch": str(self.input_spec), "metrics": list(self._finalizers)}
 
-    def _evaluate(self, weights: Any, batches: Iterable[Any]) -> dict[str, Any]:
+    def _loaded(self, weights: Any) -> VariableModel:
         model = self._build()
-        model.weights = checked_copy(weights, weights)
+        write_weights(model, weights, self._replaced)
+        return model
+
+    def _try_out(self) -> None:
+        """Finds the metrics' types, and checks that the model sees the weights it is given."""
+        batches = [example_batch(self.input_spec)]
+        model = self._loaded(self.initial_weights)
+        with _on_made_up_batch():
+            output = _forward(model, batches[0])
+            reported = leaves(dict(model.report_local_unfinalized_metrics()))
+        self._has_loss = output.loss is not None
+        # A total that begins as Python's 0 may meet its first float on any batch.
+        self._widened = [type(leaf) is int for leaf in reported]
+        with _on_made_up_batch():
+            self._sample = self._evaluate(self.initial_weights, batches)
+        with np.errstate(all="ignore"):
+            for position in sorted(self._replaced):
+                require_use(self._build(), position, lambda model: _forward(model, batches[0]))
+
+    def _evaluate(self, weights: Any, batches: Iterable[Any]) -> dict[str, Any]:
+        model = self._loaded(weights)
         loss, examples = 0.0, 0
         for batch in batches:
-            output = model.forward_pass(batch, training=False)
-            if not isinstance(output, BatchOutput):
-                raise TypeError(f"forward_pass must return a BatchOutput, not {output!r}.")
+            output = _forward(model, batch)
+            if (output.loss is not None) != self._has_loss:
+                raise TypeError("forward_pass must give a loss for every batch, or for none.")
             rows = output.num_examples
-            rows = len(leaves(output.predictions)[0]) if rows is None else int(rows)
-            loss, examples = loss + float(np.mean(output.loss)) * rows, examples + rows
-        standard = {"loss": (loss, float(examples)), "num_examples": examples}
-        return counted({**standard, **model.report_local_unfinalized_metrics()}, examples)
+            if rows is None:
+                rows = len(leaves(batch if output.predictions is None else output.predictions)[0])
+            examples += int(rows)
+            loss += float(np.mean(output.loss)) * int(rows) if self._has_loss else 0
+        standard = {"loss": (loss, float(examples))} if self._has_loss else {}
+        own = dict(model.report_local_unfinalized_metrics())
+        found = leaves(own)
+        if len(found) == len(self._widened):  # if not, the check of the result's type says how
+            pairs = zip(found, self._widened, strict=True)
+            found = [np.float64(leaf) if widen else leaf for leaf, widen in pairs]
+        own = structs.build(found, structs.outline(own))
+        return counted({**standard, "num_examples": examples, **own}, examples)
+
+
+def _forward(model: VariableModel, batch: Any) -> BatchOutput:
+    output = model.forward_pass(batch, training=False)
+    if not isinstance(output, BatchOutput):
+        raise TypeError(f"forward_pass must return a BatchOutput, not {output!r}.")
+    return output
+
+
+@contextlib.contextmanager
+def _on_made_up_batch() -> Iterator[None]:
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except Exception as error:
+        add_context(
+            error,
+            "This happened on a made-up batch of three rows of ones, not on your data. covey runs "
+            "the model on it to find the types of its metrics, so the model must accept it.",
+        )
+        raise
