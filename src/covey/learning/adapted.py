@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from covey.learning.conventions import output_first, takes_probabilities
 from covey.learning.jax_model import Forward, JaxModel
 from covey.learning.metric_state import MetricSet, one_per_example
 from covey.learning.model import Model, ModelWeights, Parts, batch_spec, checked_copy, leaves
@@ -52,8 +53,8 @@ class AdaptedJaxModel(AdaptedModel, JaxModel):
     ) -> None:
         self.initial_weights = checked_copy(weights, weights)
         self.input_spec = batch_spec(input_spec)
-        self.loss = loss
-        self.metric_set = MetricSet(metrics)
+        self.loss = output_first(loss)
+        self.metric_set = MetricSet(metrics, takes_probabilities(loss))
         with jax.enable_x64(self._x64):
             jax.eval_shape(self._find_buffers, self.initial_weights)
 

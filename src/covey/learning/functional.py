@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from covey.learning.conventions import output_first, takes_probabilities
 from covey.learning.jax_model import Forward, JaxModel
 from covey.learning.metric_state import MetricSet, one_per_example
 from covey.learning.model import BatchOutput, Parts, batch_spec, checked_copy, leaves
@@ -18,6 +19,7 @@ class FunctionalModel(JaxModel):
     `predict_on_batch(weights, x, training)` gives the output. If it also has a parameter named
     `key`, that is a JAX key, new for each client, round and step. `loss(output, label)` and each
     of `metrics` give one value for each example. `input_spec` is the type of a batch.
+    Parameter names that say the reverse, such as `(y_true, y_pred)`, get the label first.
 
     In place of `metrics`, the last three arguments keep a state of your own. It starts anew at
     each client, sees batches of their exact sizes, and is summed over the clients.
@@ -38,8 +40,8 @@ class FunctionalModel(JaxModel):
         self.initial_weights = checked_copy(initial_weights, initial_weights)
         self.input_spec = batch_spec(input_spec)
         self.predict_on_batch = predict_on_batch
-        self.loss = loss
-        self.metric_set = MetricSet(metrics)
+        self.loss = output_first(loss)
+        self.metric_set = MetricSet(metrics, takes_probabilities(loss))
         self._takes_key = "key" in inspect.signature(predict_on_batch).parameters
         own = {
             "initialize_metrics_state": initialize_metrics_state,

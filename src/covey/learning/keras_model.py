@@ -1,7 +1,6 @@
 """Keras 3 models, on Keras's JAX backend."""
 
 import copy
-import inspect
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +11,8 @@ import numpy as np
 
 from covey.core.extras import require
 from covey.learning.adapted import AdaptedJaxModel
+from covey.learning.conventions import output_first, takes_probabilities
+from covey.learning.metric_state import MetricSet
 from covey.learning.model import ModelWeights
 
 _TRACING = threading.RLock()  # a Keras layer notes its losses on itself during a call
@@ -22,8 +23,8 @@ def from_keras(
 ) -> "KerasModel":
     """Adapts a built Keras model. Keras must have been imported with `KERAS_BACKEND=jax`.
 
-    `loss` is a `keras.losses.Loss`, or a function as for `FunctionalModel`. A loss or metric whose
-    first parameter is `y_true`, as in Keras's own functions, gets the label first. Regularisation
+    `loss` is a `keras.losses.Loss`, or a function as for `FunctionalModel`. A function must name
+    its parameters to show their order: `(y_true, y_pred)` or `(output, label)`. Regularisation
     losses are added. Training leaves the Keras model as it is: to put trained weights back, call
     `assign_weights(model, weights)` on the result.
     """
@@ -48,9 +49,14 @@ def from_keras(
                 f"The metric {name!r} keeps its state in Keras. Use one of covey.learning.metrics, "
                 "or a function such as keras.metrics.sparse_categorical_accuracy."
             )
-    loss = _per_example(loss) if isinstance(loss, keras.Loss) else _output_first(loss)
-    ordered = {name: _output_first(metric) for name, metric in (metrics or {}).items()}
-    return KerasModel(model, loss, input_spec, ordered)
+    ordered = {
+        name: output_first(metric, must_say=f"The metric {name!r}")
+        for name, metric in (metrics or {}).items()
+    }
+    checked = MetricSet(ordered, takes_probabilities(loss) or _squashes(keras, model)).metrics
+    if isinstance(loss, keras.Loss):
+        loss = _per_example(loss)
+    return KerasModel(model, output_first(loss, must_say="The loss"), input_spec, checked)
 
 
 class KerasModel(AdaptedJaxModel):
@@ -102,10 +108,14 @@ class KerasModel(AdaptedJaxModel):
         target.set_weights([values[name] for name in self._names])
 
 
-def _output_first(function: Any) -> Any:
-    if callable(function) and list(inspect.signature(function).parameters)[:1] == ["y_true"]:
-        return lambda output, label: function(label, output)
-    return function
+def _squashes(keras: Any, layer: Any) -> bool:
+    """Whether the last layer plainly gives probabilities."""
+    if isinstance(layer, keras.Sequential):
+        return _squashes(keras, layer.layers[-1])
+    if isinstance(layer, keras.Function):
+        return _squashes(keras, layer.operations[-1])
+    last = getattr(layer, "activation", type(layer))
+    return getattr(last, "__name__", "").lower() in ("sigmoid", "softmax")
 
 
 def _per_example(loss: Any) -> Callable[[Any, Any], Any]:

@@ -1,7 +1,7 @@
 """Metrics that are sums over examples, until they are finalised."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,6 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.core.errors import FederatedTypeError
+from covey.learning.conventions import output_first
+
+_MATCH_SHAPES = (
+    "Each output seems to meet every label, as when shapes [n, 1] and [n] broadcast. Squeeze the "
+    "output, as in output[:, 0], or give output and label the same shape."
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,10 @@ class Metric:
 
     statistics: Callable[[Any, Any], Any]
     finalize: Callable[[Any], Any]
+
+
+class LogitMetric(Metric):
+    """A built-in metric that reads the output as logits."""
 
 
 @jax.tree_util.register_dataclass
@@ -36,9 +46,12 @@ class Tally:
 
 
 class MetricSet:
-    """The loss, the user's metrics and the number of examples."""
+    """The loss, the user's metrics and the number of examples.
 
-    def __init__(self, metrics: Mapping[str, Any] | None) -> None:
+    `probabilities` says that the output is known to be probabilities.
+    """
+
+    def __init__(self, metrics: Mapping[str, Any] | None, probabilities: bool = False) -> None:
         self.metrics = dict(metrics or {})
         for name, metric in self.metrics.items():
             if name in ("loss", "num_examples"):
@@ -48,6 +61,15 @@ class MetricSet:
                     f"The metric {name!r} must be a function of (output, label) that gives one "
                     f"value for each example, or a Metric, not {metric!r}."
                 )
+            if probabilities and isinstance(metric, LogitMetric):
+                raise ValueError(
+                    f"The metric {name!r} reads logits, but the model's last layer or its loss "
+                    "says that the output is probabilities. Give the metric probabilities=True."
+                )
+            if isinstance(metric, Metric):
+                self.metrics[name] = replace(metric, statistics=output_first(metric.statistics))
+            else:
+                self.metrics[name] = output_first(metric)
 
     def statistics(self, losses: Any, output: Any, label: Any) -> dict[str, Any]:
         """What each example adds to the sums."""
@@ -61,6 +83,11 @@ class MetricSet:
                         f"The statistics of {name!r} need one entry for each example along "
                         "their first axis. Do not sum them."
                     )
+                if _has_rows_twice(metric, found[name], output, label, rows):
+                    raise FederatedTypeError(
+                        f"The statistics of {name!r} have the examples along two axes. "
+                        + _MATCH_SHAPES
+                    )
             else:
                 found[name] = one_per_example(f"The metric {name!r}", metric(output, label), rows)
         return found | {"num_examples": namespace(losses).ones(rows, np.int32)}
@@ -73,6 +100,18 @@ class MetricSet:
             is_mean = not isinstance(metric, Metric)
             results[name] = sums[name] / count if is_mean else metric.finalize(sums[name])
         return results | {"num_examples": count}
+
+
+def _has_rows_twice(metric: Metric, found: Any, output: Any, label: Any, rows: Any) -> bool:
+    """An axis may be as long as the batch by chance, so the metric is tried on a row fewer."""
+
+    def other_axes(statistics: Any) -> list[tuple[int, ...]]:
+        return [np.shape(x)[1:] for x in jax.tree.leaves(statistics)]
+
+    if not isinstance(rows, int) or rows < 3 or all(rows not in s for s in other_axes(found)):
+        return False
+    fewer = jax.tree.map(lambda x: x[1:] if np.shape(x)[:1] == (rows,) else x, (output, label))
+    return other_axes(metric.statistics(*fewer)) != other_axes(found)
 
 
 def summed(statistics: Any, mask: Any = None) -> Any:
@@ -103,11 +142,12 @@ def namespace(array: Any) -> Any:
 
 def one_per_example(what: str, values: Any, rows: int) -> Any:
     if np.shape(values) not in ((rows,), (rows, 1)):
-        cure = (
-            "Reduce over the other axes, and check that output and label have matching shapes."
-            if np.ndim(values)
-            else 'Leave out the mean over the batch, as with reduction="none": covey takes it.'
-        )
+        if rows in np.shape(values)[1:]:
+            cure = _MATCH_SHAPES
+        elif np.ndim(values):
+            cure = "Check that output and label have matching shapes, then reduce the other axes."
+        else:
+            cure = 'Leave out the mean over the batch, as with reduction="none": covey takes it.'
         raise FederatedTypeError(
             f"{what} must give one value for each example, but for {rows} examples its shape is "
             f"{list(np.shape(values))}. {cure}"

@@ -14,7 +14,7 @@ import numpy as np
 
 from covey.core.dataset import check_count
 from covey.core.errors import FederatedTypeError
-from covey.learning.metric_state import Metric, Tally, namespace
+from covey.learning.metric_state import LogitMetric, Metric, Tally, namespace
 
 __all__ = ["accuracy", "auc", "confusion_matrix", "precision", "recall"]
 
@@ -27,7 +27,7 @@ def confusion_matrix(*, probabilities: bool = False) -> Metric:
     def finalize(counts: Any) -> Any:
         return jnp.where(counts[-1] > 0, -1, _square(counts))
 
-    return Metric(_confusion(probabilities), finalize)
+    return _kind(probabilities)(_confusion(probabilities), finalize)
 
 
 def accuracy(*, probabilities: bool = False) -> Metric:
@@ -37,7 +37,9 @@ def accuracy(*, probabilities: bool = False) -> Metric:
         predicted, label, _ = _decided(output, label, probabilities)
         return Tally(namespace(label).where(label < 0, -1, predicted == label), 2)
 
-    return Metric(statistics, lambda counts: _if_valid(counts, counts[1] / counts.sum()))
+    return _kind(probabilities)(
+        statistics, lambda counts: _if_valid(counts, counts[1] / counts.sum())
+    )
 
 
 def precision(*, positive: int | None = None, probabilities: bool = False) -> Metric:
@@ -81,7 +83,11 @@ def auc(*, positive: int | None = None, probabilities: bool = False, bins: int =
         areas = (own * beaten).sum(-1) / (own.sum(-1) * others.sum(-1))
         return _if_valid(counts, jnp.nanmean(areas))
 
-    return Metric(statistics, finalize)
+    return _kind(probabilities)(statistics, finalize)
+
+
+def _kind(probabilities: bool) -> type[Metric]:
+    return Metric if probabilities else LogitMetric
 
 
 def _share(axis: int, positive: int | None, probabilities: bool) -> Metric:
@@ -92,7 +98,7 @@ def _share(axis: int, positive: int | None, probabilities: bool) -> Metric:
         occurs = (matrix.sum(0) + matrix.sum(1) > 0)[classes]
         return _if_valid(counts, shares.sum() / jnp.maximum(occurs.sum(), 1))
 
-    return Metric(_confusion(probabilities), finalize)
+    return _kind(probabilities)(_confusion(probabilities), finalize)
 
 
 def _confusion(probabilities: bool) -> Callable[[Any, Any], Tally]:

@@ -13,6 +13,7 @@ from covey.core.computation import Computation
 from covey.core.types import Type
 from covey.core.values import type_of
 from covey.learning.adapted import AdaptedModel
+from covey.learning.conventions import output_first, takes_probabilities
 from covey.learning.local_work import LocalWork
 from covey.learning.metric_state import Metric, MetricSet, one_per_example, summed
 from covey.learning.model import (
@@ -36,8 +37,8 @@ class TorchModel(AdaptedModel):
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"from_torch takes an instance of torch.nn.Module, not {module!r}.")
         self.input_spec = batch_spec(input_spec)
-        self.loss = loss
-        checked = MetricSet(metrics).metrics
+        self.loss = output_first(loss)
+        checked = MetricSet(metrics, takes_probabilities(loss) or _squashes(module)).metrics
         self.metric_set = MetricSet({name: _on_tensors(m) for name, m in checked.items()})
         self.initial_weights = ModelWeights({}, {})
         for name, tensor in tensors_of(module).items():
@@ -151,6 +152,13 @@ class TorchModel(AdaptedModel):
 def _input(array: np.ndarray) -> Any:
     """A copy that the module may write to. PyTorch wants its labels and indices in 64 bits."""
     return to_torch(array.astype(np.int64 if array.dtype == np.int32 else array.dtype))
+
+
+def _squashes(module: Any) -> bool:
+    """Whether the last layer plainly gives probabilities."""
+    if isinstance(module, torch.nn.Sequential) and len(module):
+        return _squashes(module[-1])
+    return isinstance(module, torch.nn.Sigmoid | torch.nn.Softmax)
 
 
 def _on_tensors(metric: Any) -> Any:
