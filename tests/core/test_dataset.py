@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import covey
 from covey import Dataset
 
 METHODS = "take skip repeat reshuffle shuffle filter unique map flat_map batch batch"
@@ -173,3 +174,14 @@ def test_client_seeds_differ():
 def test_misuse_is_refused(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(Dataset.from_tensor_slices([1, 2]))
+
+
+@pytest.mark.parametrize(("rows", "kept"), [(2, 0), (6, 6), (7, 6)])
+def test_drop_remainder_leaves_out_a_short_batch(rows, kept):
+    def total(data):
+        batches = data.batch(3, drop_remainder=True)
+        assert str(batches.element_type) == "int32[?]"
+        return batches.reduce(0, lambda sum_, x: sum_ + x.sum()), batches.num_examples
+
+    data = covey.Dataset.from_tensor_slices(list(range(rows)))
+    assert total(data) == covey.jax_computation("int32*")(total)(data) == (sum(range(kept)), kept)

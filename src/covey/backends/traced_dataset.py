@@ -70,11 +70,12 @@ class TracedDataset:
             raise Untraceable("it reads batch_size after batches were mapped, skipped or shuffled")
         return self.batches.batch_size if self.batches else None
 
-    def batch(self, size: int) -> TracedDataset:
+    def batch(self, size: int, *, drop_remainder: bool = False) -> TracedDataset:
         size, rows = check_count("batch size", size, least=1), self.size
         if self.batches:
             raise Untraceable("it makes batches of batches")
-        batches = Batches(regular_span(size, rows), size, size, None, rows)
+        rows, sizes = (rows - rows % size, (size,)) if drop_remainder else (rows, None)
+        batches = Batches(regular_span(size, rows), size, size, sizes, rows)
         count = -(-rows // size)
         return replace(
             self, element_type=batch_type(self.element_type), size=count, batches=batches

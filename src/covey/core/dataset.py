@@ -117,9 +117,12 @@ class Dataset:
     def __repr__(self) -> str:
         return f"Dataset({len(self)} of {self.element_type})"
 
-    def batch(self, size: int) -> Self:
-        """Groups the elements by `size`. The last batch may be short. Copies nothing."""
+    def batch(self, size: int, *, drop_remainder: bool = False) -> Self:
+        """Groups the elements by `size`. The last batch may be short, unless `drop_remainder`
+        leaves it out; the type has `?` rows either way. Copies nothing."""
         size = check_count("batch size", size, least=1)
+        if drop_remainder:
+            return self.batch(size).take(len(self) // size)
         if self._cuts is None and all(leaf.has_known_shape for leaf in self.element_type.tensors):
             return self._view(self._start, self._stop, size)
         stacked = self._like(list(self))
