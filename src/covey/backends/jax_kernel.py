@@ -21,6 +21,12 @@ from covey.core.kernel import Kernel, Untraceable, require_local
 from covey.core.types import FunctionType, StructType
 from covey.core.values import from_python
 
+_NEEDS_CONTENT = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
 
 class JaxKernel(Kernel):
     def __init__(self, function: Function) -> None:
@@ -29,6 +35,14 @@ class JaxKernel(Kernel):
             findings = examine(function)
         except FederatedTypeError as error:
             add_user_line(error)
+            raise
+        except _NEEDS_CONTENT as error:
+            add_context(
+                error,
+                f"{function.name} is compiled as JAX code, so Python's `if` and NumPy cannot read "
+                "its values. Use jax.numpy, as in jnp.where and jnp.sqrt, or decorate the function "
+                "with @covey.python_computation.",
+            )
             raise
         self.name = function.name
         self.type = FunctionType(function.parameter, findings.result)

@@ -37,6 +37,7 @@ def federated_map(fn: Any, arg: Any) -> Value:
 
     Several arguments are given as a tuple, or as a dict by name.
     """
+    _require_function_first("federated_map", fn, arg)
     node = _placed(arg)
     if not isinstance(node.type_signature, FederatedType):
         rules.RULES["federated_map"](node.type_signature, node.type_signature)
@@ -128,6 +129,7 @@ def federated_secure_select(
 
 def sequence_map(fn: Any, arg: Any) -> Value:
     """Applies a function to each element of a sequence, placed or not."""
+    _require_function_first("sequence_map", fn, arg)
     node = to_node(arg)
     if _is_placed(node):
         return federated_map(_inside(lambda items: sequence_map(fn, items), arg), arg)
@@ -158,6 +160,14 @@ def sequence_sum(value: Any) -> Value:
 
 def _emit(name: str, *operands: ir.Node) -> Value:
     return current_trace(name).bind(ir.Operation(name, operands))
+
+
+def _require_function_first(name: str, fn: Any, arg: Any) -> None:
+    def is_function(x: Any) -> bool:
+        return isinstance(x.type_signature, FunctionType) if isinstance(x, Value) else callable(x)
+
+    if is_function(arg) and not is_function(fn):
+        raise FederatedTypeError(f"The function comes first: write {name}(function, value).")
 
 
 def _is_placed(node: ir.Node) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from covey.core import context, ir, rules, structs
 from covey.core.computation import Computation, Function, Polymorphic, decorator, pack
 from covey.core.containers import split
-from covey.core.errors import FederatedTypeError, add_user_line
+from covey.core.errors import FederatedTypeError, add_context, add_user_line
 from covey.core.types import (
     FederatedType,
     FunctionType,
@@ -17,6 +17,7 @@ from covey.core.types import (
     TensorType,
     Type,
     reordered,
+    varies_by_client,
 )
 
 
@@ -102,7 +103,12 @@ class Value:
         return self[name]
 
     def __len__(self) -> int:
-        return len(ir.struct_of(self.type_signature))
+        type_ = self.type_signature
+        if varies_by_client(type_) and not isinstance(type_.parts[0], StructType):
+            raise FederatedTypeError(
+                f"Python cannot count or loop over a value of type {type_}. {_ACROSS_CLIENTS}"
+            )
+        return len(ir.struct_of(type_))
 
     def __iter__(self) -> Iterator[Value]:
         return (self[index] for index in range(len(self)))
@@ -120,9 +126,14 @@ class Value:
         raise FederatedTypeError(
             f"Python cannot compute with, or branch on, a value of type {self.type_signature}. "
             + _NO_CONTENT
+            + (f" {_ACROSS_CLIENTS}" if varies_by_client(self.type_signature) else "")
         )
 
 
+_ACROSS_CLIENTS = (
+    "Combine the clients' values with federated_mean or federated_sum. To count the clients, use "
+    "federated_sum(federated_value(1, CLIENTS))."
+)
 _NO_CONTENT = (
     "It has no content while the program is traced. Do this in a local computation, pass the "
     "value as its argument, and apply it to placed values with federated_map."
@@ -243,6 +254,10 @@ def trace(function: Function) -> Computation:
             body = to_node(result)
     except FederatedTypeError as error:
         add_user_line(error)
+        raise
+    except TypeError as error:
+        if repr(Value) in str(error):  # a library, such as JAX, was handed a stand-in
+            add_context(error, f"That is a traced value. {_NO_CONTENT} {_ACROSS_CLIENTS}")
         raise
     computation = Computation(ir.Lambda(parameter, ir.let(recording.bindings, body)))
     computation._captured = frozenset(recording.captured)

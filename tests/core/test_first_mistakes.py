@@ -1,0 +1,27 @@
+"""A beginner's mistakes name their cure."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import covey
+from covey import federated_map
+
+
+@pytest.mark.parametrize(
+    ("body", "cure"),
+    [
+        (lambda x: federated_map(lambda v: v if v > 0 else -v, x), "jnp.where.*python_computation"),
+        (lambda x: federated_map(lambda v: np.sqrt(v), x), "jnp.sqrt.*python_computation"),
+        (lambda x: jnp.mean(x), "federated_mean or federated_sum"),
+        (lambda x: jnp.sum(x), "federated_mean or federated_sum"),
+        (lambda x: np.mean(x), "federated_mean or federated_sum"),
+        (lambda x: sum(x), "federated_mean or federated_sum"),
+        (lambda x: len(x), "federated_mean or federated_sum"),
+        (lambda x: federated_map(x, lambda v: v), "function comes first"),
+        (lambda x: covey.sequence_map(x, lambda v: v), "function comes first"),
+    ],
+)
+def test_the_error_names_the_cure(body, cure):
+    with pytest.raises(TypeError, match=cure):
+        covey.federated_computation("{float32}@CLIENTS")(body)
