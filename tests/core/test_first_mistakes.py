@@ -25,3 +25,9 @@ from covey import federated_map
 def test_the_error_names_the_cure(body, cure):
     with pytest.raises(TypeError, match=cure):
         covey.federated_computation("{float32}@CLIENTS")(body)
+
+
+def test_keys_for_an_unnamed_type_name_both_cures():
+    first = covey.jax_computation("<int32,int32>*")(lambda data: data.size)
+    with pytest.raises(TypeError, match=r"Pass a tuple, or give .*input_spec\) these names"):
+        first(covey.Dataset.from_tensor_slices({"x": [1], "y": [2]}))

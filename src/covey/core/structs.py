@@ -31,7 +31,9 @@ def children(value: Any, type_: StructType) -> list[Any]:
         return found
     by_name = dict(zip(container.names(len(found)), found, strict=True))
     if by_name.keys() != set(type_.names):
-        cure = "Pass a tuple." if None in type_.names else "Use the type's names as keys."
+        cure = "Use the type's names as keys."
+        if None in type_.names:
+            cure = "Pass a tuple, or give the declared type (a model's input_spec) these names."
         raise FederatedTypeError(f"Expected {type_} but got the keys {list(by_name)}. {cure}")
     return [by_name[name] for name in type_.names]
 
