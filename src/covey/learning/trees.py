@@ -16,7 +16,8 @@ def zeros(tree: Any) -> Any:
 
 
 def all_finite(tree: Any) -> Any:
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
+    """Only NaN and infinity survive multiplying by zero, and a sum compiles to less than a test."""
+    return jnp.isfinite(sum(jnp.sum(leaf * 0) for leaf in jax.tree.leaves(tree)))
 
 
 def select(condition: Any, new: Any, old: Any) -> Any:
