@@ -199,7 +199,7 @@ def test_the_wrong_number_of_names_is_refused(write):
 
 
 def test_unusual_headers(write):
-    assert list(plain(read_table(write(",t,T\n0,1,2\n")))["t"]) == ["column1", "t", "T"]
+    assert list(plain(read_table(write(",t,T\n0,1,2\n")))["t"]) == ["Unnamed: 0", "t", "T"]
     assert list(plain(read_table(write("y,0,1,2,3\n5,6,7,8,9\n")))["t"]) == list("y0123")
     assert plain(read_table(write('text\n"a, b"\nc; d\ne\n')))["t"] == {
         "text": ["a, b", "c; d", "e"]

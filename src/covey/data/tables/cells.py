@@ -1,7 +1,7 @@
 """Tells what the text of cells stands for, and turns it into numbers."""
 
 import enum
-import re
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,9 +50,60 @@ _PATTERNS = {
 }
 
 
+# The cells that are the same number in any file, by the decimal mark that they are read with.
+_CERTAIN = {".": (Kind.INTEGER, Kind.PLAIN, Kind.POINT), ",": (Kind.COMMA,)}
+
+
 def classify(cells: Any, missing: Sequence[str]) -> np.ndarray:
     """The `Kind` of each cell. `missing` are further ways to write a missing value."""
-    absent = is_missing(cells, (*MISSING, *missing))
+    return _kinds(cells, is_missing(cells, (*MISSING, *missing)))
+
+
+def is_missing(cells: Any, spellings: Sequence[str], decimal: str | None = None) -> np.ndarray:
+    """Words match in any case, and numbers by value: 1.234 only once `decimal` is known."""
+    known = pc.ascii_lower(pa.array(spellings, cells.type))
+    absent = mask(pc.is_in(pc.ascii_lower(cells), known))
+    if codes := _codes(tuple(spellings)):
+        kinds = _kinds(cells, absent)
+        for mark, certain in _CERTAIN.items():
+            doubtful = (Kind.POINT_3, Kind.COMMA_3) if mark == decimal else ()
+            at = np.flatnonzero(np.isin(kinds, certain + doubtful))
+            absent[at] = np.isin(_parsed(cells.take(at), pa.float64(), mark).to_numpy(), codes)
+    return absent
+
+
+def to_numbers(cells: Any, dtype: np.dtype, decimal: str, missing: Sequence[str]) -> Any:
+    """Converts cells that are all numbers, truth values or missing."""
+    absent = is_missing(cells, (*MISSING, *missing), decimal)
+    cells = pc.if_else(absent, None, cells) if absent.any() else cells
+    return _parsed(cells, pa.from_numpy_dtype(dtype), decimal)
+
+
+def without(numbers: Any, missing: Sequence[str]) -> Any:
+    """Stored numbers, with nulls for those that stand for a missing value."""
+    codes, floating = pa.array(_codes(tuple(missing))), pa.types.is_floating(numbers.type)
+    if not len(codes) or not (floating or pa.types.is_integer(numbers.type)):
+        return numbers
+    if floating:  # -99.9 is another number in float32
+        codes = codes.cast(numbers.type)
+    absent = np.isin(numbers.to_numpy(zero_copy_only=False), codes.to_numpy())
+    return pc.if_else(absent, None, numbers)
+
+
+@functools.lru_cache(maxsize=64)
+def _codes(spellings: tuple[str, ...]) -> tuple[float, ...]:
+    """The numbers among them. 9,999 could be either of two, and matches only as it is written."""
+    cells = pa.array(spellings, pa.large_string())
+    kinds = _kinds(cells, np.zeros(len(cells), bool))
+    kinds[kinds == Kind.POINT_3] = Kind.POINT
+    return tuple(
+        code
+        for mark, certain in _CERTAIN.items()
+        for code in _parsed(cells.filter(np.isin(kinds, certain)), pa.float64(), mark).to_pylist()
+    )
+
+
+def _kinds(cells: Any, absent: np.ndarray) -> np.ndarray:
     kinds = np.where(absent, Kind.MISSING, Kind.WORD).astype(np.int8)
     rest = np.flatnonzero(~absent)
     for kind, pattern in _PATTERNS.items():
@@ -65,16 +116,7 @@ def classify(cells: Any, missing: Sequence[str]) -> np.ndarray:
     return kinds
 
 
-def is_missing(cells: Any, spellings: Sequence[str]) -> np.ndarray:
-    known = pc.ascii_lower(pa.array(spellings, cells.type))
-    return mask(pc.is_in(pc.ascii_lower(cells), known))
-
-
-def to_numbers(cells: Any, dtype: np.dtype, decimal: str, missing: Sequence[str]) -> Any:
-    """Converts cells that are all numbers, truth values or missing."""
-    absent = is_missing(cells, (*MISSING, *missing))
-    cells = pc.if_else(absent, None, cells) if absent.any() else cells
-    target = pa.from_numpy_dtype(dtype)
+def _parsed(cells: Any, target: Any, decimal: str) -> Any:
     if decimal == ".":
         try:
             return cells.cast(target)
@@ -85,14 +127,6 @@ def to_numbers(cells: Any, dtype: np.dtype, decimal: str, missing: Sequence[str]
     for old, new in ((decimal, "."), ("\N{MINUS SIGN}", "-"), ("true", "1"), ("false", "0")):
         cells = pc.replace_substring(cells, old, new)
     return cells.cast(target)
-
-
-def without(numbers: Any, missing: Sequence[str]) -> Any:
-    """Stored numbers, with nulls for those that stand for a missing value."""
-    codes = [float(code) for code in missing if re.fullmatch(r"[+-]?\d+(\.\d*)?", code)]
-    if not codes or pa.types.is_null(numbers.type):
-        return numbers
-    return pc.if_else(np.isin(numbers.to_numpy(zero_copy_only=False), codes), None, numbers)
 
 
 def mask(truths: Any) -> np.ndarray:

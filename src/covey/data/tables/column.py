@@ -91,7 +91,7 @@ class Column:
         else:
             values = arrays.as_text(values)
             if self.missing and self.forced is None:
-                values = pc.if_else(cells.is_missing(values, self.missing), "", values)
+                values = pc.if_else(cells.is_missing(values, self.missing, decimal), "", values)
         return arrays.nest(values, array, self.type)
 
     def _observe_shape(self, shape: arrays.Shape, first: Cell) -> None:

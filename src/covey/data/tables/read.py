@@ -11,6 +11,7 @@ def read_table(
     client: str | None = None,
     *,
     select: Iterable[str] | None = None,
+    ignore: Iterable[str] = (),
     text: Iterable[str] = (),
     numbers: Iterable[str] = (),
     missing: Iterable[str] = (),
@@ -32,10 +33,11 @@ def read_table(
         client: The column of client ids, which is left out of the rows unless it is selected.
             Without it each file is one client, whose id is its name without the extension.
         select: The columns to read, in this order. By default, all.
+        ignore: Columns not to read, which only some of the files need have.
         text: Columns to read as text, whatever they look like.
         numbers: Columns that must hold numbers.
-        missing: Further ways in which the table writes a missing value, such as "-999". They
-            count in text columns too, except those named in `text`.
+        missing: Further ways in which the table writes a missing value, such as "-999", which
+            also matches -999.0. They count in text columns too, except those named in `text`.
         columns: The names of all columns, for delimited files without a header.
         encoding: The encoding of text files.
         decimal: "." or ",", for a file whose numbers do not show which it uses.
@@ -56,6 +58,7 @@ def read_table(
     options = Options(
         client,
         None if select is None else _names("select", select),
+        _strings("ignore", ignore),
         _strings("text", text),
         _strings("numbers", numbers),
         _strings("missing", missing),

@@ -23,6 +23,7 @@ class Options:
 
     client: str | None
     select: Sequence[str] | None
+    ignore: Sequence[str]
     text: Sequence[str]
     numbers: Sequence[str]
     missing: Sequence[str]
@@ -45,6 +46,7 @@ class Schema:
         self._client = None if options.client is None else spellings.resolve([options.client])[0]
         self._text, self._numbers = map(spellings.resolve, (options.text, options.numbers))
         self._named = [spellings.resolve([name])[0] for name in options.named]
+        self._ignore = [spellings.resolve([name])[0] for name in options.ignore]
         if both := set(self._text) & set(self._numbers):
             raise ValueError(f"The column {listed(both)} is named in both text= and numbers=.")
         self._columns: dict[str, Column] = {}
@@ -82,20 +84,23 @@ class Schema:
                 raise self._lacks(source, name)
 
     def settle(self) -> None:
-        blank = {name for name, c in self._columns.items() if name in self._unnamed and c.is_blank}
-        names = self._select or [name for name in self._columns if name not in blank]
+        unnamed = self._unnamed.difference(self._select or ())
+        blank = {name for name, c in self._columns.items() if name in unnamed and c.is_blank}
+        names = [n for n in self._select or self._columns if self._keeps(n) and n not in blank]
         self._columns = {name: self._columns[name] for name in names}
+        for name in () if self._select else self._ignore:
+            if not any(name in header for header in self._headers.values()):
+                raise self._lacks(next(iter(self._headers)), name)
         if not names:
-            raise ValueError(
-                f"There is no column to read besides {self._client!r}, the client's id."
-            )
+            rest = "those in ignore=" if self._ignore else f"{self._client!r}, the client's id"
+            raise ValueError(f"There is no column to read besides {rest}.")
         for source, header in self._headers.items():
             for name in names:
                 if name not in header:
                     other = next(s for s, theirs in self._headers.items() if name in theirs)
                     raise ValueError(
                         f"{source.name} has no column {name!r}, which {other.name} has. Give all "
-                        "files the same columns, or choose those to read with select=."
+                        "files the same columns, or name this one in ignore=."
                     )
         columns = list(self._columns.values())
         for column in columns:
@@ -120,7 +125,7 @@ class Schema:
         return Table(columns, self.row_type)
 
     def _names(self, chunk: Chunk) -> list[str]:
-        names = [name.strip() or f"column{at}" for at, name in enumerate(chunk.names, 1)]
+        names = [name.strip() or f"Unnamed: {at}" for at, name in enumerate(chunk.names)]
         self._unnamed |= set(names).difference(map(str.strip, chunk.names))
         return self._spellings.resolve(names)
 
@@ -128,6 +133,8 @@ class Schema:
         return dict(zip(self._names(chunk), chunk.arrays, strict=True))
 
     def _keeps(self, name: str) -> bool:
+        if name in self._ignore:
+            return False
         return name != self._client if self._select is None else name in self._select
 
     def _column(self, name: str) -> Column:
