@@ -29,6 +29,7 @@ def test_help_and_version_do_not_import_jax():
 def test_every_command_has_help_and_json(covey, command):
     result = covey(command, "--help")
     assert result.code == 0 and "--json" in result.out
+    assert not [line for line in result.out.splitlines() if "--json" in line and "bool" in line]
 
 
 @pytest.mark.parametrize(

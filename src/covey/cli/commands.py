@@ -56,7 +56,11 @@ def covey(
     version: Annotated[
         bool,
         typer.Option(
-            "--version", help="Print the version.", callback=_print_version, is_eager=True
+            "--version",
+            metavar="",
+            help="Print the version.",
+            callback=_print_version,
+            is_eager=True,
         ),
     ] = False,
 ) -> None:
@@ -106,7 +110,8 @@ def stats(
 ) -> None:
     """Summarise each column across clients: counts, means, quartiles, commonest values.
 
-    The summary is a federated computation, without noise.
+    The summary is a federated computation, without noise. The standard deviation (sd) divides
+    by n, not by n - 1.
 
     Example: `covey stats visits.csv --client site --by ward`
     """
@@ -184,7 +189,8 @@ def evaluate(
         ),
     ] = None,
     all_rows: Annotated[
-        bool, typer.Option("--all-rows", help="Also score the rows that were trained on.")
+        bool,
+        typer.Option("--all-rows", metavar="", help="Also score the rows that were trained on."),
     ] = False,
     form: Format,
     as_json: Json = False,

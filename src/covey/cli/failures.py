@@ -12,7 +12,7 @@ _FLAGS = {
     r"\btext=(?!\w)": "--categorical",
     r"\bnumbers=(?!\w)": "--numeric",
     r"\bdecimal=(?=')": "--decimal ",
-    r"\b(client|columns|decimal|encoding|missing|select)=(?!\w)": r"--\1",
+    r"\b(client|columns|decimal|encoding|ignore|missing|select)=(?!\w)": r"--\1",
 }
 
 

@@ -81,7 +81,9 @@ class Aggregator(enum.StrEnum):
 
 READING, CHOOSING, TRAINING, PRIVACY = "Reading the table", "Columns", "Training", "Privacy"
 
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+Json = Annotated[
+    bool, typer.Option("--json", metavar="", help="Print the result as JSON, and nothing else.")
+]
 Client = Annotated[
     str | None, flag("The column of client ids. Without it, each file is a client.", "COLUMN")
 ]
@@ -138,7 +140,7 @@ class Target:
     """How to take the label."""
 
     task: Annotated[
-        Task | None, flag("What the label holds.", show_default="chosen from its values, and said")
+        Task | None, flag("What the label holds. Without it, the label's values decide.")
     ] = None
     one_vs_rest: Annotated[
         str | None, flag("Make two classes: this value of the label, and all others.", "VALUE")
@@ -167,7 +169,13 @@ class Recipe:
     batch_size: Annotated[int | None, _count("Rows in a client's step.", "by size")] = None
     learning_rate: Annotated[
         float | None,
-        flag("The first round's rate.", "NUMBER", TRAINING, callback=_between(0, 1000)),
+        flag(
+            "The first round's rate.",
+            "NUMBER",
+            TRAINING,
+            callback=_between(0, 1000),
+            show_default="0.1 for classes, up to 0.05 for numbers",
+        ),
     ] = None
     algorithm: Annotated[Algorithm, flag(f"One of: {', '.join(Algorithm)}.", "NAME", TRAINING)] = (
         Algorithm.FEDAVG

@@ -13,9 +13,14 @@ from covey.data.tables.names import key, listed
 
 
 def read(
-    path: Path, client: str | None, form: Format, columns: Columns, needed: Sequence[str] = ()
+    path: Path,
+    client: str | None,
+    form: Format,
+    columns: Columns,
+    needed: Sequence[str] = (),
+    verbatim: Sequence[str] = (),
 ) -> ClientData:
-    """Ignored columns are still there, as text, so that nothing in them is an error."""
+    """The columns `needed` are read whatever is selected, and those `verbatim` as written."""
     if clash := set(map(key, needed)) & set(map(key, columns.ignore or ())):
         named = [name for name in needed if key(name) in clash]
         raise ValueError(f"The column {listed(named)} is needed. Take it out of --ignore.")
@@ -27,7 +32,8 @@ def read(
         path,
         client,
         select=select or None,
-        text=[*(columns.categorical or ()), *(columns.ignore or ())],
+        ignore=columns.ignore or (),
+        text=[*(columns.categorical or ()), *verbatim],
         numbers=columns.numeric or (),
         missing=columns.missing or (),
         columns=form.columns or None,
@@ -47,11 +53,6 @@ def read(
     return clients.preprocess(blanked)
 
 
-def used(clients: ClientData, columns: Columns) -> list[str]:
-    ignored = {_find(clients, name) for name in columns.ignore or ()}
-    return [name for name in _names(clients) if name not in ignored]
-
-
 def asked_for(clients: ClientData, columns: Columns) -> set[str]:
     """The columns that the user named, and so does not want left out."""
     named = [*(columns.select or ()), *(columns.numeric or ()), *(columns.categorical or ())]
@@ -64,18 +65,19 @@ def spelled(clients: ClientData, names: Iterable[str]) -> list[str]:
     for name in names:
         if (spelling := _find(clients, name)) is None:
             raise ValueError(
-                f"The table has no column {name!r}. Its columns are {listed(_names(clients))}."
+                f"The table has no column {name!r}. "
+                f"Its columns are {listed(column_names(clients))}."
             )
         found.append(spelling)
     return found
 
 
 def _find(clients: ClientData, name: str) -> str | None:
-    names = _names(clients)
+    names = column_names(clients)
     return name if name in names else next((n for n in names if key(n) == key(name)), None)
 
 
-def _names(clients: ClientData) -> list[str]:
+def column_names(clients: ClientData) -> list[str]:
     row = clients.element_type
     assert isinstance(row, StructType)
     return list(map(str, row.names))

@@ -24,7 +24,7 @@ def inspect(
     clients = reading.read(path, client, form, columns, needed=[name] if name else [])
     name = name and reading.spelled(clients, [name])[0]
     wanted, described = reading.asked_for(clients, columns), {}
-    for column in profile.of_columns(clients, reading.used(clients, columns)):
+    for column in profile.of_columns(clients, reading.column_names(clients)):
         use = None if column.name == name else features.feature_for(column, column.name in wanted)
         described[column.name] = _column(column) | (
             {"left_out": use} if isinstance(use, str) else {}
@@ -50,7 +50,7 @@ def stats(
 ) -> dict[str, Any]:
     clients = reading.read(path, client, form, columns, needed=[by] if by else [])
     by = reading.spelled(clients, [by])[0] if by else None
-    names = [name for name in reading.used(clients, columns) if name != by]
+    names = [name for name in reading.column_names(clients) if name != by]
     groups = {
         group: {"clients": holders, "rows": rows, "columns": {p.name: _column(p) for p in profiles}}
         for group, (holders, rows, profiles) in profile.of_groups(clients, names, by).items()

@@ -1,6 +1,5 @@
 """Turns each client's rows into a model's examples, at that client."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,9 +20,10 @@ class Census:
     sizes: dict[str, int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
     labels: dict[str, dict[str, int]] = field(default_factory=dict)
-    gaps: features.Gaps = field(default_factory=Counter)
+    gaps: features.Gaps = field(default_factory=features.Gaps)
     unlabelled: int = 0
     unknown_class: int = 0
+    unknown_names: set[str] = field(default_factory=set)
 
     @property
     def rows(self) -> int:
@@ -56,7 +56,10 @@ def prepare(model: TableModel, clients: ClientData) -> tuple[ClientData | None, 
         census.sizes[client_id], census.digests[client_id] = len(examples), fingerprint(examples)
         x, y = examples.columns().values()
         if isinstance(model.label, Classes):
-            census.unknown_class += int(np.count_nonzero(y == UNKNOWN))
+            if unknown := int(np.count_nonzero(y == UNKNOWN)):
+                census.unknown_class += unknown
+                names, _ = values.categories(rows.columns()[model.label.name])
+                census.unknown_names |= set(names) - {"", *model.label.classes}
             census.labels[client_id] = model.label.count(y)
         kept[client_id] = examples
         if (room := room - x.nbytes) < 0:
@@ -66,4 +69,4 @@ def prepare(model: TableModel, clients: ClientData) -> tuple[ClientData | None, 
     if kept:
         return FromTensorSlicesClientData(kept), census
     some = ClientData.from_function(census.sizes, clients.dataset)
-    return some.preprocess(lambda rows: encode(model, rows, Counter())), census
+    return some.preprocess(lambda rows: encode(model, rows, features.Gaps())), census

@@ -3,9 +3,10 @@ fills in for what is missing or was never seen."""
 
 import itertools
 import re
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +14,24 @@ import numpy as np
 
 from covey.cli.tabular import values
 from covey.cli.tabular.profile import Profile
+from covey.data.tables.names import listed
 
 MOST_CATEGORIES, MOST_INPUTS = 100, 20_000
 _FARTHEST = 1e6  # deviations from the mean; it keeps float32 finite
-_ID = re.compile(r"(?i:(^|[\W_])id|^index|^unnamed: 0)$|[a-z]I[Dd]$")
+_ID = re.compile(r"(?i:(^|[\W_])id|^index)$|[a-z]I[Dd]$")
+# What pandas and the readers call a table's index, once it has been saved as a column.
+_INDEX = re.compile(r"(?i:unnamed: [\d.]+|level_0|__index_level_\d+__)")
+_SHOWN = 5  # values in a warning
 
-Gaps = Counter[tuple[str, str]]  # cells by problem ("missing" or "unseen") and column
+
+@dataclass
+class Gaps:
+    """Cells by column. Categories are `known` or `unseen`, and `samples` are a few of those."""
+
+    missing: Counter[str] = field(default_factory=Counter)
+    known: Counter[str] = field(default_factory=Counter)
+    unseen: Counter[str] = field(default_factory=Counter)
+    samples: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,7 @@ class Number:
         standard = (column - np.float64(self.mean)) / self.deviation
         out[:, 0] = np.where(known, standard.clip(-_FARTHEST, _FARTHEST), 0)
         out[:, 1:] = ~known[:, None] - np.float32(self.missing_share)
-        gaps["missing", self.name] += int(np.count_nonzero(~known))
+        gaps.missing[self.name] += int(np.count_nonzero(~known))
 
 
 @dataclass(frozen=True)
@@ -65,8 +78,11 @@ class Category:
         known = np.flatnonzero(positions >= 0)
         out[known] = np.negative(self.shares)
         out[known, positions[known]] += 1
-        gaps["missing", self.name] += int(np.count_nonzero(missing))
-        gaps["unseen", self.name] += int(np.count_nonzero((positions < 0) & ~missing))
+        gaps.missing[self.name] += int(np.count_nonzero(missing))
+        gaps.known[self.name] += int(np.count_nonzero((positions >= 0) & ~missing))
+        gaps.unseen[self.name] += int(np.count_nonzero((positions < 0) & ~missing))
+        unseen = {name for name in names if name and name not in self._positions}
+        gaps.samples[self.name] = sorted(unseen.union(gaps.samples.get(self.name, ())))[:_SHOWN]
 
 
 Feature = Number | Category
@@ -80,6 +96,20 @@ def encode(features: Sequence[Feature], columns: Mapping[str, Any], gaps: Gaps) 
         feature.encode(columns[feature.name], inputs[:, start : start + feature.width], gaps)
         start += feature.width
     return inputs
+
+
+def warn_of_unseen(features: Sequence[Feature], gaps: Gaps) -> None:
+    """A few new categories are routine. So many mean that the column is written another way."""
+    for feature in features:
+        unseen, known = gaps.unseen[feature.name], gaps.known[feature.name]
+        if isinstance(feature, Category) and unseen >= max(known, 1):
+            warnings.warn(
+                f"In the column {feature.name!r}, the model does not know {unseen:,} of "
+                f"{unseen + known:,} values, such as {listed(gaps.samples[feature.name])}, and "
+                f"can make no use of them. It expects "
+                f"{listed(filter(None, feature.categories), _SHOWN)}. Write them as in training.",
+                stacklevel=1,
+            )
 
 
 def choose(profiles: Sequence[Profile], wanted: set[str]) -> tuple[list[Feature], dict[str, str]]:
@@ -108,6 +138,8 @@ def feature_for(column: Profile, wanted: bool) -> Feature | str:
     if column.numbers is not None:
         if _ID.search(column.name) and not wanted:
             return "ids, by the name; --numeric overrules that"
+        if _INDEX.fullmatch(column.name) and not wanted:
+            return "no name, like the row numbers that pandas saves; --numeric overrules that"
         if column.numbers.min == column.numbers.max and not column.missing:
             return "only one value"
         if column.scale is None:

@@ -1,5 +1,7 @@
 """What a model predicts: one of some classes, or a number."""
 
+import re
+import shlex
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,8 @@ from covey.data.tables.names import listed
 
 FEW = 20  # so many different whole numbers are taken for classes
 UNKNOWN = -1
+# Dashes, dots, and a spreadsheet's errors such as #DIV/0!
+_PLACEHOLDER = re.compile(r"[-._?\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}]+|#[A-Z/0]+[!?]")
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,12 @@ def choose(column: Profile, target: Target) -> Label:
             f"{name} is {listed(column.categories)} in every training row: nothing to learn."
         )
     column.warn_of_lookalikes()
+    if blanks := list(filter(_PLACEHOLDER.fullmatch, column.categories)):
+        warnings.warn(
+            f"{name} has {listed(blanks)}, which counts as a value like any other. If it stands "
+            f"for a missing one, pass --missing {shlex.quote(','.join(blanks))}",
+            stacklevel=1,
+        )
     if target.one_vs_rest is not None:
         return _against_rest(column, values.category(target.one_vs_rest))
     if (target.task or _guess_task(column)) is Task.NUMBERS:

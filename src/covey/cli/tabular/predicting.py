@@ -47,7 +47,7 @@ class _Predictions:
         self._files = self._model.read(path, None, form, label=False, text=keep)
         self._keep = reading.spelled(self._files, keep)
         self._several = path.is_dir()
-        self.gaps: features.Gaps = Counter()
+        self.gaps = features.Gaps()
         self.header = [*["file"] * self._several, "row", *self._keep, "prediction"]
         if isinstance(label := self._model.label, Classes):
             self.header += [f"probability of {name}" for name in label.classes]
@@ -67,6 +67,7 @@ class _Predictions:
                     *self._predict(features.encode(self._model.features, columns, self.gaps)),
                     strict=True,
                 )
+        features.warn_of_unseen(self._model.features, self.gaps)
 
     def _predict(self, inputs: np.ndarray) -> list[list[Any]]:
         output, label = networks.forward(self._layers, inputs), self._model.label

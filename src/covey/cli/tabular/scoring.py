@@ -8,7 +8,7 @@ from typing import Any
 from covey import data, learning
 from covey.cli.options import Format, Task
 from covey.cli.tabular import examples, networks
-from covey.cli.tabular.features import Gaps
+from covey.cli.tabular.features import Gaps, warn_of_unseen
 from covey.cli.tabular.label import Classes
 from covey.cli.tabular.table_model import TableModel, open_trained
 from covey.data.tables.names import listed
@@ -32,7 +32,7 @@ def evaluate(
         trained = dict.fromkeys(clients.client_ids)  # anyone may have taken part
     unchanged = {}
     for client_id in filter(trained.__contains__, clients.client_ids):
-        found = examples.fingerprint(examples.encode(model, first.dataset(client_id), Counter()))
+        found = examples.fingerprint(examples.encode(model, first.dataset(client_id), Gaps()))
         unchanged[client_id] = found == trained[client_id]
     same, changed = any(unchanged.values()), [name for name in unchanged if not unchanged[name]]
 
@@ -45,6 +45,8 @@ def evaluate(
     if test is None:
         raise ValueError(f"{path} has no row with a label that the model was not trained on.")
     warn_of_labels(model, census.unlabelled, census)
+    _warn_of_only_rest(model, census)
+    warn_of_unseen(model.features, census.gaps)
     scored = "held-out" if same else "new"
     if changed:
         scored = "perhaps trained on"
@@ -101,21 +103,36 @@ def about(model: TableModel) -> dict[str, Any]:
     return {"label": label.name, "task": Task.CLASSES.value, **found}
 
 
-def gap_counts(gaps: Gaps) -> dict[str, dict[str, int]]:
+def gap_counts(*gaps: Gaps) -> dict[str, dict[str, int]]:
     return {
-        f"{problem}_cells": {name: n for (p, name), n in gaps.items() if p == problem and n}
-        for problem in ("missing", "unseen")
+        "missing_cells": dict(sum((each.missing for each in gaps), Counter[str]())),
+        "unseen_cells": dict(sum((each.unseen for each in gaps), Counter[str]())),
     }
+
+
+def _warn_of_only_rest(model: TableModel, test: examples.Census) -> None:
+    """Against the rest no class is unknown, so another spelling shows only in this way."""
+    label = model.label
+    if not (isinstance(label, Classes) and label.rest):
+        return
+    one, rest = label.classes
+    if not any(one in counts for counts in test.labels.values()):
+        warnings.warn(
+            f"The label {label.name!r} is never {one!r} in these rows, so all count as {rest!r}. "
+            "Check that it is written as in training.",
+            stacklevel=1,
+        )
 
 
 def warn_of_labels(model: TableModel, unlabelled: int, test: examples.Census) -> None:
     if unlabelled:
         warnings.warn(
-            f"Rows without a {model.label.name!r}, left out: {unlabelled:,}.", stacklevel=1
+            f"Rows with no value for {model.label.name!r}, left out: {unlabelled:,}.", stacklevel=1
         )
-    if test.unknown_class:
+    if test.unknown_class and isinstance(model.label, Classes):
         warnings.warn(
             f"Test rows of a class that no training row has, counted as wrong: "
-            f"{test.unknown_class:,}.",
+            f"{test.unknown_class:,}. They have {listed(sorted(test.unknown_names), 5)}, and the "
+            f"model knows {listed(model.label.classes, 10)}.",
             stacklevel=1,
         )

@@ -57,19 +57,18 @@ class TableModel:
         more = [name for name in dict.fromkeys(text) if key(name) not in map(key, numeric)]
         columns = Columns(
             select=[*numeric, *more],
-            ignore=more,
             categorical=[name for name in numeric if not numeric[name]],
             numeric=[name for name in numeric if numeric[name]],
             missing=self.flags["missing"],
         )
         if form.columns or not self.flags["columns"]:
-            return reading.read(path, client, form, columns)
+            return reading.read(path, client, form, columns, verbatim=more)
         # The files of training had no header. This one may be like them, or have its own.
         failures = []
         for header in (self.flags["columns"], None):
             try:
                 return reading.read(
-                    path, client, dataclasses.replace(form, columns=header), columns
+                    path, client, dataclasses.replace(form, columns=header), columns, verbatim=more
                 )
             except ValueError as error:
                 failures.append(error)

@@ -46,6 +46,12 @@ def train(
     assert train_data is not None
     if test_data is None:
         raise ValueError("No row with a label is left to test on. Raise --test-fraction.")
+    if client is None and len(clients) == 1:
+        warnings.warn(
+            f"All rows belong to one client, {clients.client_ids[0]!r}, so nothing is federated. "
+            "Name the column of client ids with --client, or give a folder with a file for each.",
+            stacklevel=1,
+        )
     scoring.warn_of_labels(model, census.unlabelled + test_census.unlabelled, test_census)
 
     chosen = algorithms.plan(recipe, model, list(census.sizes.values()))
@@ -88,7 +94,7 @@ def train(
             "test": test_census.rows,
             "without_label": census.unlabelled + test_census.unlabelled,
         },
-        **scoring.gap_counts(census.gaps + test_census.gaps),
+        **scoring.gap_counts(census.gaps, test_census.gaps),
         "settings": {key: flags[key] for key in ("model", "algorithm", "aggregator")}
         | dataclasses.asdict(chosen),
         **scores,
@@ -136,7 +142,7 @@ def _fit(
     """The statistics of the labelled training rows, and the columns that are of no use."""
     [name] = reading.spelled(rows, [name])
     predicted = label.choose(profile.of_label(rows, name), target)
-    others = [column for column in reading.used(rows, columns) if column != name]
+    others = [column for column in reading.column_names(rows) if column != name]
     profiles = profile.of_columns(rows.preprocess(lambda r: examples.labelled(r, name)), others)
     chosen, left_out = features.choose(profiles, reading.asked_for(rows, columns))
     for why in dict.fromkeys(left_out.values()):

@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from covey.data.tables import cells
+
 # Not "none" or "-", which are missing among numbers but make good categories.
 _MISSING = frozenset(("?", "n/a", "n.a.", "#n/a", "na", "<na>", "nan", "null", "\\n"))
 _WHOLE = re.compile(r"(-?\d+)[.,]00?")
@@ -51,6 +53,7 @@ def present(column: Any) -> np.ndarray:
 def without(column: Any, missing: Iterable[str]) -> Any:
     """A column of text, with "" for these ways to write a missing value."""
     names, codes = categories(column)
-    spellings = {category(text).lower() for text in missing}
-    blank = np.array([name.lower() in spellings for name in names], bool)[codes]
+    spellings = [category(text).lower() for text in missing]
+    lower = pa.array([name.lower() for name in names], pa.large_string())
+    blank = cells.is_missing(lower, spellings, ".")[codes]
     return pc.if_else(blank, "", column)
