@@ -1,7 +1,6 @@
 """Training and evaluation for any model whose forward pass is JAX code."""
 
 import abc
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,7 +64,10 @@ class JaxModel(Model):
 
     def can_pad(self, training: bool) -> bool:
         """Whether rows leave each other alone, so that a short batch may be padded."""
-        return self._rows_alone[training]
+        proved = vars(self).setdefault("_proved", {})
+        if training not in proved:
+            proved[training] = self._rows_alone(training)
+        return proved[training]
 
     def fold(self, data: Any, state: Any, step: Callable[..., Any], training: bool) -> Any:
         """Folds `step(state, x, y, mask)` over the batches. The mask is None if none is padded."""
@@ -177,17 +179,10 @@ class JaxModel(Model):
             )
         return cache[x64]
 
-    @functools.cached_property
-    def _rows_alone(self) -> dict[bool, bool]:
-        def per_row(training: bool, parts: Parts, batch: Any) -> Any:
+    def _rows_alone(self, training: bool) -> bool:
+        def per_row(parts: Parts, batch: Any) -> Any:
             x, y = inputs_and_labels(batch)
             result = self.forward(parts, x, y, jax.random.key(0), training)
             return self._statistics(result, y), result.buffers
 
-        parts = self.split(self.initial_weights)
-        return {
-            training: treats_rows_alone(
-                functools.partial(per_row, training), parts, self.input_spec
-            )
-            for training in (False, True)
-        }
+        return treats_rows_alone(per_row, self.split(self.initial_weights), self.input_spec)

@@ -152,4 +152,4 @@ def one_per_example(what: str, values: Any, rows: int) -> Any:
             f"{what} must give one value for each example, but for {rows} examples its shape is "
             f"{list(np.shape(values))}. {cure}"
         )
-    return values.reshape(rows)
+    return values if values.ndim == 1 else values.reshape(rows)

@@ -26,7 +26,6 @@ from covey.learning.model import (
     counted,
     example_batch,
     inputs_and_labels,
-    leaves,
 )
 from covey.learning.torch_replicas import Replica, Replicas, tensors_of, to_numpy, to_torch
 from covey.learning.torch_threads import Draws, Stream, use_one_thread
@@ -108,9 +107,10 @@ class TorchModel(AdaptedModel):
 
     def _forward(self, replica: Replica, batch: Any) -> tuple[Any, Any]:
         """Each example's loss, and what each adds to the metrics."""
-        x, y = jax.tree.map(_input, inputs_and_labels(batch))
+        arrays, tree = jax.tree_util.tree_flatten(inputs_and_labels(batch))
+        x, y = tree.unflatten(map(_input, arrays))
         output = replica.module(x)
-        losses = one_per_example("The loss", self.loss(output, y), len(leaves(x)[0]))
+        losses = one_per_example("The loss", self.loss(output, y), len(arrays[0]))
         with torch.no_grad():
             return losses, self.metric_set.statistics(to_numpy(losses), output, y)
 
