@@ -14,7 +14,8 @@ test: $(VENV)/.dev  ## The quick tests; those that need an absent extra are skip
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: extras  ## Every framework, Ray, the examples and the statistical audits
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m slow --ignore tests/ray
+	$(BIN)/pytest -m slow tests/ray
 
 test-all: extras test test-slow
 

@@ -14,9 +14,9 @@ import sys
 from pathlib import Path
 
 from harness import SHARED
+from loopback import LOOPBACK_ONLY
 
 HERE = Path(__file__).resolve().parent
-LOOPBACK_ONLY = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 # For each peer: its environment and its script.
 PEERS = {
@@ -46,7 +46,7 @@ def command(contender, workload, peers):
         return [sys.executable, HERE / "contender.py", workload, "--variant", variant]
     environment, script = PEERS[contender]
     python = peers / environment / "bin/python"
-    return [python, "-B", script, workload] if python.exists() else None
+    return [python, script, workload] if python.exists() else None
 
 
 def run_once(words):

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+os.environ["KERAS_BACKEND"] = "jax"  # before anything, TensorFlow included, imports Keras
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
