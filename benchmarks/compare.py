@@ -46,7 +46,7 @@ def command(contender, workload, peers):
         return [sys.executable, HERE / "contender.py", workload, "--variant", variant]
     environment, script = PEERS[contender]
     python = peers / environment / "bin/python"
-    return [python, script, workload] if python.exists() else None
+    return [python, "-B", script, workload] if python.exists() else None
 
 
 def run_once(words):

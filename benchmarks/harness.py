@@ -8,6 +8,7 @@ SHARED = Path(os.environ.get("COVEY_SHARED", Path(__file__).resolve().parents[2]
 
 if not (SHARED / "bench").is_dir():
     raise SystemExit(f"{SHARED}/bench is missing. Set COVEY_SHARED to the folder that holds it.")
+sys.dont_write_bytecode = True
 sys.path.append(str(SHARED / "bench"))
 
 import workload  # noqa: E402

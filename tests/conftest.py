@@ -29,6 +29,7 @@ def workload(shared):
     """The benchmark's inputs: Fashion-MNIST split among 1,000 clients."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(shared / "bench")
+        patch.setattr("sys.dont_write_bytecode", True)  # the folder is not ours
         module = importlib.import_module("workload")
     if not module.FASHION_MNIST.is_dir():
         lacking("Debian's dataset-fashion-mnist")
