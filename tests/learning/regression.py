@@ -3,9 +3,6 @@
 In NumPy the weights are one vector: three coefficients, then the bias.
 """
 
-import contextlib
-
-import jax
 import numpy as np
 import pytest
 
@@ -117,19 +114,3 @@ def labelled(*clients):
     arrays = (np.array(labels, np.float32) for labels in clients)
     columns = ({"x": np.zeros_like(y), "y": y} for y in arrays)
     return [covey.Dataset.from_tensor_slices(each).batch(8) for each in columns]
-
-
-@contextlib.contextmanager
-def compilations():
-    """A list that grows whenever JAX compiles, on any thread."""
-    found = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            found.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield found
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)

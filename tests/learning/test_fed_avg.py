@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import optax
 import pytest
-from learning.regression import assert_fast, compilations, slow
+from compiling import compilations
+from learning.regression import assert_fast, slow
 from numpy.testing import assert_allclose
 
 import covey

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from compiling import compilations
 from learning.regression import (
     CLIENTS,
     COHORTS,
@@ -17,7 +18,6 @@ from learning.regression import (
     batches,
     by_size,
     close,
-    compilations,
     gradient,
     labelled,
     linear,

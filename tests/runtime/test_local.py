@@ -1,6 +1,5 @@
 """What the local runtime promises beyond right answers."""
 
-import contextlib
 import gc
 import os
 import signal
@@ -10,6 +9,7 @@ import weakref
 import jax
 import numpy as np
 import pytest
+from compiling import compilations
 
 import covey
 from covey import Dataset
@@ -27,21 +27,6 @@ def python(function, returns="int32"):
 
 def total_of(ds):
     return ds.reduce(0, lambda state, batch: state + batch.sum())
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("lanes", [1, pytest.param(4, marks=pytest.mark.slow)])
