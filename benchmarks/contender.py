@@ -17,7 +17,6 @@ import speakers
 from harness import SHARED, Clock, workload
 
 import covey
-import covey.analytics
 import covey.data
 import covey.learning
 
@@ -25,7 +24,10 @@ FRAMEWORKS = {"flax": "flax.nnx", "keras": "keras", "torch": "torch"}
 
 
 def batched(data, size):
-    return covey.data.FromTensorSlicesClientData(data).preprocess(lambda ds: ds.batch(size))
+    """Empties `data`: a ClientData has its own copy, and the peers hold only one."""
+    clients = covey.data.FromTensorSlicesClientData(data)
+    data.clear()
+    return clients.preprocess(lambda ds: ds.batch(size))
 
 
 def score(model, weights, columns):
@@ -92,18 +94,20 @@ def evaluate(name, variant, rounds):
 
 def train_lstm(name, variant, rounds):
     data = speakers.clients(SHARED)
+    names, test = list(data), speakers.test_rows(data)
     clock = Clock()
     clients = batched(data, speakers.BATCH_SIZE)
     model = models.character_model(speakers.initial_weights(), speakers.LENGTH)
     process = covey.learning.build_fed_avg(model, optax.sgd(speakers.LEARNING_RATE))
     state = process.initialize()
     for number in range(rounds):
-        state, _ = process.next(state, clients.datasets(speakers.cohort(list(data), number)))
+        state, _ = process.next(state, clients.datasets(speakers.cohort(names, number)))
         clock.lap()
-    return clock, *score(model, process.get_model_weights(state), speakers.test_rows(data))
+    return clock, *score(model, process.get_model_weights(state), test)
 
 
 def top_words(name, variant, rounds):
+    importlib.import_module("covey.analytics")
     data = {speaker: {"text": lines} for speaker, lines in speakers.speeches(SHARED).items()}
     clock = Clock()
     clients = covey.data.FromTensorSlicesClientData(data)

@@ -8,10 +8,12 @@ SHARED = Path(os.environ.get("COVEY_SHARED", Path(__file__).resolve().parents[2]
 
 if not (SHARED / "bench").is_dir():
     raise SystemExit(f"{SHARED}/bench is missing. Set COVEY_SHARED to the folder that holds it.")
-sys.dont_write_bytecode = True
+writes_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # the folder is not ours
 sys.path.append(str(SHARED / "bench"))
 
 import workload  # noqa: E402
 from peer_harness import Clock  # noqa: E402
+
+sys.dont_write_bytecode = writes_none
 
 __all__ = ["SHARED", "Clock", "workload"]
