@@ -8,6 +8,7 @@ def require(module: str, *, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
         raise ModuleNotFoundError(
-            f"This needs {module.partition('.')[0]}, which is not installed: pip install 'covey[{extra}]'."
+            f"This needs {package}, which is not installed: pip install 'covey[{extra}]'."
         ) from error

@@ -108,7 +108,7 @@ class TorchModel(AdaptedModel):
     def _forward(self, replica: Replica, batch: Any) -> tuple[Any, Any]:
         """Each example's loss, and what each adds to the metrics."""
         arrays, tree = jax.tree_util.tree_flatten(inputs_and_labels(batch))
-        x, y = tree.unflatten(map(_input, arrays))
+        x, y = jax.tree_util.tree_unflatten(tree, map(_input, arrays))
         output = replica.module(x)
         losses = one_per_example("The loss", self.loss(output, y), len(arrays[0]))
         with torch.no_grad():
