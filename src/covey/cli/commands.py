@@ -156,7 +156,7 @@ def train(
     form: Format,
     columns: Columns,
     ray: Annotated[
-        str | None, flag("Run on this Ray cluster. It changes no result.", "ADDRESS")
+        str | None, flag("Run on this Ray cluster: HOST:PORT, or auto.", "ADDRESS")
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -64,7 +64,7 @@ def _require_cluster(address: str, timeout: float) -> None:
             reason = getattr(error, "strerror", None) or f"no answer in {timeout:g} seconds"
         raise ConnectionError(
             f"No Ray cluster answers at {address!r} ({reason}). Start one with `ray start --head`, "
-            "and give the address that it prints."
+            "and give its HOST:PORT (6379 unless you chose one), or 'auto' on one of its nodes."
         ) from error
 
 
