@@ -1,5 +1,6 @@
 """Without a cluster to join."""
 
+import importlib
 import os
 import signal
 import socket
@@ -10,8 +11,15 @@ import pytest
 import covey
 
 
+@pytest.fixture(autouse=True)
+def imported_ray(quiet_ray):
+    """Ray reads its settings on import, so the tests' own reach only the processes they start."""
+    importlib.import_module("ray")
+
+
 @pytest.mark.parametrize("listening", [False, True])
-def test_no_cluster_at_the_address(listening):
+def test_no_cluster_at_the_address(listening, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")  # or Ray gives up first, for want of a token
     with socket.socket() as mute:
         mute.bind(("127.0.0.1", 0))
         if listening:
@@ -19,6 +27,14 @@ def test_no_cluster_at_the_address(listening):
         runtime = covey.runtime.ray(f"127.0.0.1:{mute.getsockname()[1]}", timeout=2)
         reason = "no answer in 2 seconds" if listening else "refused"
         with pytest.raises(ConnectionError, match=f"No Ray cluster answers.*{reason}"), runtime:
+            pass
+
+
+def test_a_missing_token_is_not_taken_for_a_missing_cluster(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        runtime = covey.runtime.ray(f"127.0.0.1:{head.getsockname()[1]}")
+        with pytest.raises(ConnectionError, match=r"Cannot join Ray.*token"), runtime:
             pass
 
 

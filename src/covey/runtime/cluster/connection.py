@@ -60,6 +60,8 @@ def _require_cluster(address: str, timeout: float) -> None:
     except (OSError, subprocess.SubprocessError) as error:
         if isinstance(error, subprocess.CalledProcessError):
             reason = (error.stderr.strip() or "ray.init failed").splitlines()[-1]
+            if "AuthenticationError" in reason:  # Ray's own message has the cure
+                raise ConnectionError(f"Cannot join Ray at {address!r}: {reason}") from error
         else:
             reason = getattr(error, "strerror", None) or f"no answer in {timeout:g} seconds"
         raise ConnectionError(
