@@ -1,7 +1,7 @@
-import jax.monitoring
 import numpy as np
 import pytest
 from aggregating import Rounds, normal
+from compiling import compilations
 
 import covey
 from covey import aggregators as agg
@@ -65,17 +65,10 @@ def test_holding_rows_copies_each_only_a_few_times():
 
 @pytest.mark.slow
 def test_a_new_cohort_size_compiles_nothing():
-    rounds, events = Rounds(agg.median(), 3), []
-
-    def listen(event, duration, **details):
-        events.append("backend_compile" in event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    rounds = Rounds(agg.median(), 3)
+    with compilations() as found:
         rounds(normal(4, 3))
-        first = sum(events)
+        first = len(found)
         for count in (1, 9, 50):
             rounds(normal(count, 3))
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert sum(events) == first > 0
+    assert len(found) == first > 0
