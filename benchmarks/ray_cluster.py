@@ -25,7 +25,7 @@ def two_workers():
 
     @covey.python_computation("int32", returns="int32", pure=False)
     def prepare(_):
-        for name in ("covey.data", "covey.learning", "covey.runtime.lanes", "optax"):
+        for name in ("covey.data", "covey.learning", "covey.runtime.local.lanes", "optax"):
             importlib.import_module(name)
         return os.getpid()
 
@@ -58,8 +58,8 @@ def driver_seconds(next_round, sizes, rounds):
 
 def bytes_moved(next_round):
     """The mean size of a round's broadcast, of a shard and of a shard's result."""
-    from covey.runtime.cluster.parcels import Parcel
-    from covey.runtime.cluster.pool import Member
+    from covey.runtime.ray.parcels import Parcel
+    from covey.runtime.ray.pool import Member
 
     with (
         mock.patch.object(Member, "send", autospec=True, side_effect=Member.send) as send,

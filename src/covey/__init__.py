@@ -7,8 +7,14 @@ from covey import compiler, runtime
 from covey.backends import jax_computation, python_computation, tf_computation
 from covey.compiler.explain import explain
 from covey.core.computation import Computation
-from covey.core.dataset import Dataset
-from covey.core.errors import FederatedTypeError, PlacementError
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import (
+    CoveyError,
+    FederatedTypeError,
+    InputError,
+    InputTypeError,
+    PlacementError,
+)
 from covey.core.operators import (
     federated_aggregate,
     federated_broadcast,
@@ -49,10 +55,13 @@ __all__ = [
     "CLIENTS",
     "SERVER",
     "Computation",
+    "CoveyError",
     "Dataset",
     "FederatedType",
     "FederatedTypeError",
     "FunctionType",
+    "InputError",
+    "InputTypeError",
     "PlacementError",
     "SequenceType",
     "StructType",

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from covey.core import ir
 from covey.core.computation import Computation
-from covey.core.errors import FederatedTypeError, PlacementError
+from covey.core.errors import FederatedTypeError, InputTypeError, PlacementError
 from covey.core.tracing import conform
 from covey.core.types import StructType, Type, unplaced
 
@@ -26,7 +26,9 @@ class IterativeProcess:
     def __init__(self, initialize_fn: Computation, next_fn: Computation) -> None:
         for name, function in (("initialize_fn", initialize_fn), ("next_fn", next_fn)):
             if not isinstance(function, Computation):
-                raise TypeError(f"{name} must be a computation with declared types: {function!r}.")
+                raise InputTypeError(
+                    f"{name} must be a computation with declared types: {function!r}."
+                )
         if initialize_fn.type_signature.parameter is not None:
             raise FederatedTypeError(
                 f"initialize_fn must have no parameter, but is {initialize_fn.type_signature}."

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from covey.backends import xla
-from covey.backends.rewrites import rewritten
-from covey.backends.xla import tuned_jit
+from covey.backends.jax import xla
+from covey.backends.jax.rewrites import rewritten
+from covey.backends.jax.xla import tuned_jit
 
 
 def test_takes_and_returns_pytrees_and_traces_once():

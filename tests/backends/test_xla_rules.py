@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from covey.backends.xla import tuned_jit
+from covey.backends.jax.xla import tuned_jit
 
 
 def seeds(quick, slow):

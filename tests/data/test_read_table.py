@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from covey.data import read_table
-from covey.data.tables import assemble, source
+from covey.data.readers.tables import assemble, source
 
 CLEAN = 'site,age,weight,note\n007,61,71.5,n/a\no\'neil,45,,"a, b"\n007,50,1234.5,é\n7,38,-2.25,?\n'
 WANT = {

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 from covey import data
-from covey.data import example_proto, hosted, read_tff_sqlite
+from covey.data import read_tff_sqlite
+from covey.data.readers import example_proto, hosted
 
 
 def varint(number):

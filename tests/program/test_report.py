@@ -9,7 +9,7 @@ from program.runs import chain, letters
 
 from covey.privacy.mechanisms import Gaussian
 from covey.program import RunError, open_run, report, train
-from covey.program.reporting import axes, charts
+from covey.program.report import axes, charts
 
 SCRIPT = '"><script>alert(1)</script>'
 

@@ -15,7 +15,8 @@ from program import runs
 from program.runs import assert_same, bits, chain, letters
 
 from covey import learning
-from covey.program import RunError, journal, open_run, train
+from covey.program import RunError, open_run, train
+from covey.program.store import journal
 
 VERSION_1 = Path(__file__).with_name("run_v1")
 

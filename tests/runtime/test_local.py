@@ -152,7 +152,7 @@ def test_an_absent_gpu_is_an_error(monkeypatch):
     def no_devices(*args, **kwargs):
         raise RuntimeError("Unknown backend")
 
-    from covey.backends.packing import device_of
+    from covey.backends.jax.packing import device_of
 
     device_of.cache_clear()
     monkeypatch.setattr(jax, "local_devices", no_devices)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from covey.aggregators.base import Aggregator, at_server
 from covey.aggregators.quantile import Quantile, check_norm, first_estimate, limit_of
 from covey.aggregators.steps import ONE, conclude, in_numpy, starting, vectors_of
+from covey.core.errors import InputError, InputTypeError
 from covey.core.operators import federated_broadcast, federated_map, federated_sum, federated_zip
 from covey.core.tracing import Value
 from covey.core.types import StructType, Type
@@ -37,10 +38,10 @@ def zeroed(inner: Aggregator, max_norm: float | Quantile) -> Aggregator:
 
 def _limited(verb: str, inner: Aggregator, max_norm: float | Quantile) -> Aggregator:
     if not isinstance(inner, Aggregator):
-        raise TypeError(f"{verb} wraps an aggregator, such as mean(), not {inner!r}.")
+        raise InputTypeError(f"{verb} wraps an aggregator, such as mean(), not {inner!r}.")
     max_norm = check_norm("max_norm", max_norm)
     if isinstance(max_norm, Quantile) and inner.mechanism is not None:
-        raise ValueError(
+        raise InputError(
             f"A norm that adapts without noise would void the guarantee of {inner}: through it, "
             "one client changes what all the others send. Give a fixed max_norm, or pass the "
             "Quantile to private_mean as its clip_norm."

@@ -9,7 +9,7 @@ import numpy as np
 from covey.aggregators.base import Aggregator
 from covey.aggregators.gathering import gathering
 from covey.aggregators.trimming import trim
-from covey.privacy.limits import whole
+from covey.core.checks import check_integer
 
 _COLUMNS = 4096  # widened to float64 at a time
 
@@ -21,7 +21,7 @@ def krum(corrupt: int, *, keep: int = 1) -> Aggregator:
     It withstands `corrupt` clients among `2 * corrupt + 3` voters or more. A smaller round
     withstands as many as it can, and never keeps more values than it takes to be honest.
     """
-    corrupt, keep = whole("corrupt", corrupt), whole("keep", keep, 1)
+    corrupt, keep = check_integer("corrupt", corrupt), check_integer("keep", keep, 1)
 
     def select(rows: np.ndarray) -> np.ndarray:
         honest = len(rows) - min(corrupt, max(0, (len(rows) - 3) // 2))

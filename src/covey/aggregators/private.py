@@ -19,6 +19,8 @@ from covey.aggregators import steps
 from covey.aggregators.base import Aggregator
 from covey.aggregators.quantile import Quantile, check_norm, first_estimate, limit_of
 from covey.backends import python_computation
+from covey.core.checks import check_integer, check_number
+from covey.core.errors import InputError
 from covey.core.operators import (
     federated_broadcast,
     federated_eval,
@@ -28,7 +30,6 @@ from covey.core.operators import (
 )
 from covey.core.tracing import Value
 from covey.core.types import SERVER, Type
-from covey.privacy.limits import number, whole
 from covey.privacy.mechanisms import Gaussian, Mechanism, Tree
 from covey.templates import MeasuredProcessOutput
 
@@ -60,13 +61,13 @@ def private_mean(
     on_sum, on_count = mechanism.noise_multiplier, 0.0
     if isinstance(clip_norm, Quantile):
         default = clients_per_round / 20 if on_sum else 0.0
-        on_count = number(
+        on_count = check_number(
             "count_noise", default if count_noise is None else count_noise, "[0, inf)"
         )
         on_sum = _share_of_sum(mechanism.noise_multiplier, on_count)
         settings += f", count_noise={on_count}"
     elif count_noise is not None:
-        raise ValueError("count_noise needs a clip_norm that adapts, such as Quantile(0.5).")
+        raise InputError("count_noise needs a clip_norm that adapts, such as Quantile(0.5).")
 
     def noise(state: Any, size: int) -> np.ndarray:
         return _normal(seed, (int(state["round"]),), size)
@@ -85,7 +86,7 @@ def private_tree_mean(
     Old noise must be drawn again to cancel it, so the state holds a key, which must stay secret.
     """
     if isinstance(clip_norm, Quantile):
-        raise ValueError("private_tree_mean needs a fixed clip_norm. Only private_mean can adapt.")
+        raise InputError("private_tree_mean needs a fixed clip_norm. Only private_mean can adapt.")
     norm = check_norm("clip_norm", clip_norm)
     mechanism, settings = _describe(Tree, noise_multiplier, norm, clients_per_round, seed)
 
@@ -159,7 +160,7 @@ def _share_of_sum(noise_multiplier: float, count_noise: float) -> float:
     if noise_multiplier == 0:
         return 0.0
     if noise_multiplier >= 2 * count_noise:
-        raise ValueError(
+        raise InputError(
             f"With a clip_norm that adapts, noise_multiplier must be below 2 * count_noise = "
             f"{2 * count_noise:g}, but is {noise_multiplier:g}: the count alone would spend the "
             "whole budget. Raise count_noise or clients_per_round, or fix the clip_norm."
@@ -171,10 +172,10 @@ def _describe(
     kind: type[Mechanism], noise: float, norm: float | Quantile, cohort: float, seed: int | None
 ) -> tuple[Mechanism, str]:
     noise, cohort = (
-        number("noise_multiplier", noise, "[0, inf)"),
-        number("clients_per_round", cohort),
+        check_number("noise_multiplier", noise, "[0, inf)"),
+        check_number("clients_per_round", cohort),
     )
-    seed = None if seed is None else whole("seed", seed)
+    seed = None if seed is None else check_integer("seed", seed)
     secrets = (_SEED,) * (seed is not None) + (_KEY,) * (kind is Tree)
     return (
         kind(noise, clients_per_round=cohort, unprotected=(_BYTES, *secrets)),

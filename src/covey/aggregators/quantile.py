@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.privacy.limits import number
+from covey.core.checks import check_number
 
 _NORMS = "[1e-30, 1e30]"  # well inside float32
 
@@ -32,7 +32,7 @@ class Quantile:
         limits = {"target": "(0, 1)", "initial": _NORMS}
         limits |= {"learning_rate": "(0, 10]", "multiplier": "[1e-6, 1e6]"}
         for name, interval in limits.items():
-            object.__setattr__(self, name, number(name, getattr(self, name), interval))
+            object.__setattr__(self, name, check_number(name, getattr(self, name), interval))
 
     def moved(self, estimate: Any, share: float) -> Any:
         step = np.clip(self.learning_rate * (self.target - float(share)), -100, 100)
@@ -40,7 +40,7 @@ class Quantile:
 
 
 def check_norm(name: str, norm: float | Quantile) -> float | Quantile:
-    return norm if isinstance(norm, Quantile) else number(name, norm, _NORMS)
+    return norm if isinstance(norm, Quantile) else check_number(name, norm, _NORMS)
 
 
 def first_estimate(norm: float | Quantile) -> Any:

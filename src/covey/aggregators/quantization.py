@@ -17,9 +17,10 @@ import numpy as np
 from covey.aggregators import steps
 from covey.aggregators.base import Aggregator
 from covey.aggregators.compression import decoded_sum, message
+from covey.core.checks import check_integer
+from covey.core.errors import InputError
 from covey.core.operators import federated_broadcast, federated_index, federated_map
 from covey.core.tracing import Value
-from covey.privacy.limits import whole
 from covey.templates import MeasuredProcessOutput
 
 _BLOCK = 1024
@@ -28,8 +29,8 @@ _BLOCK = 1024
 def quantized_mean(bits: int = 8, *, seed: int = 0) -> Aggregator:
     """An unbiased estimate of the weighted mean, from 1, 2, 4, 8 or 16 bits for each coordinate,
     and two floats for each block of 1,024."""
-    if whole("bits", bits) not in (1, 2, 4, 8, 16):
-        raise ValueError(f"bits must be 1, 2, 4, 8 or 16, but is {bits}.")
+    if check_integer("bits", bits) not in (1, 2, 4, 8, 16):
+        raise InputError(f"bits must be 1, 2, 4, 8 or 16, but is {bits}.")
     bits, seed = int(bits), steps.check_seed(seed)
     top = 2**bits - 1
     word = np.uint16 if bits == 16 else np.uint8

@@ -12,6 +12,7 @@ import numpy as np
 
 from covey.aggregators import steps
 from covey.aggregators.base import Aggregator
+from covey.core.checks import check_integer
 from covey.core.operators import (
     federated_aggregate,
     federated_broadcast,
@@ -20,7 +21,6 @@ from covey.core.operators import (
 )
 from covey.core.tracing import Value
 from covey.core.types import TensorType, map_leaves
-from covey.privacy.limits import whole
 from covey.templates import MeasuredProcessOutput
 
 
@@ -29,7 +29,7 @@ def sample(size: int, *, seed: int = 0) -> Aggregator:
 
     The measurement `sample` has their values, stacked along a new first axis.
     """
-    size, seed = whole("size", size, 1), steps.check_seed(seed)
+    size, seed = check_integer("size", size, 1), steps.check_seed(seed)
 
     def merge(a: Any, b: Any) -> Any:
         both = {name: jnp.concatenate([a[name], b[name]]) for name in ("priorities", "rows")}

@@ -11,6 +11,7 @@ import numpy as np
 
 from covey.aggregators import steps
 from covey.aggregators.base import Aggregator
+from covey.core.checks import check_integer, check_number
 from covey.core.operators import (
     federated_broadcast,
     federated_index,
@@ -18,7 +19,6 @@ from covey.core.operators import (
     federated_secure_sum_bitwidth,
 )
 from covey.core.tracing import Value
-from covey.privacy.limits import number, whole
 from covey.templates import MeasuredProcessOutput
 
 
@@ -37,8 +37,8 @@ def secure_mean(bound: float, *, bits: int = 16, seed: int = 0) -> Aggregator:
 
 
 def _secure(name: str, bound: float, bits: int, seed: int) -> Aggregator:
-    bound = number("bound", bound, "[1e-30, 1e30]")
-    bits, seed = whole("bits", bits, 2, 24), steps.check_seed(seed)
+    bound = check_number("bound", bound, "[1e-30, 1e30]")
+    bits, seed = check_integer("bits", bits, 2, 24), steps.check_seed(seed)
     middle = 2 ** (bits - 1) - 1  # the level that stands for zero
 
     def update(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:

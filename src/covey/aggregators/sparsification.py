@@ -14,16 +14,16 @@ import numpy as np
 from covey.aggregators.base import Aggregator
 from covey.aggregators.compression import decoded_sum, message
 from covey.aggregators.steps import conclude, divisor, if_counts, starting, vectors_of
+from covey.core.checks import check_number
 from covey.core.operators import federated_map
 from covey.core.tracing import Value
-from covey.privacy.limits import number
 from covey.templates import MeasuredProcessOutput
 
 
 def top_k_mean(fraction: float) -> Aggregator:
     """The weighted mean, where each client sends only the largest `fraction` of its coordinates,
     rounded up, with their positions. The others count as zeros."""
-    fraction = number("fraction", fraction, "(0, 1]")
+    fraction = check_number("fraction", fraction, "(0, 1]")
 
     def update(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
         vectors = vectors_of(value)

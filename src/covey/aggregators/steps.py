@@ -14,10 +14,10 @@ import numpy as np
 
 from covey.aggregators.vectors import Vectors
 from covey.backends import python_computation
+from covey.core.checks import check_integer
 from covey.core.operators import federated_map, federated_value
 from covey.core.tracing import Value
 from covey.core.types import SERVER, StructType, Type, unplaced
-from covey.privacy.limits import whole
 from covey.templates import MeasuredProcessOutput
 
 ONE = np.float32(1)  # a sum of floats has no overflow to check, and counts exactly to 16 million
@@ -82,7 +82,7 @@ def if_counts(weight: Any, tensor: Any) -> Any:
 
 
 def check_seed(seed: Any) -> int:
-    return whole("seed", seed, 0, 2**32 - 1)
+    return check_integer("seed", seed, 0, 2**32 - 1)
 
 
 def key_of(seed: int, round_number: Any, index: Any) -> Any:

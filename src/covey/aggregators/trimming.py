@@ -11,7 +11,7 @@ import numpy as np
 
 from covey.aggregators.base import Aggregator
 from covey.aggregators.gathering import gathering
-from covey.privacy.limits import number
+from covey.core.checks import check_number
 
 
 def median() -> Aggregator:
@@ -23,7 +23,7 @@ def median() -> Aggregator:
 def trimmed_mean(fraction: float = 0.1) -> Aggregator:
     """The mean of each coordinate without the lowest and the highest `fraction` of the votes,
     rounded down. Clients vote as in `median`."""
-    fraction = number("fraction", fraction, "[0, 0.5)")
+    fraction = check_number("fraction", fraction, "[0, 0.5)")
     exact = Fraction(str(fraction))  # in floats, 0.29 * 100 is less than 29
     name = f"trimmed_mean({fraction})"
     return gathering(name, lambda rows: trim(rows, math.floor(exact * len(rows))))

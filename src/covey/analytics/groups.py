@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from covey.analytics.query import Column
-from covey.core.dataset import Dataset
-from covey.core.errors import FederatedTypeError, add_context
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError, add_context
 from covey.core.tensors import kind_of, to_tensor
 from covey.core.tracing import Value
 
@@ -23,10 +23,10 @@ class Groups:
         self.listed: dict[str, Any] | None = None  # the only groups to report, by key
         if self.column is None:
             if listed is not None:
-                raise ValueError("groups= lists values of a column. Name that column with by=.")
+                raise InputError("groups= lists values of a column. Name that column with by=.")
             self.listed = {_key(None): None}
         elif self.column.type.shape != ():
-            raise TypeError(f"by= needs one value a row, but {by!r} is {self.column.type}.")
+            raise InputTypeError(f"by= needs one value a row, but {by!r} is {self.column.type}.")
         elif listed is not None:
             self.listed = _keyed(listed, self.column)
 
@@ -72,7 +72,7 @@ def _key(value: Any) -> str:
 
 def _keyed(listed: Iterable[Any], column: Column) -> dict[str, Any]:
     if isinstance(listed, str) or not isinstance(listed, Iterable):
-        raise TypeError(f"groups= is a list of values of {column.name!r}, not {listed!r}.")
+        raise InputTypeError(f"groups= is a list of values of {column.name!r}, not {listed!r}.")
     keyed: dict[str, Any] = {}
     for group in listed:
         try:
@@ -82,6 +82,6 @@ def _keyed(listed: Iterable[Any], column: Column) -> dict[str, Any]:
             raise
         key = _key(value if isinstance(value, str) else value.item())
         if key in keyed:
-            raise ValueError(f"groups= has {group!r} twice. List each group once.")
+            raise InputError(f"groups= has {group!r} twice. List each group once.")
         keyed[key] = group
     return keyed

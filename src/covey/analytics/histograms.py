@@ -9,6 +9,7 @@ import numpy as np
 
 from covey.analytics.noise import Privacy, as_count
 from covey.analytics.statistic import Statistic, estimate, tally
+from covey.core.errors import InputError
 
 
 class Histogram(NamedTuple):
@@ -56,7 +57,7 @@ def histogram(
     """
     cuts = np.array(edges, np.float64)
     if cuts.ndim != 1 or len(cuts) < 2 or not (cuts[1:] > cuts[:-1]).all():
-        raise ValueError(f"edges= is a list of two or more rising numbers, not {edges!r}.")
+        raise InputError(f"edges= is a list of two or more rising numbers, not {edges!r}.")
     width = len(cuts) + 2  # below, the bins, above, missing
 
     def measure(codes: np.ndarray, size: int, values: np.ndarray, weight: float) -> np.ndarray:

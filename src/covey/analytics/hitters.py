@@ -15,12 +15,12 @@ from covey.analytics.bloom import PRIME, BloomTable
 from covey.analytics.noise import Privacy, as_count, check_privacy, gaussian
 from covey.analytics.query import Column, apply, ask
 from covey.analytics.top_words import RANKING, as_pairs, check_k, rank, words_in
-from covey.core.dataset import Dataset
+from covey.core.checks import check_integer
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.table import read_only
 from covey.core.operators import federated_secure_sum
-from covey.core.table import read_only
 from covey.core.tracing import Value
 from covey.core.types import TensorType
-from covey.privacy.limits import whole
 
 
 class HeavyHitters(NamedTuple):
@@ -57,8 +57,8 @@ def heavy_hitters(
     >>> heavy_hitters([["to be or not to be"], ["be"]], k=2, capacity=100)
     HeavyHitters(words=[('be', 3), ('to', 2)], undecoded=0, too_long=0)
     """
-    k, max_bytes = check_k(k), whole("max_bytes", max_bytes, least=1)
-    table = BloomTable(whole("capacity", capacity, least=1), max_bytes)
+    k, max_bytes = check_k(k), check_integer("max_bytes", max_bytes, least=1)
+    table = BloomTable(check_integer("capacity", capacity, least=1), max_bytes)
 
     def decode(total: tuple[np.ndarray, int]) -> tuple[Any, int, int]:
         found, undecoded = table.decode(total[0])

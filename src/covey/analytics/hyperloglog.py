@@ -16,10 +16,10 @@ import numpy as np
 from covey.analytics import sparse
 from covey.analytics.query import Column, apply, ask
 from covey.analytics.top_words import words_in
-from covey.core.dataset import Dataset
+from covey.core.checks import check_integer
+from covey.core.datasets.dataset import Dataset
 from covey.core.operators import federated_max
 from covey.core.tracing import Value
-from covey.privacy.limits import whole
 
 
 def count_distinct(
@@ -33,7 +33,7 @@ def count_distinct(
     >>> count_distinct([["a", "b"], ["b", "c"]])
     3
     """
-    precision = whole("precision", precision, least=7, most=20)
+    precision = check_integer("precision", precision, least=7, most=20)
 
     def distinct(data: Value) -> Value:
         source = Column(data, column, "text" if words else None)

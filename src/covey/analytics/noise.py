@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from covey.core.checks import check_integer, check_number
+from covey.core.errors import InputTypeError
 from covey.privacy import noise_multiplier
-from covey.privacy.limits import number, whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +28,11 @@ class Privacy:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        number("epsilon", self.epsilon)
-        number("delta", self.delta, "(0, 1)")
-        whole("per_client", self.per_client, least=1)
+        check_number("epsilon", self.epsilon)
+        check_number("delta", self.delta, "(0, 1)")
+        check_integer("per_client", self.per_client, least=1)
         if self.seed is not None:
-            whole("seed", self.seed)
+            check_integer("seed", self.seed)
 
     @functools.cached_property
     def noise_multiplier(self) -> float:
@@ -41,7 +42,7 @@ class Privacy:
 
 def check_privacy(privacy: Any) -> None:
     if not isinstance(privacy, Privacy):
-        raise TypeError(
+        raise InputTypeError(
             f"privacy= takes analytics.Privacy(epsilon=, delta=, per_client=), not {privacy!r}."
         )
 

@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from covey.backends import python_computation
 from covey.core import structs
-from covey.core.cohort import Cohort
-from covey.core.dataset import Dataset
+from covey.core.datasets.cohort import Cohort
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.table import row_type_of
+from covey.core.errors import InputError, InputTypeError
 from covey.core.operators import federated_map
-from covey.core.table import row_type_of
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import CLIENTS, STRING, FederatedType, SequenceType, TensorType, Type
 from covey.core.values import to_dataset
@@ -52,7 +53,7 @@ def _datasets(clients: Any) -> tuple[Any, Type]:
     if isinstance(clients, Cohort):
         return clients, clients.source.element_type  # type: ignore[attr-defined]
     if isinstance(clients, str | Mapping | Dataset) or not isinstance(clients, Iterable):
-        raise TypeError(
+        raise InputTypeError(
             f"Expected a ClientData, a cohort or a list with a dataset for each client, but got "
             f"one {type(clients).__name__}. To read a table, use covey.data.read_table."
         )
@@ -66,7 +67,7 @@ def row_type(data: Value) -> Type:
     """The type of one row of the clients' datasets, however they are batched."""
     placed = data.type_signature
     if not isinstance(placed, FederatedType) or not isinstance(placed.member, SequenceType):
-        raise TypeError(f"Expected the clients' datasets, {{T*}}@CLIENTS, but got {placed}.")
+        raise InputTypeError(f"Expected the clients' datasets, {{T*}}@CLIENTS, but got {placed}.")
     return row_type_of(placed.member.element) or placed.member.element
 
 
@@ -86,17 +87,19 @@ class Column:
                 i for i, found in enumerate(kinds) if kind in (None, found) and names[i] != but
             ]
             if len(fitting) != 1:
-                raise ValueError(
+                raise InputError(
                     f"Name a column of {kind or 'the data'} with column=. There are {listed}."
                 )
         elif not (fitting := [index for index, found in enumerate(names) if found == name]):
-            raise ValueError(f"There is no column {name!r}. The columns are {listed}.")
+            raise InputError(f"There is no column {name!r}. The columns are {listed}.")
         self._index = fitting[0]
         self.name, self.kind, self.type = names[fitting[0]], kinds[fitting[0]], leaves[fitting[0]]
         if self.type.dtype.kind == "c":
-            raise TypeError(f"The column {self.name!r} is complex. Map it to real numbers first.")
+            raise InputTypeError(
+                f"The column {self.name!r} is complex. Map it to real numbers first."
+            )
         if kind not in (None, self.kind):
-            raise TypeError(
+            raise InputTypeError(
                 f"The column {name!r} holds {self.kind}, not {kind}. Choose another, or have "
                 f"read_table read it as {kind} with {kind}=[{name!r}]."
             )
@@ -116,7 +119,7 @@ class Column:
                 return pa.array(values.ravel(), pa.large_string())
             return values.cast(pa.large_string())
         except pa.ArrowInvalid:
-            raise ValueError(
+            raise InputError(
                 f"The column {self.name!r} holds bytes that are not UTF-8. Decode them first."
             ) from None
 

@@ -14,7 +14,8 @@ import numpy as np
 
 from covey.analytics.noise import Privacy
 from covey.analytics.statistic import Statistic, check_bounds, estimate, tally
-from covey.privacy.limits import number, whole
+from covey.core.checks import check_integer, check_number
+from covey.core.errors import InputTypeError
 
 _FAN = 16  # the bins that one bin splits into
 
@@ -36,10 +37,10 @@ def quantiles(
     is off by one bin at most.
     """
     if np.ndim(q) != 1 or not len(q):
-        raise TypeError(f"q is a list of shares, such as [0.5] for the median, not {q!r}.")
-    shares = np.array([number("A share in q", share, "[0, 1]") for share in q])
+        raise InputTypeError(f"q is a list of shares, such as [0.5] for the median, not {q!r}.")
+    shares = np.array([check_number("A share in q", share, "[0, 1]") for share in q])
     low, high = check_bounds(bounds)
-    depth = whole("depth", depth, least=1, most=5)
+    depth = check_integer("depth", depth, least=1, most=5)
     sizes = [_FAN**level for level in range(1, depth + 1)]
 
     def measure(codes: np.ndarray, size: int, values: np.ndarray, weight: float) -> np.ndarray:

@@ -15,6 +15,7 @@ import numpy as np
 from covey.analytics.noise import Privacy, as_count
 from covey.analytics.sparse import add, scatter
 from covey.analytics.statistic import Statistic, check_bounds, estimate
+from covey.core.errors import InputError
 
 
 class Moments(NamedTuple):
@@ -62,7 +63,7 @@ def moments(
     elif limits is not None:
         statistic = _bounded(*limits)
     else:
-        raise ValueError(
+        raise InputError(
             "Private moments need bounds=(low, high) to limit what one client can change. Choose "
             "them from what you know of the column, without looking at the data."
         )

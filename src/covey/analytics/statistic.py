@@ -14,10 +14,11 @@ from covey.analytics.groups import Groups
 from covey.analytics.noise import Privacy, check_privacy, gaussian
 from covey.analytics.query import Column, apply, ask
 from covey.core import structs
-from covey.core.dataset import Dataset
+from covey.core.checks import check_number
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import InputError, InputTypeError
 from covey.core.tracing import Value
 from covey.core.types import SequenceType, StructType, to_type
-from covey.privacy.limits import number
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def _noise(
         return lambda row: row
     check_privacy(privacy)
     if not groups_are_public:
-        raise ValueError(
+        raise InputError(
             "A private answer cannot take its groups from the data, because a rare one would give "
             "its client away. List them with groups=."
         )
@@ -110,8 +111,8 @@ def tally(
 
 def check_bounds(bounds: Any) -> tuple[float, float]:
     if np.shape(bounds) != (2,):
-        raise TypeError(f"bounds= is a pair, (low, high), not {bounds!r}.")
-    low, high = (number("A bound", bound, "(-inf, inf)") for bound in bounds)
+        raise InputTypeError(f"bounds= is a pair, (low, high), not {bounds!r}.")
+    low, high = (check_number("A bound", bound, "(-inf, inf)") for bound in bounds)
     if not 0 < high - low < np.inf:
-        raise ValueError(f"bounds= is (low, high) with low below high, not {bounds!r}.")
+        raise InputError(f"bounds= is (low, high) with low below high, not {bounds!r}.")
     return low, high

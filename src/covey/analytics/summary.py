@@ -14,7 +14,7 @@ from covey.analytics import sketch, sparse, spread
 from covey.analytics.groups import Groups, distinct
 from covey.analytics.query import Column, apply, ask, row_type
 from covey.core import structs
-from covey.core.dataset import Dataset
+from covey.core.datasets.dataset import Dataset
 from covey.core.operators import federated_broadcast
 from covey.core.tracing import Value
 

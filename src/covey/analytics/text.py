@@ -13,6 +13,7 @@ import numpy as np
 import regex
 
 from covey.analytics import sparse
+from covey.core.errors import InputTypeError
 
 # The scripts in everyday use. The letters of all others count as one script.
 _SCRIPTS = (
@@ -41,7 +42,7 @@ def tokenize(text: str) -> list[str]:
     ['we', 'know', 't', 'strasse', '12', 'b']
     """
     if not isinstance(text, str):
-        raise TypeError(f"tokenize takes one str, not {type(text).__name__}.")
+        raise InputTypeError(f"tokenize takes one str, not {type(text).__name__}.")
     return _word().findall(fold(text))
 
 

@@ -11,7 +11,9 @@ import numpy as np
 from covey.analytics import sparse
 from covey.analytics.query import Column, apply, ask
 from covey.analytics.text import count_words, fold, tokenize
-from covey.core.dataset import Dataset, check_count
+from covey.core.checks import check_integer
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import InputError, InputTypeError
 from covey.core.operators import federated_sum
 from covey.core.tracing import Value
 
@@ -55,7 +57,7 @@ def _known_words(data: Value, text: Column, k: int, known: dict[str, int]) -> Va
 
 
 def check_k(k: int) -> int:
-    return check_count("number of words, k,", k, least=1)
+    return check_integer("The number of words, k,", k, least=1)
 
 
 def words_in(text: Column, dataset: Dataset) -> sparse.Keyed:
@@ -76,12 +78,12 @@ def as_pairs(ranking: dict[str, np.ndarray]) -> list[tuple[str, int]]:
 
 def _positions(vocabulary: Iterable[str]) -> dict[str, int]:
     if isinstance(vocabulary, str):
-        raise TypeError("The vocabulary is a list of words, not one string. Split it first.")
+        raise InputTypeError("The vocabulary is a list of words, not one string. Split it first.")
     positions: dict[str, int] = {}
     for entry in vocabulary:
         words = tokenize(entry)
         if words != [fold(entry).strip()]:
-            raise ValueError(
+            raise InputError(
                 f"The vocabulary's entry {entry!r} can never be counted, because tokenize makes "
                 f"{words} of it. List single words only."
             )

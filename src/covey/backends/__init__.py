@@ -22,7 +22,7 @@ def jax_computation(*types: Any) -> Any:
 
 
 def build_jax(function: Function) -> Computation:
-    from covey.backends.jax_kernel import JaxKernel
+    from covey.backends.jax.kernel import JaxKernel
 
     return JaxKernel(function).computation()
 
@@ -37,7 +37,7 @@ def python_computation(*types: Any, returns: Any, pure: bool = True) -> Any:
     >>> python_computation("str", returns="int32")(len)("naïve")
     np.int32(5)
     """
-    from covey.backends.python_kernel import build_python
+    from covey.backends.python import build_python
 
     # A loop in a federated computation is over before anything that it defined is run.
     frozen = isinstance(context.active(), Trace)
@@ -48,7 +48,7 @@ def python_computation(*types: Any, returns: Any, pure: bool = True) -> Any:
 def tf_computation(*types: Any) -> Any:
     """Decorates TensorFlow code that runs in one place. A sequence arrives as a
     `tf.data.Dataset`. Needs the `tensorflow` extra."""
-    from covey.backends.tensorflow_kernel import build_tensorflow
+    from covey.backends.tensorflow.kernel import build_tensorflow
 
     return decorator(build_tensorflow, types)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from covey.compiler.plan import Bindings
 from covey.core import ir, structs
-from covey.core.dataset import Dataset
+from covey.core.datasets.dataset import Dataset
 from covey.core.kernel import Kernel
 from covey.core.traversal import free_variables
 from covey.core.types import Type

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
+from covey.core.errors import InputError
+
 
 def flag(help: str, metavar: str | None = None, panel: str | None = None, **more: Any) -> Any:
     return typer.Option(help=help, metavar=metavar, rich_help_panel=panel, **more)
@@ -132,7 +134,7 @@ class Budget:
 
     def __post_init__(self) -> None:
         if (self.epsilon is None) != (self.delta is None):
-            raise ValueError("Give both --epsilon and --delta, such as --epsilon 3 --delta 1e-6.")
+            raise InputError("Give both --epsilon and --delta, such as --epsilon 3 --delta 1e-6.")
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Target:
 
     def __post_init__(self) -> None:
         if self.one_vs_rest is not None and self.task is Task.NUMBERS:
-            raise ValueError("--one-vs-rest makes two classes. Leave out --task numbers.")
+            raise InputError("--one-vs-rest makes two classes. Leave out --task numbers.")
 
 
 def _count(help: str, default: str | bool = True, limit: int = 10**9) -> Any:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from covey.cli.options import Columns, Format
 from covey.cli.tabular import values
-from covey.core.dataset import Dataset
-from covey.core.table import Table
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.table import Table
+from covey.core.errors import InputError
 from covey.core.types import StructType
 from covey.data import ClientData, read_table
-from covey.data.tables.names import key, listed
+from covey.data.readers.tables.names import key, listed
 
 
 def read(
@@ -23,9 +24,9 @@ def read(
     """The columns `needed` are read whatever is selected, and those `verbatim` as written."""
     if clash := set(map(key, needed)) & set(map(key, columns.ignore or ())):
         named = [name for name in needed if key(name) in clash]
-        raise ValueError(f"The column {listed(named)} is needed. Take it out of --ignore.")
+        raise InputError(f"The column {listed(named)} is needed. Take it out of --ignore.")
     if client is not None and key(client) in map(key, needed):
-        raise ValueError(f"The column {client!r} holds the clients' ids, and cannot be used twice.")
+        raise InputError(f"The column {client!r} holds the clients' ids, and cannot be used twice.")
     select = list(columns.select or ())
     select += [name for name in needed if select and key(name) not in map(key, select)]
     clients = read_table(
@@ -64,7 +65,7 @@ def spelled(clients: ClientData, names: Iterable[str]) -> list[str]:
     found = []
     for name in names:
         if (spelling := _find(clients, name)) is None:
-            raise ValueError(
+            raise InputError(
                 f"The table has no column {name!r}. "
                 f"Its columns are {listed(column_names(clients))}."
             )

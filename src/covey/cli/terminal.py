@@ -67,7 +67,7 @@ def cell(value: Any) -> str:
 
 
 def print_json(value: Any) -> None:
-    from covey.program import records
+    from covey.program.store import records
 
     print(records.to_json(records.plain(value)))
 

@@ -9,6 +9,7 @@ from covey.compiler.staging import plan_of
 from covey.compiler.tail import split_tail
 from covey.core import ir
 from covey.core.computation import Computation
+from covey.core.errors import InputTypeError
 from covey.core.kernel import Kernel
 from covey.core.traversal import kernels
 from covey.core.types import StructType, Type
@@ -18,7 +19,7 @@ def explain(computation: Computation) -> str:
     """The stages of a computation, the type and size of all that leaves a client, and where the
     program falls off the fast path."""
     if not isinstance(computation, Computation):
-        raise TypeError(
+        raise InputTypeError(
             f"explain takes a computation with declared types, not {computation!r}. "
             "For a process, pass its `next`."
         )

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from covey.core import structs
+from covey.core.errors import InputError, RangeError
 from covey.core.kernel import Kernel
 from covey.core.tensors import is_tracer, kind_of
 from covey.core.types import FunctionType, StructType, TensorType, Type, map_leaves
@@ -137,9 +138,9 @@ class IntegerSum(Fold):
         return state[0]
 
 
-def overflow(dtype: np.dtype) -> OverflowError:
+def overflow(dtype: np.dtype) -> RangeError:
     wider = "a wider type, such as int64" if dtype.itemsize < 8 else "float64"
-    return OverflowError(f"The sum does not fit in {dtype}. Cast the values to {wider} first.")
+    return RangeError(f"The sum does not fit in {dtype}. Cast the values to {wider} first.")
 
 
 class SecureSum(IntegerSum):
@@ -158,7 +159,7 @@ class SecureSum(IntegerSum):
 def check_secure_range(name: str, least: int, greatest: int, bound: int) -> None:
     limit = 2 ** min(bound, 64) - 1 if name.endswith("bitwidth") and bound >= 0 else bound
     if least < 0 or greatest > limit:
-        raise ValueError(
+        raise InputError(
             f"{name} takes inputs in [0, {limit}], but a client sent "
             f"{least if least < 0 else greatest}. Clip the values, or raise the bound."
         )
@@ -190,8 +191,8 @@ def extreme(dtype: np.dtype, least: bool) -> Any:
     return limits.max if least else limits.min
 
 
-def no_weight() -> ValueError:
-    return ValueError(
+def no_weight() -> InputError:
+    return InputError(
         "federated_mean is undefined: there are no clients, or their weights add up to zero. "
         "To allow that, divide two federated_sums yourself."
     )
@@ -285,7 +286,7 @@ class MeanParts(Parts):
         if weight == 0:
             raise no_weight()
         if np.isinf(weight):
-            raise OverflowError(
+            raise RangeError(
                 f"The weights of federated_mean add up to more than {self.scale} holds. "
                 "Scale them down."
             )

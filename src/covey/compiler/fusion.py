@@ -2,7 +2,7 @@
 
 from covey.compiler.plan import Aggregation, Stage
 from covey.core import ir
-from covey.core.table import row_type_of
+from covey.core.datasets.table import row_type_of
 from covey.core.traversal import kernels, postorder
 from covey.core.types import STRING, SequenceType, Type
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from covey.compiler import folds
 from covey.core import ir
-from covey.core.dataset import Dataset
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import InputError
 from covey.core.printing import brief
 from covey.core.rules import INT32, element_of
 from covey.core.traversal import transform
@@ -45,13 +46,13 @@ def _lower(node: ir.Node) -> ir.Node | None:
     return ir.Operation("federated_aggregate", [value, *steps, report])
 
 
-def unresolved(node: ir.Node) -> ValueError:
-    return ValueError(f"Nothing gives {brief(node)} a value. Replace it, or make it a parameter.")
+def unresolved(node: ir.Node) -> InputError:
+    return InputError(f"Nothing gives {brief(node)} a value. Replace it, or make it a parameter.")
 
 
 def checked_keys(keys: Any, max_key: Any) -> Dataset:
     if stray := [int(key) for key in keys if not 0 <= key <= max_key]:
-        raise ValueError(
+        raise InputError(
             f"The key {stray[0]} is outside [0, {max_key}]. Correct the key, or raise max_key."
         )
     return Dataset.from_elements(keys, INT32)

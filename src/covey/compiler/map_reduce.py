@@ -8,6 +8,7 @@ from covey.compiler.simplify import simplify
 from covey.compiler.staging import assemble, leaves_of, plan_of
 from covey.core import ir
 from covey.core.computation import Computation
+from covey.core.errors import InputError, InputTypeError
 from covey.core.traversal import kernels
 from covey.core.types import CLIENTS, SERVER, StructType, Type, is_at, unplaced, varies_by_client
 
@@ -39,12 +40,12 @@ def to_map_reduce_form(computation: Computation) -> MapReduceForm:
     round that needs more than one stage.
     """
     if not isinstance(computation, Computation):
-        raise TypeError(f"Expected a computation with declared types but got {computation!r}.")
+        raise InputTypeError(f"Expected a computation with declared types but got {computation!r}.")
     state_type, data_type, result_type = _round_types(computation)
     plan = plan_of(computation)
     if len(plan.stages) > 1:
         first = ", ".join(sorted({each.operator for each in plan.stages[0].aggregations}))
-        raise ValueError(
+        raise InputError(
             f"{computation.__name__} needs {len(plan.stages)} stages, and a MapReduce round has "
             f"one: the clients use the result of {first} within the round. Keep that result in "
             "the server's state, and broadcast it in the next round."
@@ -52,7 +53,7 @@ def to_map_reduce_form(computation: Computation) -> MapReduceForm:
     nothing = ir.Lambda(ir.Reference("data", StructType([])), ir.Struct([ir.Struct([])] * 2))
     stage = plan.stages[0] if plan.stages else Stage((), (), (), nothing, (), ())
     if any(reference.name == INDEX for reference in stage.data):
-        raise ValueError("A MapReduce round cannot use federated_index: its clients have no order.")
+        raise InputError("A MapReduce round cannot use federated_index: its clients have no order.")
     names = [reference.name for reference in plan.inputs]
     state_names, data_names = names[: len(state_type.leaves)], names[len(state_type.leaves) :]
     each = stage.aggregations
@@ -113,7 +114,7 @@ def _round_types(computation: Computation) -> tuple[Type, Type, Type]:
             same_state = unplaced(takes[0]).is_assignable_from(unplaced(gives[0]))
             if same_state and all(map(varies_by_client, takes[1].leaves)):
                 return takes[0], takes[1], gives
-    raise TypeError(
+    raise InputTypeError(
         f"A round has the type (<S@{SERVER},{{D}}@{CLIENTS}> -> <S@{SERVER},X@{SERVER}>), but "
         f"{computation.__name__} has {computation.type_signature}. Wrap it in a computation that "
         "also takes and returns a state; '<>@SERVER' will do."
@@ -137,7 +138,7 @@ def _require_no_repeats(form: MapReduceForm, stage: Stage) -> None:
     parts = [kernels(part.node) for name, part in vars(form).items() if name != "work"]
     for kernel in kernels(ir.Struct(node for _, node in stage.server)):
         if not kernel.pure and sum(kernel in used for used in parts) > 1:
-            raise ValueError(
+            raise InputError(
                 f"{kernel.name} may answer differently each time, but two parts of the round "
                 "need its result. Compute it in the round before, and keep it in the state."
             )

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from covey.compiler.simplify import simplify
 from covey.core import ir, rules
 from covey.core.computation import Computation
+from covey.core.errors import InputError, InputTypeError
 from covey.core.printing import brief
 from covey.core.traversal import fold, postorder, rebuild
 from covey.core.types import FederatedType, Placement, unplaced
@@ -30,7 +31,7 @@ def strip_placement(computation: Program) -> Program:
 def node_of(computation: Any) -> ir.Node:
     node = computation.node if isinstance(computation, Computation) else computation
     if not isinstance(node, ir.Node):
-        raise TypeError(
+        raise InputTypeError(
             f"Expected a computation with declared types, or an IR node, but got {computation!r}."
         )
     return node
@@ -61,12 +62,12 @@ def _require_one_place(root: ir.Node) -> None:
     nodes = list(postorder(root))
     for node in nodes:
         if isinstance(node, ir.Operation) and node.name in rules.COMMUNICATING:
-            raise ValueError(
+            raise InputError(
                 f"Cannot strip placements: {brief(node)} involves both the server and the "
                 "clients. Strip only the part that runs in one place."
             )
         if isinstance(node, ir.Data) and node.type_signature.contains(FederatedType):
-            raise ValueError(
+            raise InputError(
                 f"Cannot strip placements: the external data {brief(node)} has the type "
                 f"{node.type_signature}. Make it a parameter instead."
             )
@@ -80,6 +81,6 @@ def _require_one_place(root: ir.Node) -> None:
             found = "; ".join(
                 f"{place} in {brief(at)} of type {at.type_signature}" for place, at in seen.items()
             )
-            raise ValueError(
+            raise InputError(
                 f"Cannot strip two different placements ({found}). Strip each side on its own."
             )

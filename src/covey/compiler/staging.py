@@ -16,6 +16,7 @@ from covey.compiler.plan import INDEX, Aggregation, Plan, Stage
 from covey.compiler.simplify import simplify
 from covey.core import ir
 from covey.core.computation import Computation
+from covey.core.errors import InputTypeError
 from covey.core.higher_order import is_higher_order
 from covey.core.traversal import free_variables, rebuild
 from covey.core.types import FunctionType, StructType, Type, unplaced, varies_by_client
@@ -33,7 +34,7 @@ def plan_of(computation: Computation) -> Plan:
 
 def _compile(node: ir.Node, type_: FunctionType) -> Plan:
     if is_higher_order(type_):
-        raise TypeError(
+        raise InputTypeError(
             f"A computation of type {type_} takes or returns functions, so it has no plan of its "
             "own. Call it in a computation that supplies them."
         )

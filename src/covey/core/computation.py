@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from covey.core import context, ir
-from covey.core.errors import FederatedTypeError
+from covey.core.errors import FederatedTypeError, InputTypeError
 from covey.core.types import FunctionType, StructType, Type, to_type
 from covey.core.values import type_of
 
@@ -21,7 +21,9 @@ class Computation:
 
     def __init__(self, node: ir.Node, name: str = "computation") -> None:
         if not isinstance(getattr(node, "type_signature", None), FunctionType):
-            raise TypeError(f"A computation is made from an IR node of function type: {node!r}.")
+            raise InputTypeError(
+                f"A computation is made from an IR node of function type: {node!r}."
+            )
         self.node = node
         self.__name__ = name
         self._keyword: str | None = None  # the name of its parameter, if it has just one
@@ -53,7 +55,7 @@ def pack(name: str, parameter: Type | None, args: Sequence[Any], kwargs: dict[st
         if kwargs.keys() == set(rest):
             return (*args, *(kwargs[key] for key in rest if key))
     given = f"{len(args)} arguments" + (f" and the keywords {list(kwargs)}" if kwargs else "")
-    raise TypeError(f"{name} takes {parameter or 'no arguments'} but was given {given}.")
+    raise InputTypeError(f"{name} takes {parameter or 'no arguments'} but was given {given}.")
 
 
 class Function:
@@ -137,7 +139,7 @@ def decorator(build: Builder, args: Sequence[Any]) -> Any:
 
 def _decorate(build: Builder, types: list[Type], python: Callable[..., Any]) -> Any:
     if not callable(python):
-        raise TypeError(f"Only a function can become a computation, not {python!r}.")
+        raise InputTypeError(f"Only a function can become a computation, not {python!r}.")
     names = [p.name for p in _signature(python).parameters.values() if p.kind in _POSITIONAL]
     if not types and _signature(python).parameters:
         return Polymorphic(python, build)

@@ -1,4 +1,7 @@
-"""The errors of the language, and how they point at their cause."""
+"""The exceptions for a user's mistake, and how they point at their cause.
+
+Each is a `CoveyError`, and also the built-in exception that a caller would expect.
+"""
 
 import traceback
 from pathlib import Path
@@ -6,12 +9,52 @@ from pathlib import Path
 _PACKAGE = str(Path(__file__).parents[1])
 
 
-class FederatedTypeError(TypeError):
+class CoveyError(Exception):
+    """Something that the user can put right. Any other exception is a bug, or the system's."""
+
+
+class InputError(CoveyError, ValueError):
+    """An argument, or the data, has a value that cannot be used."""
+
+
+class InputTypeError(CoveyError, TypeError):
+    """An argument is of the wrong kind."""
+
+
+class FederatedTypeError(InputTypeError):
     """A value does not have the type that its use requires."""
 
 
 class PlacementError(FederatedTypeError):
     """A value is not in the place where it is used."""
+
+
+class RunError(InputError):
+    """The folder is no run, is in use, is damaged, or holds a run with other settings or data."""
+
+
+class RangeError(CoveyError, OverflowError):
+    """A sum does not fit its type."""
+
+
+class UnknownKeyError(CoveyError, KeyError):
+    """There is no client, or no field, of that name."""
+
+
+class UnknownIndexError(CoveyError, IndexError):
+    """A struct has no element at that position."""
+
+
+class MissingFileError(CoveyError, FileNotFoundError):
+    """A path leads nowhere."""
+
+
+class ExistingFileError(CoveyError, FileExistsError):
+    """Writing would destroy a file."""
+
+
+class MissingExtraError(CoveyError, ModuleNotFoundError):
+    """An optional package is not installed."""
 
 
 def add_context(error: BaseException, text: str) -> None:

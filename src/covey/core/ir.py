@@ -11,9 +11,9 @@ import numpy as np
 
 from covey.core import rules
 from covey.core.containers import Container
-from covey.core.errors import FederatedTypeError
+from covey.core.datasets.table import read_only
+from covey.core.errors import FederatedTypeError, InputError
 from covey.core.kernel import Kernel
-from covey.core.table import read_only
 from covey.core.types import (
     FederatedType,
     FunctionType,
@@ -217,7 +217,7 @@ class Operation(Node):
 
     def __init__(self, name: str, operands: Iterable[Node]) -> None:
         if name not in rules.RULES:
-            raise ValueError(f"There is no operator {name!r}. There are: {', '.join(rules.RULES)}.")
+            raise InputError(f"There is no operator {name!r}. There are: {', '.join(rules.RULES)}.")
         operands = tuple(operands)
         type_ = rules.RULES[name](*(operand.type_signature for operand in operands))
         self._set(name=name, operands=operands, type_signature=type_)

@@ -5,6 +5,7 @@ import re
 from typing import NoReturn
 
 from covey.core import types
+from covey.core.errors import InputError
 from covey.core.types import Type
 
 MAX_DEPTH = 100
@@ -46,7 +47,7 @@ class _Parser:
 
     def fail(self, wanted: str) -> NoReturn:
         token, column = self.tokens[self.at]
-        raise ValueError(
+        raise InputError(
             f"Cannot read the type {self.text[:200]!r}: expected {wanted} at column {column + 1}, "
             f"found {repr(token) if token else 'the end'}. "
             "Types look like '{<x=float32[?,2],y=int32[?]>*}@CLIENTS'."

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from covey.core import ir
+from covey.core.errors import InputTypeError
 from covey.core.types import SequenceType, label
 
 Pieces = list[str | ir.Node]
@@ -53,7 +54,7 @@ def _pieces(node: ir.Node) -> Pieces:
         case ir.Block(bindings, result):
             labels = (f"{name}=" for name, _ in bindings)
             return ["(let ", *_listed(node.children[:-1], labels), " in ", result, ")"]
-    raise TypeError(f"{type(node).__name__} is not a node of the IR.")
+    raise InputTypeError(f"{type(node).__name__} is not a node of the IR.")
 
 
 def _listed(nodes: Sequence[ir.Node], labels: Iterable[str]) -> Pieces:

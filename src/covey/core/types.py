@@ -15,7 +15,13 @@ import ml_dtypes
 import numpy as np
 
 from covey.core.containers import TUPLE, Container, split
-from covey.core.errors import FederatedTypeError
+from covey.core.errors import (
+    FederatedTypeError,
+    InputError,
+    InputTypeError,
+    UnknownIndexError,
+    UnknownKeyError,
+)
 
 STRING = np.dtype(np.str_)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -127,7 +133,7 @@ class TensorType(Type):
         if shape is not None:
             shape = tuple(None if size is None else operator.index(size) for size in shape)
             if any(size is not None and size < 0 for size in shape):
-                raise ValueError(f"The shape {shape} is negative. Write an unknown size as None.")
+                raise InputError(f"The shape {shape} is negative. Write an unknown size as None.")
         _set(self, dtype=to_dtype(dtype), shape=shape)
 
     @property
@@ -171,7 +177,7 @@ class StructType(Type):
         given = [name for name in names if name is not None]
         if len(set(given)) < len(given):
             twice = next(name for name in given if given.count(name) > 1)
-            raise ValueError(f"The name {twice!r} is used twice in one struct. Rename one.")
+            raise InputError(f"The name {twice!r} is used twice in one struct. Rename one.")
         if container is None:
             container = Container(dict, names) if given and None not in names else TUPLE
         members = tuple(to_type(member) for _, member in pairs)
@@ -197,10 +203,10 @@ class StructType(Type):
         """The position of a member given by name or by (possibly negative) position."""
         if isinstance(key, str):
             if key not in self.names:
-                raise KeyError(f"{self} has no field {key!r}.")
+                raise UnknownKeyError(f"{self} has no field {key!r}.")
             return self.names.index(key)
         if not -len(self) <= key < len(self):
-            raise IndexError(f"{self} has no element {key}.")
+            raise UnknownIndexError(f"{self} has no element {key}.")
         return key % len(self)
 
     def __getitem__(self, key: int | str) -> Type:
@@ -228,7 +234,7 @@ class SequenceType(Type):
     def __init__(self, element: Any) -> None:
         element = to_type(element)
         if element.contains((FederatedType, SequenceType, FunctionType)):
-            raise ValueError(f"A sequence holds tensors and structs of them, not {element}.")
+            raise InputError(f"A sequence holds tensors and structs of them, not {element}.")
         _set(self, element=element)
 
     @property
@@ -269,9 +275,11 @@ class FederatedType(Type):
     def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
         member = to_type(member)
         if not isinstance(placement, Placement):
-            raise TypeError(f"A placement is covey.SERVER or covey.CLIENTS, not {placement!r}.")
+            raise InputTypeError(
+                f"A placement is covey.SERVER or covey.CLIENTS, not {placement!r}."
+            )
         if member.contains((FederatedType, FunctionType)):
-            raise ValueError(f"Only data without a placement can be placed, not {member}.")
+            raise InputError(f"Only data without a placement can be placed, not {member}.")
         all_equal = placement is SERVER if all_equal is None else bool(all_equal)
         _set(self, member=member, placement=placement, all_equal=all_equal)
 

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from covey.core import structs
-from covey.core.cohort import Cohort
 from covey.core.containers import split
-from covey.core.dataset import Dataset
-from covey.core.errors import FederatedTypeError, add_context
-from covey.core.table import read_only
+from covey.core.datasets.cohort import Cohort
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.table import read_only
+from covey.core.errors import FederatedTypeError, InputError, add_context
 from covey.core.tensors import infer_tensor, is_jax_array, to_tensor
 from covey.core.types import (
     CLIENTS,
@@ -183,7 +183,7 @@ def count_clients(value: Any, type_: Type | None, default: int | None) -> int | 
     leaves = zip(structs.flatten(value, type_), type_.leaves, strict=True) if type_ else ()
     counts = {len(leaf) for leaf, leaf_type in leaves if varies_by_client(leaf_type)}
     if len(counts) > 1:
-        raise ValueError(
+        raise InputError(
             f"The arguments hold values for different numbers of clients: {sorted(counts)}. "
             "Each value at CLIENTS needs one entry for every client."
         )
@@ -192,7 +192,7 @@ def count_clients(value: Any, type_: Type | None, default: int | None) -> int | 
 
 def require_clients(count: int | None) -> int:
     if count is None:
-        raise ValueError(
+        raise InputError(
             "The number of clients is unknown, because no argument has a value for each client. "
             "State it: `with covey.runtime.local(num_clients=3): ...`."
         )

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import elements
-from covey.core.cohort import Cohort, Lasting
-from covey.core.dataset import Dataset
-from covey.core.errors import add_context
-from covey.core.table import Table
+from covey.core.datasets import elements
+from covey.core.datasets.cohort import Cohort, Lasting
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.table import Table
+from covey.core.errors import InputTypeError, add_context
 from covey.core.types import SequenceType, Type
 from covey.core.values import to_dataset
 from covey.data import digest, tf_bridge
@@ -145,7 +145,9 @@ class _Computed(ClientData):
         self, client_ids: Iterable[str], function: Callable[[Any], Any], element_type: Any
     ) -> None:
         if not callable(function):
-            raise TypeError(f"Expected a function that returns a dataset, but got {function!r}.")
+            raise InputTypeError(
+                f"Expected a function that returns a dataset, but got {function!r}."
+            )
         super().__init__(client_ids)
         self._function = function
         self._declared = None if element_type is None else SequenceType(element_type).element

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.dataset import Dataset
+from covey.core.datasets.dataset import Dataset
 
 _WHOLE_FILE = 256 * 2**20  # bytes; of a larger file, 64 evenly spaced megabytes are read
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.dataset import Dataset
-from covey.core.errors import add_context
-from covey.core.table import Column, Table, aligned
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.table import Column, Table, aligned
+from covey.core.errors import InputError, InputTypeError, add_context
 from covey.core.types import Type
 from covey.core.values import to_dataset
 from covey.data import digest
@@ -70,7 +70,7 @@ class FromTensorSlicesClientData(InMemory):
 
     def __init__(self, data: Mapping[str, Any]) -> None:
         if not isinstance(data, Mapping):
-            raise TypeError(
+            raise InputTypeError(
                 f"Expected a dict from client ids to their data, but got a {type(data).__name__}."
             )
         ids = ClientIds(data)
@@ -93,7 +93,7 @@ def rows_of(value: Any) -> Dataset:
     if not isinstance(value, Dataset) and not hasattr(value, "element_spec"):
         return Dataset(Table.from_slices(value, copy=False))
     if (dataset := to_dataset(value))._cuts is not None:
-        raise ValueError(
+        raise InputError(
             f"The elements {dataset.element_type} are batches. Pass rows, and batch them "
             "afterwards with preprocess()."
         )
@@ -102,7 +102,7 @@ def rows_of(value: Any) -> Dataset:
 
 def _client_rows(client_id: str, value: Any) -> Dataset:
     if value is None or (isinstance(value, list | tuple | Mapping) and not value):
-        raise ValueError(f"The client {client_id!r} has no data. Give it some, or leave it out.")
+        raise InputError(f"The client {client_id!r} has no data. Give it some, or leave it out.")
     try:
         return rows_of(value)
     except (TypeError, ValueError) as error:

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from covey.core import structs
-from covey.core.dataset import Dataset, check_count
+from covey.core.checks import check_integer
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import InputError, InputTypeError
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory, rows_of
 
@@ -27,7 +29,7 @@ def partition_skewed(
 ) -> ClientData:
     """Random shares of `min_size` rows plus a log-normal number, all equal if `sigma` is 0."""
     if not 0 <= sigma < math.inf:
-        raise ValueError(f"sigma must be a number of at least 0, not {sigma}.")
+        raise InputError(f"sigma must be a number of at least 0, not {sigma}.")
     rows, rng = _prepare(data, num_clients, min_size, seed)
     weights = _normalised(sigma * rng.standard_normal(num_clients))
     sizes = min_size + _apportion(len(rows) - min_size * num_clients, weights, rng)
@@ -44,7 +46,7 @@ def partition_dirichlet(
     again until all are large enough, as is often done, never ends for a small `alpha`.
     """
     if not 0 < alpha < math.inf:
-        raise ValueError(f"alpha must be a number above 0, not {alpha}.")
+        raise InputError(f"alpha must be a number above 0, not {alpha}.")
     rows, rng = _prepare(data, num_clients, min_size, seed)
     labels = _label_numbers(rows, label)
     totals = np.bincount(labels)
@@ -61,7 +63,7 @@ def partition_shards(
 
     This is the pathological split of McMahan et al. (2017).
     """
-    each = check_count("number of shards per client", shards_per_client, least=1)
+    each = check_integer("The number of shards per client", shards_per_client, least=1)
     rows, rng = _prepare(data, num_clients, each, seed)
     shards = np.arange(len(rows)) * (num_clients * each) // len(rows)
     owners = (rng.permutation(num_clients * each) // each)[shards]
@@ -71,17 +73,19 @@ def partition_shards(
 def _prepare(
     data: Any, num_clients: int, min_size: int, seed: int
 ) -> tuple[Dataset, np.random.Generator]:
-    check_count("number of clients", num_clients, least=1)
-    check_count("minimum size", min_size, least=1)
+    check_integer("The number of clients", num_clients, least=1)
+    check_integer("The minimum size", min_size, least=1)
     if isinstance(data, ClientData):
-        raise TypeError("This data already has clients. To deal it out anew, pass data.pooled().")
+        raise InputTypeError(
+            "This data already has clients. To deal it out anew, pass data.pooled()."
+        )
     rows = rows_of(data)
     if len(rows) < num_clients * min_size:
-        raise ValueError(
+        raise InputError(
             f"{num_clients:,} clients with at least {min_size:,} rows each need "
             f"{num_clients * min_size:,} rows, but there are {len(rows):,}. Ask for fewer."
         )
-    return rows, np.random.default_rng(check_count("seed", seed))
+    return rows, np.random.default_rng(check_integer("The seed", seed))
 
 
 def _deal(rows: Dataset, owners: np.ndarray, rng: np.random.Generator) -> ClientData:
@@ -106,14 +110,14 @@ def _by_label(labels: np.ndarray, owners: np.ndarray, rng: np.random.Generator) 
 def _label_numbers(rows: Dataset, label: str | int) -> np.ndarray:
     names = structs.paths(rows.element_type)
     if str(label) not in names:
-        raise ValueError(f"There is no field {label!r} in {rows.element_type}.")
+        raise InputError(f"There is no field {label!r} in {rows.element_type}.")
     at = names.index(str(label))
     leaf, values = rows.element_type.tensors[at], rows._table.columns[at][rows._start : rows._stop]
     if leaf.shape not in ((), (1,)):
-        raise ValueError(f"A label is one value for each row, but {label!r} is {leaf}.")
+        raise InputError(f"A label is one value for each row, but {label!r} is {leaf}.")
     values = np.asarray(values).reshape(-1)
     if values.dtype.kind == "f" and not np.array_equal(values, np.round(values)):
-        raise ValueError(f"{label!r} has fractions or NaN, so it is no class. Bin it first.")
+        raise InputError(f"{label!r} has fractions or NaN, so it is no class. Bin it first.")
     return np.unique(values, return_inverse=True)[1]
 
 

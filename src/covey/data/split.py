@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from covey.core.dataset import Dataset, check_count
-from covey.core.permutation import mix, to_key
+from covey.core.checks import check_integer
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.permutation import mix, to_key
+from covey.core.errors import InputError, InputTypeError
 from covey.core.types import Type
 from covey.data import digest
 from covey.data.client_data import ClientData
@@ -42,7 +44,7 @@ def split_across_clients(
     """Holds out whole clients at random, at least one on each side, and returns (train, test)."""
     _check(clients, test_fraction, seed)
     if len(clients) < 2:
-        raise ValueError("One client cannot be split across clients. Use split_within_clients.")
+        raise InputError("One client cannot be split across clients. Use split_within_clients.")
     ids = np.array(clients.client_ids, object)
     test = _held_out([""], np.array([len(ids)]), test_fraction, seed)
     return _Subset(clients, ids[~test]), _Subset(clients, ids[test])
@@ -85,10 +87,10 @@ class _Part(_Subset):
 
 def _check(clients: ClientData, fraction: float, seed: int) -> None:
     if not isinstance(clients, ClientData):
-        raise TypeError(f"Expected a ClientData but got a {type(clients).__name__}.")
+        raise InputTypeError(f"Expected a ClientData but got a {type(clients).__name__}.")
     if not 0 < fraction < 1:
-        raise ValueError(f"test_fraction must lie between 0 and 1, but is {fraction}.")
-    check_count("seed", seed)
+        raise InputError(f"test_fraction must lie between 0 and 1, but is {fraction}.")
+    check_integer("The seed", seed)
 
 
 def _test_sizes(sizes: np.ndarray, fraction: float) -> np.ndarray:

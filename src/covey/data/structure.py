@@ -1,7 +1,7 @@
 """Checks that all clients' data has one structure."""
 
 from covey.core import structs
-from covey.core.dataset import Dataset
+from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError
 from covey.core.types import Type
 

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from covey.core import structs
-from covey.core.extras import require
+from covey.core.checks import require
 from covey.core.types import STRING, Type
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from covey.core.errors import InputError
 from covey.learning.conventions import output_first, takes_probabilities
 from covey.learning.jax_model import Forward, JaxModel
 from covey.learning.metric_state import MetricSet, one_per_example
@@ -35,7 +36,7 @@ class AdaptedModel(Model):
         shapes = {name: np.shape(value) for name, value in own.items()}
         found = self._shapes_in(target)
         if wrong := sorted(n for n in shapes | found if shapes.get(n) != found.get(n)):
-            raise ValueError(
+            raise InputError(
                 f"The target is not built like the model that was adapted: they differ in {wrong}."
             )
         self._assign(target, by_name(self.split(checked_copy(weights, self.initial_weights))))

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.core import structs
-from covey.core.dataset import check_count
+from covey.core.checks import check_integer
+from covey.core.errors import InputError
 from covey.core.operators import federated_broadcast, federated_map, federated_value, federated_zip
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import SERVER, FederatedType, unplaced
@@ -21,8 +22,8 @@ def quantized_broadcast(weights: Any, *, bits: int = 8) -> MeasuredProcess:
     one byte for each, or two above 8 bits. It measures the "bytes" that a client receives, and
     the "max_error" of any weight.
     """
-    if check_count("number of bits", bits, least=1) > 16:
-        raise ValueError(f"The number of bits must be at most 16, not {bits}.")
+    if check_integer("The number of bits", bits, least=1) > 16:
+        raise InputError(f"The number of bits must be at most 16, not {bits}.")
     type_, top = type_of(weights), 2**bits - 1
 
     def quantize(leaf: Any) -> tuple[Any, ...]:

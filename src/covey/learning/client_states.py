@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import jax
 
+from covey.core.errors import InputError, InputTypeError
+
 
 @jax.tree_util.register_pytree_node_class
 class ClientStates(Mapping[str, Any]):
@@ -58,13 +60,13 @@ def client_ids(cohort: Any) -> list[str]:
     ids = getattr(cohort, "client_ids", None)
     ids = [getattr(data, "_owner", None) for data in cohort] if ids is None else list(ids)
     if not all(isinstance(client_id, str) for client_id in ids):
-        raise TypeError(
+        raise InputTypeError(
             "This algorithm keeps state for each client, so it must know who they are. "
             "Pass `clients.datasets(ids)` as the cohort."
         )
     for client_id, count in collections.Counter(ids).most_common(1):
         if count > 1:
-            raise ValueError(
+            raise InputError(
                 f"The client {client_id!r} keeps state, so it can join a round only once."
             )
     return ids

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from covey.core.errors import InputTypeError
+
 _LABEL = {"true", "truth", "label", "labels", "target", "targets"}
 _OUTPUT = {"out", "output", "outputs", "logit", "logits", "pred", "preds", "predicted", "hat"}
 _OUTPUT |= {"prediction", "predictions", "probs", "probabilities", "scores"}
@@ -19,7 +21,7 @@ def output_first(function: Any, *, must_say: str | None = None) -> Any:
     if first < second:
         return lambda output, label: function(label, output)
     if first == second and must_say and callable(function):
-        raise TypeError(
+        raise InputTypeError(
             f"{must_say} has the parameters {names}, which do not say whether the label comes "
             "first, as in Keras, or second. Name them (y_true, y_pred) or (output, label)."
         )

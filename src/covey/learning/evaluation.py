@@ -8,7 +8,7 @@ import numpy as np
 
 from covey.backends import python_computation
 from covey.core.computation import Computation
-from covey.core.errors import FederatedTypeError
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 from covey.core.operators import (
     federated_broadcast,
     federated_map,
@@ -50,7 +50,7 @@ def build_federated_evaluation(
     if broadcast_process is not None and (
         not isinstance(broadcast_process, MeasuredProcess) or is_stateful(broadcast_process)
     ):
-        raise ValueError(
+        raise InputError(
             "broadcast_process must be a MeasuredProcess whose state is empty, such as "
             "quantized_broadcast(weights): an evaluation keeps nothing between calls."
         )
@@ -95,7 +95,7 @@ def build_functional_local_evaluation(
 ) -> Computation:
     """Builds `(weights, dataset) -> state`, where `model.finalize_metrics(state)` is the result."""
     if not isinstance(model, Model):
-        raise TypeError(f"Expected a FunctionalModel, or an adapted model, but got {model!r}.")
+        raise InputTypeError(f"Expected a FunctionalModel, or an adapted model, but got {model!r}.")
     _check_types(model, model_weights_type, batch_type)
     return model.evaluation(stepwise=False)
 
@@ -111,7 +111,7 @@ def _to_model(model_fn: Any) -> Model:
         if isinstance(built, VariableModel):
             return AdaptedVariableModel(model_fn, built)
         got = f"a function that returns {built!r}"
-    raise TypeError(
+    raise InputTypeError(
         "model_fn must be a FunctionalModel, a model from from_flax, from_keras or from_torch, or "
         f"a function without arguments that builds one, or a VariableModel. Got {got}."
     )
@@ -141,7 +141,7 @@ def _has_examples(examples: Any) -> Any:
 @python_computation(returns=lambda active, result: result)
 def require_examples(active: int, result: Any) -> Any:
     if not active:
-        raise ValueError(
+        raise InputError(
             "There are no examples to evaluate on: the cohort is empty, or all its clients are."
         )
     return result

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from covey.aggregators import Aggregator
 from covey.core import structs
+from covey.core.errors import InputError
 from covey.learning.local_work import LocalWork
 from covey.learning.model import ClientResult, Model, Parts, Received
 from covey.learning.optimizers import or_plain_step
@@ -96,9 +97,9 @@ class _BaseLayers:
         names = self.trainable.names + self.buffers.names
         for pattern in patterns or [""]:
             if not any(_matches(name, pattern) for name in names):
-                raise ValueError(f"`local` names {pattern!r}, but the weights are {names}.")
+                raise InputError(f"`local` names {pattern!r}, but the weights are {names}.")
         if len(self.trainable.local) == len(self.trainable.names):
-            raise ValueError("`local` names every trainable weight. Leave some to be shared.")
+            raise InputError("`local` names every trainable weight. Leave some to be shared.")
 
     def split(self, weights: Any) -> Parts:
         parts = self.model.split(weights)
@@ -124,7 +125,7 @@ class _Division:
         self.names = structs.paths(self.outline)
         self.local = {name for name in self.names if any(_matches(name, p) for p in patterns)}
         if len(set(self.names)) < len(self.names):
-            raise ValueError(f"Two weights have the same path among {self.names}. Rename one.")
+            raise InputError(f"Two weights have the same path among {self.names}. Rename one.")
 
     def split(self, tree: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         named = list(zip(self.names, structs.leaves_of(tree, self.outline), strict=True))

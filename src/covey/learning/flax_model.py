@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from covey.core.extras import require
+from covey.core.checks import require
+from covey.core.errors import InputTypeError
 from covey.learning.adapted import AdaptedJaxModel
 from covey.learning.model import ModelWeights
 
@@ -27,7 +28,7 @@ def from_flax(
     call `model.assign_weights(module, weights)`.
     """
     if not isinstance(module, _nnx().Module):
-        raise TypeError(f"from_flax takes an instance of flax.nnx.Module, not {module!r}.")
+        raise InputTypeError(f"from_flax takes an instance of flax.nnx.Module, not {module!r}.")
     return FlaxModel(module, loss, input_spec, metrics, trainable)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from covey.core.errors import InputTypeError
 from covey.learning.conventions import output_first, takes_probabilities
 from covey.learning.jax_model import Forward, JaxModel
 from covey.learning.metric_state import MetricSet, one_per_example
@@ -51,7 +52,7 @@ class FunctionalModel(JaxModel):
         self._own_state = any(function is not None for function in own.values())
         if self._own_state:
             if metrics or not all(map(callable, own.values())):
-                raise TypeError(
+                raise InputTypeError(
                     f"A metric state of your own takes three functions, {', '.join(own)}, "
                     "and no `metrics`."
                 )

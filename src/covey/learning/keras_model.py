@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.core.extras import require
+from covey.core.checks import require
+from covey.core.errors import InputError, InputTypeError
 from covey.learning.adapted import AdaptedJaxModel
 from covey.learning.conventions import output_first, takes_probabilities
 from covey.learning.metric_state import MetricSet
@@ -30,22 +31,22 @@ def from_keras(
     """
     keras = require("keras", extra="keras")
     if keras.backend.backend() != "jax":
-        raise ValueError(
+        raise InputError(
             f"Keras runs on {keras.backend.backend()}, and covey needs it on JAX. Set the "
             "environment variable KERAS_BACKEND=jax before keras is imported."
         )
     if not isinstance(model, keras.Layer):
-        raise TypeError(f"from_keras takes a keras.Model, not {model!r}.")
+        raise InputTypeError(f"from_keras takes a keras.Model, not {model!r}.")
     if not model.built:
-        raise ValueError("The Keras model has no weights yet. Begin it with keras.Input(shape).")
+        raise InputError("The Keras model has no weights yet. Begin it with keras.Input(shape).")
     if bound := [variable.path for variable in model.trainable_weights if variable.constraint]:
-        raise ValueError(
+        raise InputError(
             f"Only Keras's optimisers apply the constraints on {bound}. Remove them, and chain a "
             "projection to the Optax optimiser instead."
         )
     for name, metric in (metrics or {}).items():
         if isinstance(metric, keras.Metric):
-            raise TypeError(
+            raise InputTypeError(
                 f"The metric {name!r} keeps its state in Keras. Use one of covey.learning.metrics, "
                 "or a function such as keras.metrics.sparse_categorical_accuracy."
             )
@@ -79,7 +80,7 @@ class KerasModel(AdaptedJaxModel):
         names = dict(zip(map(id, model.weights), self._names, strict=True))
         trainable = [names[id(variable)] for variable in model.trainable_variables]
         if set(trainable) != set(self.initial_weights.trainable):
-            raise ValueError("Layers were frozen or thawed after from_keras. Call it again.")
+            raise InputError("Layers were frozen or thawed after from_keras. Call it again.")
         rest = [names.get(id(variable)) for variable in model.non_trainable_variables]
         # What is no weight is the seed of a random layer.
         state = [
@@ -120,13 +121,13 @@ def _squashes(keras: Any, layer: Any) -> bool:
 
 def _per_example(loss: Any) -> Callable[[Any, Any], Any]:
     if loss.reduction == "sum":
-        raise ValueError('covey takes the mean loss of a batch. Leave out reduction="sum".')
+        raise InputError('covey takes the mean loss of a batch. Leave out reduction="sum".')
     unreduced = copy.copy(loss)
     unreduced.reduction = None
 
     def losses(output: Any, label: Any) -> Any:
         if getattr(output, "_keras_mask", None) is not None:
-            raise TypeError(
+            raise InputTypeError(
                 "Keras would average this loss over the unmasked steps of a whole batch. Pass a "
                 "function of (output, label) that gives one value for each example."
             )

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.core.errors import FederatedTypeError
+from covey.core.errors import FederatedTypeError, InputError
 from covey.core.operators import (
     federated_broadcast,
     federated_map,
@@ -94,7 +94,7 @@ def build_fed_kmeans(
     def with_centroids(state: Clusters, centroids: Any) -> Clusters:
         if np.shape(centroids) != state.centroids.shape:
             shapes = f"{state.centroids.shape}, not {np.shape(centroids)}"
-            raise ValueError(f"Expected centroids of shape {shapes}.")
+            raise InputError(f"Expected centroids of shape {shapes}.")
         return _start(centroids)
 
     return LearningProcess(
@@ -115,7 +115,7 @@ def build_fed_kmeans(
 def _start(centroids: Any) -> Clusters:
     array = np.array(centroids, np.float32)
     if array.ndim != 2 or not array.size or not np.isfinite(array).all():
-        raise ValueError(
+        raise InputError(
             "The centroids must be finite numbers with one row for each cluster, but their shape "
             f"is {array.shape}."
         )

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from covey.core.dataset import check_count
+from covey.core.checks import check_integer
+from covey.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,17 @@ class LocalWork:
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
-            raise ValueError("Set the local work in epochs or in steps, not in both.")
+            raise InputError("Set the local work in epochs or in steps, not in both.")
         if self.steps is None:
             epochs = 1 if self.epochs is None else self.epochs
-            object.__setattr__(self, "epochs", check_count("number of epochs", epochs, least=1))
+            object.__setattr__(
+                self, "epochs", check_integer("The number of epochs", epochs, least=1)
+            )
         else:
-            object.__setattr__(self, "steps", check_count("number of steps", self.steps, least=1))
-        object.__setattr__(self, "seed", check_count("seed", self.seed))
+            object.__setattr__(
+                self, "steps", check_integer("The number of steps", self.steps, least=1)
+            )
+        object.__setattr__(self, "seed", check_integer("The seed", self.seed))
 
     def seeds(self, round_number: Any, data: Any, xp: Any = jnp) -> Any:
         """Four uint32 words that differ by seed, round and client."""

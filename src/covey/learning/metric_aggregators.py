@@ -10,6 +10,7 @@ import numpy as np
 
 from covey.backends import python_computation
 from covey.core import structs
+from covey.core.errors import RangeError
 from covey.core.operators import federated_map, federated_secure_sum_bitwidth, federated_sum
 from covey.core.tracing import Value
 from covey.core.types import unplaced
@@ -69,5 +70,5 @@ def _decode(sums: np.ndarray, type_: Any) -> Any:
     if len(sums) > 2:
         return np.where(sums[3], np.nan, whole + sums[2] / _FRACTION).astype(type_.dtype)
     if np.any(whole.astype(type_.dtype) != whole):
-        raise OverflowError(f"A sum of metrics does not fit {type_}. Count in int64.")
+        raise RangeError(f"A sum of metrics does not fit {type_}. Count in int64.")
     return whole.astype(type_.dtype)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.core.errors import FederatedTypeError
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 from covey.learning.conventions import output_first
 
 _MATCH_SHAPES = (
@@ -55,14 +55,14 @@ class MetricSet:
         self.metrics = dict(metrics or {})
         for name, metric in self.metrics.items():
             if name in ("loss", "num_examples"):
-                raise ValueError(f"{name!r} is always reported. Give the metric another name.")
+                raise InputError(f"{name!r} is always reported. Give the metric another name.")
             if not (callable(metric) or isinstance(metric, Metric)):
-                raise TypeError(
+                raise InputTypeError(
                     f"The metric {name!r} must be a function of (output, label) that gives one "
                     f"value for each example, or a Metric, not {metric!r}."
                 )
             if probabilities and isinstance(metric, LogitMetric):
-                raise ValueError(
+                raise InputError(
                     f"The metric {name!r} reads logits, but the model's last layer or its loss "
                     "says that the output is probabilities. Give the metric probabilities=True."
                 )

@@ -12,8 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from covey.core.dataset import check_count
-from covey.core.errors import FederatedTypeError
+from covey.core.checks import check_integer
+from covey.core.errors import FederatedTypeError, InputError
 from covey.learning.metric_state import LogitMetric, Metric, Tally, namespace
 
 __all__ = ["accuracy", "auc", "confusion_matrix", "precision", "recall"]
@@ -63,7 +63,7 @@ def auc(*, positive: int | None = None, probabilities: bool = False, bins: int =
     in `bins` ranges of log-odds, finest around even odds, and those in one range count as tied.
     With only one class among the labels it is NaN.
     """
-    bins = check_count("number of bins", bins, least=2)
+    bins = check_integer("The number of bins", bins, least=2)
 
     def statistics(output: Any, label: Any) -> Tally:
         scores, label = _scored(output, label, probabilities)
@@ -152,8 +152,8 @@ def _log_odds(scores: Any, probabilities: bool) -> Any:
 def _chosen(positive: int | None, classes: int) -> slice:
     if positive is None:
         return slice(1 if classes == 2 else 0, classes)
-    if check_count("positive class", positive) >= classes:
-        raise ValueError(f"The positive class is {positive}, but the output has {classes} classes.")
+    if check_integer("The positive class", positive) >= classes:
+        raise InputError(f"The positive class is {positive}, but the output has {classes} classes.")
     return slice(positive, positive + 1)
 
 

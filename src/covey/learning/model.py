@@ -9,8 +9,8 @@ import numpy as np
 
 from covey.core import structs
 from covey.core.computation import Computation
+from covey.core.datasets.table import row_type_of
 from covey.core.errors import FederatedTypeError
-from covey.core.table import row_type_of
 from covey.core.tracing import federated_computation
 from covey.core.types import SequenceType, StructType, Type, to_type
 from covey.core.values import from_python, owned, to_python, type_of

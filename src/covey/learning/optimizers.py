@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from covey.core.errors import InputError, InputTypeError
 from covey.learning.trees import widened
 
 
@@ -17,14 +18,14 @@ def for_round(optimizer: Any, round_number: Any) -> Any:
     chosen = optimizer
     if callable(optimizer):
         if next(iter(inspect.signature(optimizer).parameters), "") in ("learning_rate", "lr"):
-            raise TypeError(
+            raise InputTypeError(
                 f"{getattr(optimizer, '__name__', optimizer)} would take the round number for its "
                 "learning rate. Call it with a rate, as in optax.sgd(0.1)."
             )
         chosen = optimizer(round_number)
     if not (hasattr(chosen, "init") and hasattr(chosen, "update")):
         got = f"a function that gives {type(chosen).__name__}" if callable(optimizer) else chosen
-        raise TypeError(
+        raise InputTypeError(
             "Expected an Optax optimiser such as optax.sgd(0.1), or a function from the round "
             f"number to one, such as `lambda r: optax.sgd(0.1 * 0.5**r)`, but got {got}."
         )
@@ -50,7 +51,7 @@ def lasting(optimizer: Any, round_number: Any = 0) -> Any:
     def init(weights: Any) -> Any:
         state = chosen.init(widened(weights))
         if callable(optimizer) and optax.tree_utils.tree_get_all_with_path(state, "hyperparams"):
-            raise ValueError(
+            raise InputError(
                 "optax.inject_hyperparams keeps the first round's values in its state, so the "
                 "function of the round would have no effect. Use one or the other."
             )
@@ -84,11 +85,11 @@ def check_number(what: str, value: Any, *, positive: bool = False, below: float 
     if isinstance(value, jax.core.Tracer):
         return value
     if isinstance(value, bool) or not hasattr(value, "__float__") or np.ndim(value):
-        raise TypeError(f"{what} must be a number, not {value!r}.")
+        raise InputTypeError(f"{what} must be a number, not {value!r}.")
     if not 0 <= value < below or (positive and value == 0):
         limit = "finite" if below == np.inf else f"below {below}"
         least = "above 0" if positive else "at least 0"
-        raise ValueError(f"{what} must be {least} and {limit}, not {value}.")
+        raise InputError(f"{what} must be {least} and {limit}, not {value}.")
     return float(value)
 
 

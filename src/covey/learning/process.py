@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from covey.aggregators.base import Aggregator
 from covey.core import structs
 from covey.core.computation import Computation
-from covey.core.errors import FederatedTypeError
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 from covey.core.types import StructType, unplaced, varies_by_client
 from covey.core.values import from_python
 from covey.learning.client_states import ClientStates, client_ids
@@ -84,7 +84,9 @@ class LearningProcess:
     def set_model_weights(self, state: Any, weights: Any) -> Any:
         """A copy of `state` in which the server has other weights."""
         if self.weights_of and not self.with_weights:
-            raise TypeError("This process was made without `with_weights`, so it cannot set them.")
+            raise InputTypeError(
+                "This process was made without `with_weights`, so it cannot set them."
+            )
         server = state if self.client_state is None else state.server
         server = self.with_weights(server, weights) if self.with_weights else weights
         return server if self.client_state is None else state._replace(server=server)
@@ -96,7 +98,7 @@ class LearningProcess:
         changes = dict(zip(ids, map(_copied, after), strict=True))
         clients = ClientStates.of(state.clients).updated(changes)
         if self.num_clients is not None and len(clients) > self.num_clients:
-            raise ValueError(
+            raise InputError(
                 f"{len(clients)} clients have now taken part, but num_clients is "
                 f"{self.num_clients}. Give the size of the whole population, not of a cohort."
             )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from covey.aggregators import Aggregator, mean
 from covey.backends import jax_computation
 from covey.core.computation import Computation
-from covey.core.errors import FederatedTypeError
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 from covey.core.operators import (
     federated_broadcast,
     federated_map,
@@ -83,14 +83,16 @@ def build_process(
 ) -> LearningProcess:
     """Under a private aggregator all clients weigh the same, whatever `weighting` says."""
     if weighting not in ("examples", "uniform"):
-        raise ValueError(f'The weighting is "examples" or "uniform", not {weighting!r}.')
+        raise InputError(f'The weighting is "examples" or "uniform", not {weighting!r}.')
     if not isinstance(aggregator, Aggregator | None):
-        raise TypeError(f"Expected an aggregator such as aggregators.mean(), not {aggregator!r}.")
+        raise InputTypeError(
+            f"Expected an aggregator such as aggregators.mean(), not {aggregator!r}."
+        )
     aggregator = aggregator or mean()
     weighting = weighting if aggregator.mechanism is None else "uniform"
     rounds = _Rounds(algorithm, aggregator, weighting, client_results)
     if rounds.private and rounds.has_buffers:
-        raise ValueError(
+        raise InputError(
             "The model has buffers, such as BatchNorm's statistics. They are averaged without "
             "noise, so the trained model would not be private. Use LayerNorm or GroupNorm "
             "instead, or keep those layers local with build_fed_per."

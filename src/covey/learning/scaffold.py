@@ -18,7 +18,8 @@ import numpy as np
 import optax
 
 from covey.aggregators import Aggregator, mean
-from covey.core.dataset import check_count
+from covey.core.checks import check_integer
+from covey.core.errors import InputError
 from covey.learning.local_work import LocalWork
 from covey.learning.model import ClientResult, Model, Received
 from covey.learning.optimizers import adding, check_number, or_plain_step
@@ -49,14 +50,14 @@ def build_scaffold(
     aggregator that serves is the mean.
     """
     jax_model = require_jax_model(model, "SCAFFOLD")
-    population = check_count("number of clients", num_clients, least=1)
+    population = check_integer("The number of clients", num_clients, least=1)
     work, server_optimizer = (
         LocalWork(epochs, steps, shuffle, seed),
         or_plain_step(server_optimizer),
     )
     descent = descending(server_optimizer)
     if isinstance(aggregator, Aggregator) and aggregator.name != mean().name:
-        raise ValueError(
+        raise InputError(
             f"SCAFFOLD cannot use {aggregator}: the server's control variate must stay the exact "
             "mean of the clients', and any error in it would bias every later round. Use the "
             "mean, or an algorithm without control variates, such as FedAvg or FedProx."

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from covey.core.errors import InputTypeError
 from covey.learning.jax_model import JaxModel
 from covey.learning.local_work import LocalWork
 from covey.learning.model import Model
@@ -14,13 +15,13 @@ from covey.learning.optimizers import describe_optimizer
 
 def require_model(model: Any) -> None:
     if not isinstance(model, Model):
-        raise TypeError(
+        raise InputTypeError(
             "Expected a FunctionalModel, or the result of from_flax, from_keras or from_torch, "
             f"but got {model!r}."
         )
     for leaf in jax.tree.leaves(model.initial_weights):
         if dataclasses.is_dataclass(leaf):
-            raise TypeError(
+            raise InputTypeError(
                 f"To train weights that are held in a {type(leaf).__name__}, JAX must see inside "
                 "it. Decorate the class with @jax.tree_util.register_dataclass."
             )
@@ -29,7 +30,7 @@ def require_model(model: Any) -> None:
 def require_jax_model(model: Any, algorithm: str) -> JaxModel:
     require_model(model)
     if not isinstance(model, JaxModel):
-        raise TypeError(
+        raise InputTypeError(
             f"{algorithm} works on the clients' gradients in JAX, so it cannot train a PyTorch "
             "model. Use build_fed_avg, with any server optimiser, or write the model as a "
             "FunctionalModel, in Flax or in Keras."

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from covey.core.extras import require
+from covey.core.checks import require
 from covey.learning.adapted import AdaptedModel
 
 

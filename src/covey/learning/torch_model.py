@@ -10,6 +10,7 @@ import torch
 
 from covey.backends import python_computation
 from covey.core.computation import Computation
+from covey.core.errors import InputError, InputTypeError
 from covey.core.types import Type
 from covey.core.values import type_of
 from covey.learning.adapted import AdaptedModel
@@ -34,7 +35,9 @@ from covey.learning.torch_threads import Draws, Stream, use_one_thread
 class TorchModel(AdaptedModel):
     def __init__(self, module: Any, loss: Any, input_spec: Any, metrics: Any) -> None:
         if not isinstance(module, torch.nn.Module):
-            raise TypeError(f"from_torch takes an instance of torch.nn.Module, not {module!r}.")
+            raise InputTypeError(
+                f"from_torch takes an instance of torch.nn.Module, not {module!r}."
+            )
         self.input_spec = batch_spec(input_spec)
         self.loss = output_first(loss)
         checked = MetricSet(metrics, takes_probabilities(loss) or _squashes(module)).metrics
@@ -42,7 +45,7 @@ class TorchModel(AdaptedModel):
         self.initial_weights = ModelWeights({}, {})
         for name, tensor in tensors_of(module).items():
             if tensor.device.type != "cpu":
-                raise ValueError(f"{name} is on {tensor.device}. Pass module.cpu().")
+                raise InputError(f"{name} is on {tensor.device}. Pass module.cpu().")
             self.initial_weights[not tensor.requires_grad][name] = to_numpy(tensor).copy()
         self._try_out(Replicas(module, shared=()).new())
         self._replicas = Replicas(module, shared=self.split(self.initial_weights).frozen)
@@ -174,7 +177,7 @@ def _on_tensors(metric: Any) -> Any:
 
 def _by_round(optimizer: Any) -> Callable[[Any, int], Any]:
     """`optimizer` as a function of the parameters and the round."""
-    refusal = TypeError(
+    refusal = InputTypeError(
         "A PyTorch model trains with a PyTorch optimiser at the clients. Pass a function that "
         "builds one, such as `lambda parameters: torch.optim.SGD(parameters, lr=0.1)`. With a "
         "second parameter it also gets the round number."

@@ -10,7 +10,7 @@ import numpy as np
 from covey.backends import python_computation
 from covey.core import structs
 from covey.core.computation import Computation
-from covey.core.errors import add_context
+from covey.core.errors import InputError, InputTypeError, add_context
 from covey.core.values import type_of
 from covey.learning.model import (
     BatchOutput,
@@ -59,7 +59,7 @@ class AdaptedVariableModel(Model):
     def __init__(self, build: Callable[[], VariableModel], first: VariableModel) -> None:
         second = build()
         if second is first:
-            raise ValueError(
+            raise InputError(
                 "model_fn returned the same VariableModel twice, so the clients' metrics would "
                 "mix. Build a new one in each call."
             )
@@ -69,7 +69,7 @@ class AdaptedVariableModel(Model):
         self.input_spec = batch_spec(first.input_spec)
         own, reported = first.metric_finalizers(), first.report_local_unfinalized_metrics()
         if set(own) != set(reported):
-            raise ValueError(
+            raise InputError(
                 f"The model reports the metrics {list(reported)} but has finalizers for "
                 f"{list(own)}. Give one finalizer for each metric."
             )
@@ -95,7 +95,9 @@ class AdaptedVariableModel(Model):
         return python_computation(type_of(state), returns=returns)(self.finalize_metrics)
 
     def training(self, optimizer: Any, work: Any) -> NoReturn:
-        raise TypeError("A VariableModel can only be evaluated. To train, use a FunctionalModel.")
+        raise InputTypeError(
+            "A VariableModel can only be evaluated. To train, use a FunctionalModel."
+        )
 
     def describe(self, optimizer: Any) -> dict[str, Any]:
         return {"batch": str(self.input_spec), "metrics": list(self._finalizers)}
@@ -127,7 +129,7 @@ class AdaptedVariableModel(Model):
         for batch in batches:
             output = _forward(model, batch)
             if (output.loss is not None) != self._has_loss:
-                raise TypeError("forward_pass must give a loss for every batch, or for none.")
+                raise InputTypeError("forward_pass must give a loss for every batch, or for none.")
             rows = output.num_examples
             if rows is None:
                 rows = len(leaves(batch if output.predictions is None else output.predictions)[0])
@@ -146,7 +148,7 @@ class AdaptedVariableModel(Model):
 def _forward(model: VariableModel, batch: Any) -> BatchOutput:
     output = model.forward_pass(batch, training=False)
     if not isinstance(output, BatchOutput):
-        raise TypeError(f"forward_pass must return a BatchOutput, not {output!r}.")
+        raise InputTypeError(f"forward_pass must return a BatchOutput, not {output!r}.")
     return output
 
 

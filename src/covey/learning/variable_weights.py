@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from covey.core import structs
+from covey.core.errors import InputTypeError
 from covey.learning.model import ModelWeights, checked_copy, leaves
 
 _CURE = (
@@ -82,7 +83,9 @@ def _held(model: Any) -> Any:
     if hasattr(model, "trainable_variables"):
         rest = getattr(model, "non_trainable_variables", [])
         return ModelWeights(model.trainable_variables, rest)
-    raise TypeError(f"{type(model).__name__} needs `weights`, or `trainable_variables`. {_CURE}")
+    raise InputTypeError(
+        f"{type(model).__name__} needs `weights`, or `trainable_variables`. {_CURE}"
+    )
 
 
 def _value(weight: Any) -> Any:
@@ -93,6 +96,6 @@ def _dtype(weight: Any) -> Any:
     return np.asarray(_value(weight)).dtype
 
 
-def _refusal(model: Any, position: int, fault: str) -> TypeError:
+def _refusal(model: Any, position: int, fault: str) -> InputTypeError:
     path = structs.paths(structs.outline(_held(model)), "weights")[position]
-    return TypeError(f"{type(model).__name__}.{path} {fault}. {_CURE}")
+    return InputTypeError(f"{type(model).__name__}.{path} {fault}. {_CURE}")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.extras import require
-from covey.privacy.limits import number, whole
+from covey.core.checks import check_integer, check_number, require
+from covey.core.errors import InputError
 
 
 def epsilon(
@@ -29,11 +29,11 @@ def epsilon(
     >>> round(epsilon(noise_multiplier=1.3, sampling_rate=0.0025, rounds=6000, delta=1e-5), 6)
     0.724223
     """
-    noise = number("noise_multiplier", noise_multiplier, "[0, inf)")
-    rate = number("sampling_rate", sampling_rate, "[0, 1]")
-    rounds, delta = whole("rounds", rounds), number("delta", delta, "(0, 1)")
+    noise = check_number("noise_multiplier", noise_multiplier, "[0, inf)")
+    rate = check_number("sampling_rate", sampling_rate, "[0, 1]")
+    rounds, delta = check_integer("rounds", rounds), check_number("delta", delta, "(0, 1)")
     if accountant not in ("rdp", "pld"):
-        raise ValueError(f"accountant must be 'rdp' or 'pld', not {accountant!r}.")
+        raise InputError(f"accountant must be 'rdp' or 'pld', not {accountant!r}.")
     if rate == 0 or rounds == 0:
         return 0.0
     if noise == 0:
@@ -83,14 +83,14 @@ def least_noise(spend: Callable[[float], float], target: float) -> float:
     """Inverts a falling function. The result never spends more than `target`."""
     from scipy.optimize import brentq
 
-    target, spend = number("epsilon", target), functools.cache(spend)
+    target, spend = check_number("epsilon", target), functools.cache(spend)
     if spend(0.0) <= target:
         return 0.0
     high = 1.0
     while spend(high) > target:
         high *= 2
         if high > 1e9:
-            raise ValueError(f"No noise reaches epsilon={target}. Raise epsilon or delta.")
+            raise InputError(f"No noise reaches epsilon={target}. Raise epsilon or delta.")
     while spend(high / 2) <= target:
         high /= 2
     noise = brentq(lambda noise: spend(noise) - target, high / 2, high, rtol=2e-5)

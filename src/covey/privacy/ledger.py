@@ -9,8 +9,9 @@ it was before any dropout.
 import math
 from dataclasses import KW_ONLY, dataclass
 
+from covey.core.checks import check_integer, check_number
+from covey.core.errors import InputError, InputTypeError
 from covey.privacy import gaussian
-from covey.privacy.limits import number, whole
 from covey.privacy.mechanisms import Gaussian, Mechanism, Tree
 
 
@@ -21,7 +22,7 @@ class Poisson:
     rate: float
 
     def __post_init__(self) -> None:
-        number("rate", self.rate, "[0, 1]")
+        check_number("rate", self.rate, "[0, 1]")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class FixedSize:
     population: int
 
     def __post_init__(self) -> None:
-        whole("size", self.size, 1, whole("population", self.population, 1))
+        check_integer("size", self.size, 1, check_integer("population", self.population, 1))
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class HandPicked:
     separation: int = 1
 
     def __post_init__(self) -> None:
-        whole("participations", self.participations)
-        whole("separation", self.separation, 1)
+        check_integer("participations", self.participations)
+        check_integer("separation", self.separation, 1)
 
 
 Sampling = Poisson | FixedSize | HandPicked
@@ -77,9 +78,9 @@ def spent(mechanism: Mechanism, sampling: Sampling, rounds: int, delta: float) -
 
     `mechanism` is an aggregator's. Only the first call for a mechanism and a sampling is slow.
     """
-    rounds, delta = whole("rounds", rounds), number("delta", delta, "(0, 1)")
+    rounds, delta = check_integer("rounds", rounds), check_number("delta", delta, "(0, 1)")
     if not isinstance(mechanism, Gaussian | Tree):
-        raise ValueError(
+        raise InputError(
             f"An aggregator whose mechanism is {mechanism!r} has no privacy guarantee. "
             "Use covey.aggregators.private_mean."
         )
@@ -87,7 +88,7 @@ def spent(mechanism: Mechanism, sampling: Sampling, rounds: int, delta: float) -
     match mechanism, sampling:
         case _, HandPicked(participations):
             if participations > rounds:
-                raise ValueError(
+                raise InputError(
                     f"A client cannot take part {participations} times in {rounds} rounds. "
                     "Put each client in a cohort at most once."
                 )
@@ -118,12 +119,14 @@ def spent(mechanism: Mechanism, sampling: Sampling, rounds: int, delta: float) -
             neighbours = "one client's data is replaced by any other"
             unprotected += (_SECRET_COHORTS,) * (size < population)
         case Tree(), Poisson() | FixedSize():
-            raise ValueError(
+            raise InputError(
                 "Tree aggregation gains nothing from random sampling: its bound needs the most "
                 "rounds that any client joins. Pick the cohorts yourself, or use private_mean."
             )
         case _:
-            raise TypeError(f"sampling is a Poisson, FixedSize or HandPicked, not {sampling!r}.")
+            raise InputTypeError(
+                f"sampling is a Poisson, FixedSize or HandPicked, not {sampling!r}."
+            )
     return Guarantee(epsilon, delta, bound, neighbours, unprotected)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from covey.privacy.limits import number
+from covey.core.checks import check_number
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Mechanism:
     unprotected: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        number("noise_multiplier", self.noise_multiplier, "[0, inf)")
+        check_number("noise_multiplier", self.noise_multiplier, "[0, inf)")
 
 
 @dataclass(frozen=True)

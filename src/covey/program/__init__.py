@@ -1,7 +1,7 @@
 """The loop around rounds: sampling, checkpoints, metrics and reports."""
 
-from covey.program.errors import RunError
-from covey.program.reporting.page import report
+from covey.core.errors import RunError
+from covey.program.report.page import report
 from covey.program.run import Run, open_run
 from covey.program.sources import (
     ClientIdDataSource,

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from covey.core.errors import InputError
 from covey.privacy import ledger
 from covey.program.sampling import Sampler
 
@@ -45,12 +46,12 @@ def accountant_for(
     if mechanism is None:
         if budget is None and delta is None:
             return None
-        raise ValueError(
+        raise InputError(
             f"epsilon and delta need a private aggregator, but this process has {aggregator}. "
             "Build it with aggregator=covey.aggregators.private_mean(...)."
         )
     if budget is not None and not (isinstance(budget, numbers.Real) and budget > 0):
-        raise ValueError(f"epsilon is a budget above 0, not {budget!r}.")
+        raise InputError(f"epsilon is a budget above 0, not {budget!r}.")
     divisor, expected = mechanism.clients_per_round, sampler.expected_size
     if divisor and expected and not 0.5 <= expected / divisor <= 2:
         warnings.warn(

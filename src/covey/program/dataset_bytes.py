@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from covey.core.dataset import Dataset
-from covey.core.table import Table, stack
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.table import Table, stack
 from covey.core.types import to_type
-from covey.program import tensor_file
+from covey.program.store import tensor_file
 
 
 def dump(dataset: Dataset) -> bytes:

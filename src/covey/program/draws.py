@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
+from covey.core.errors import InputError, InputTypeError
+
 KEY_BYTES = 32
 _BLOCK = struct.Struct(">128Q")
 
@@ -26,9 +28,9 @@ def key_for(seed: int | None) -> bytes:
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+        raise InputTypeError(f"{name} must be a whole number, not {value!r}.")
     if least is not None and int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
+        raise InputError(f"{name} must be at least {least}, not {value}.")
     return int(value)
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from covey.core.errors import InputError, InputTypeError
+
 
 def pack(items: Iterable[bytes]) -> bytes:
     body = b"".join(len(item).to_bytes(8) + item for item in items)
@@ -11,7 +13,7 @@ def pack(items: Iterable[bytes]) -> bytes:
 def unpack(buffer: bytes) -> tuple[list[bytes], bytes]:
     """The items, and whatever follows the list."""
     if not isinstance(buffer, bytes | bytearray | memoryview):
-        raise TypeError(f"Expected bytes from to_bytes(), but got a {type(buffer).__name__}.")
+        raise InputTypeError(f"Expected bytes from to_bytes(), but got a {type(buffer).__name__}.")
     buffer = bytes(buffer)
     end, position, items = _end_of(buffer, 0, len(buffer)), 8, []
     while position < end:
@@ -23,7 +25,7 @@ def unpack(buffer: bytes) -> tuple[list[bytes], bytes]:
 def _end_of(buffer: bytes, position: int, limit: int) -> int:
     end = position + 8 + int.from_bytes(buffer[position : position + 8])
     if end > limit:
-        raise ValueError(
+        raise InputError(
             f"The bytes are cut or corrupt: the part at byte {position} ends at byte {end}, "
             f"but only {limit} are there."
         )

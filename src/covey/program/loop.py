@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from covey.core.containers import split
+from covey.core.errors import InputError, InputTypeError
 from covey.data.client_data import ClientData
-from covey.program import records, sampling, stopping
+from covey.program import sampling, stopping
 from covey.program.accounting import Accountant
-from covey.program.journal import Journal, Progress
-from covey.program.logs import Log
-from covey.program.records import Record
+from covey.program.store import records
+from covey.program.store.journal import Journal, Progress
+from covey.program.store.logs import Log
+from covey.program.store.records import Record
 
 NO_PAIR = "To be trained, a process's next must return the pair (state, metrics)."
 
@@ -75,7 +77,7 @@ class Loop:
         if budget is None or epsilon <= budget:
             return {"epsilon": epsilon}
         if number == 1:
-            raise ValueError(
+            raise InputError(
                 f"The first round would spend epsilon {epsilon:.4g}, but the budget is {budget:g}. "
                 "Add noise, sample fewer clients, or raise the budget."
             )
@@ -107,14 +109,14 @@ class Loop:
 def _state_and_metrics(output: Any) -> tuple[Any, Any]:
     parts = split(output)
     if parts is None or len(parts[1]) != 2:
-        raise TypeError(NO_PAIR)
+        raise InputTypeError(NO_PAIR)
     return parts[1][0], parts[1][1]
 
 
 def _evaluation(result: Any) -> Record:
     found = _without_clients(result)[0]
     if isinstance(found.get("eval"), list):
-        raise TypeError(
+        raise InputTypeError(
             "evaluate returned each client's own metrics, which are too many to log. Give it the "
             "default metrics_aggregator, and pass those to run.attach_evaluation at the end."
         )

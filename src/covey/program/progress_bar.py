@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from covey.program import records
-from covey.program.logs import Log
+from covey.program.store import records
+from covey.program.store.logs import Log
 
 _SHOWN = ("train/loss", "eval/loss", "eval/accuracy", "epsilon")
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from covey.core.errors import InputTypeError, RunError
 from covey.privacy.ledger import Guarantee
-from covey.program import records
-from covey.program.errors import RunError
-from covey.program.folder import Folder
-from covey.program.logs import PathLike
+from covey.program.store import records
+from covey.program.store.folder import Folder
+from covey.program.store.logs import PathLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -42,7 +42,9 @@ class Run:
         """
         found = records.plain({"overall": overall, "clients": clients or {}})
         if not all(isinstance(one, dict) for one in (found["overall"], *found["clients"].values())):
-            raise TypeError("Metrics are a dict of names and values, overall and for each client.")
+            raise InputTypeError(
+                "Metrics are a dict of names and values, overall and for each client."
+            )
         note = {"round": self.weights_round, **records.strict(found)}
         self._folder().write_note("evaluation", note)
 

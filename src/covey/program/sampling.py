@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from covey.core.errors import InputError, InputTypeError
 from covey.data.ids import ClientIds
 from covey.privacy import ledger
 from covey.program import draws
@@ -52,7 +53,7 @@ class FixedSize(Sampler):
     def __init__(self, ids: ClientIds, size: int) -> None:
         self._ids, self._size = ids, draws.whole_number("clients_per_round", size, least=1)
         if size > len(ids):
-            raise ValueError(f"clients_per_round is {size}, but there are only {len(ids)} clients.")
+            raise InputError(f"clients_per_round is {size}, but there are only {len(ids)} clients.")
         self.settings = {"kind": "fixed size", "clients_per_round": self._size}
         self.expected_size = self._size
 
@@ -67,7 +68,7 @@ class FixedSize(Sampler):
 class Poisson(Sampler):
     def __init__(self, ids: ClientIds, rate: Any) -> None:
         if not isinstance(rate, numbers.Real) or not 0 < float(rate) <= 1:
-            raise ValueError(f"sampling_rate is a chance above 0 and at most 1, not {rate!r}.")
+            raise InputError(f"sampling_rate is a chance above 0 and at most 1, not {rate!r}.")
         self._ids: ClientIds = ids
         self._rate: float = float(rate)
         self.settings = {"kind": "Poisson", "sampling_rate": self._rate}
@@ -86,9 +87,9 @@ class HandPicked(Sampler):
 
     def __init__(self, ids: ClientIds, cohorts: Cohorts, rounds: int) -> None:
         if isinstance(cohorts, Sequence) and len(cohorts) < rounds:
-            raise ValueError(f"{rounds} rounds need {rounds} cohorts, but got {len(cohorts)}.")
+            raise InputError(f"{rounds} rounds need {rounds} cohorts, but got {len(cohorts)}.")
         if not isinstance(cohorts, Sequence) and not callable(cohorts):
-            raise TypeError(
+            raise InputTypeError(
                 "cohorts is a list with the client ids of each round, or a function of the round "
                 f"number that returns them, not {cohorts!r}."
             )
@@ -120,7 +121,7 @@ class HandPicked(Sampler):
         )
         for client_id in cohort:
             if (last := self._last_joined.get(client_id)) == number:
-                raise ValueError(f"The cohort of round {number} has {client_id!r} more than once.")
+                raise InputError(f"The cohort of round {number} has {client_id!r} more than once.")
             if last is not None:
                 self._least_gap = min(self._least_gap, number - last)
             self._last_joined[client_id] = number
@@ -137,7 +138,7 @@ def sampler_for(
     ids: ClientIds, rounds: int, size: int | None, rate: float | None, cohorts: Cohorts | None
 ) -> Sampler:
     if sum(choice is not None for choice in (size, rate, cohorts)) > 1:
-        raise ValueError("Give only one of clients_per_round, sampling_rate and cohorts.")
+        raise InputError("Give only one of clients_per_round, sampling_rate and cohorts.")
     if size is not None:
         return FixedSize(ids, size)
     if rate is not None:

@@ -9,8 +9,9 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from covey.core.cohort import Cohort
-from covey.core.dataset import Dataset
+from covey.core.datasets.cohort import Cohort
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import InputError, InputTypeError
 from covey.core.types import CLIENTS, FederatedType, SequenceType
 from covey.core.values import to_dataset
 from covey.data.ids import as_ids
@@ -64,7 +65,7 @@ class _Uniform(FederatedDataSourceIterator):
 
     def __init__(self, population: Sequence[Any], seed: int | None) -> None:
         if not len(population):
-            raise ValueError("There are no clients to choose from. At least one is needed.")
+            raise InputError("There are no clients to choose from. At least one is needed.")
         self._population = population
         self._key = draws.key_for(seed)
         self._seeded = seed is not None
@@ -82,7 +83,7 @@ class _Uniform(FederatedDataSourceIterator):
     def select(self, k: int | None = None) -> list[Any]:
         size = len(self._population)
         if k is None or not 0 <= draws.whole_number("k", k) <= size:
-            raise ValueError(f"Select between 0 and all {size} clients, not k={k}.")
+            raise InputError(f"Select between 0 and all {size} clients, not k={k}.")
         self._calls += 1
         stream = draws.words(self._key, "cohort", self._calls)
         return [self._population[position] for position in draws.choose(stream, size, int(k))]
@@ -98,10 +99,10 @@ class _Uniform(FederatedDataSourceIterator):
         if not rest:  # as TFF writes it, with no random state
             return cls(cls._decoded(members), seed=None)
         if rest[:4] == _MARK and (version := int.from_bytes(rest[4:6])) > _VERSION:
-            raise ValueError(f"These bytes have version {version}. Upgrade covey to read them.")
+            raise InputError(f"These bytes have version {version}. Upgrade covey to read them.")
         intact = zlib.crc32(buffer[:-4]).to_bytes(4) == rest[-4:]
         if len(rest) != _RANDOM_STATE.size + 4 or not intact:
-            raise ValueError("The bytes are cut or corrupt: their checksum does not match.")
+            raise InputError("The bytes are cut or corrupt: their checksum does not match.")
         iterator = cls(cls._decoded(members), seed=None)
         iterator._seeded, iterator._key, iterator._calls = _RANDOM_STATE.unpack(rest[:-4])[2:]
         return iterator
@@ -136,7 +137,7 @@ class DatasetDataSourceIterator(_Uniform):
 
     def __init__(self, datasets: Iterable[Any], *, seed: int | None = None) -> None:
         if isinstance(datasets, Dataset) or not isinstance(datasets, Iterable):
-            raise TypeError(
+            raise InputTypeError(
                 f"Expected a list of datasets, or clients.datasets(), but got {datasets!r}."
             )
         if isinstance(datasets, Cohort):  # stays lazy, and has one type already
@@ -146,7 +147,7 @@ class DatasetDataSourceIterator(_Uniform):
         first = self._population[0].element_type
         for position, dataset in enumerate(self._population):
             if dataset.element_type != first:
-                raise ValueError(
+                raise InputError(
                     f"The datasets must have one element type, but the first has {first} and "
                     f"the one at position {position} has {dataset.element_type}."
                 )

@@ -4,8 +4,9 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
-from covey.program import records
+from covey.core.errors import InputError
 from covey.program.draws import whole_number
+from covey.program.store import records
 
 
 class Best(NamedTuple):
@@ -36,18 +37,18 @@ class EarlyStopping:
         if self.mode is None and self.metric.endswith("loss"):
             object.__setattr__(self, "mode", "min")
         if self.mode not in ("min", "max"):
-            raise ValueError(
+            raise InputError(
                 f'Say whether {self.metric} is better when low, mode="min", or high, mode="max".'
             )
         if not self.min_delta >= 0:
-            raise ValueError(f"min_delta must be at least 0, not {self.min_delta}.")
+            raise InputError(f"min_delta must be at least 0, not {self.min_delta}.")
 
 
 def judged(rule: EarlyStopping, best: Best, record: records.Record, weights: Any) -> Best:
     """`best` after a round that should have measured the rule's metric."""
     measured = records.numbers(record)
     if rule.metric not in measured:
-        raise ValueError(
+        raise InputError(
             f"Early stopping watches {rule.metric!r}, but the metrics are {', '.join(measured)}."
         )
     value, sign = measured[rule.metric], 1 if rule.mode == "max" else -1

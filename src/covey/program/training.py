@@ -8,18 +8,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from covey.core.computation import Computation
+from covey.core.errors import InputError, InputTypeError
 from covey.core.types import StructType
 from covey.core.values import type_of
 from covey.data.client_data import ClientData
 from covey.learning.process import LearningProcess
-from covey.program import draws, logs, progress_bar, sampling, trees
+from covey.program import draws, progress_bar, sampling
 from covey.program.accounting import accountant_for
-from covey.program.folder import Folder
-from covey.program.journal import Journal, Progress, Schedule
 from covey.program.loop import NO_PAIR, Loop
 from covey.program.run import Run
-from covey.program.settings import as_json
 from covey.program.stopping import Best, EarlyStopping
+from covey.program.store import logs, trees
+from covey.program.store.folder import Folder
+from covey.program.store.journal import Journal, Progress, Schedule
+from covey.program.store.settings import as_json
 from covey.templates import IterativeProcess
 
 
@@ -141,26 +143,30 @@ def _check(
     unprotected: Any,
 ) -> None:
     if not all(callable(getattr(process, name, None)) for name in ("initialize", "next")):
-        raise TypeError(f"Expected a process, as from learning.build_fed_avg, not {process!r}.")
+        raise InputTypeError(
+            f"Expected a process, as from learning.build_fed_avg, not {process!r}."
+        )
     if isinstance(process, IterativeProcess):  # a state of two parts must not pass for the pair
         result = process.next.type_signature.result
         if not isinstance(result, StructType) or process.state_type.is_assignable_from(result):
-            raise TypeError(f"{NO_PAIR} This one returns {result}.")
+            raise InputTypeError(f"{NO_PAIR} This one returns {result}.")
     if not isinstance(data, ClientData):
-        raise TypeError(f"data must be a ClientData, not a {type(data).__name__}. See covey.data.")
+        raise InputTypeError(
+            f"data must be a ClientData, not a {type(data).__name__}. See covey.data."
+        )
     if not isinstance(eval_data, ClientData | None):
-        raise TypeError(f"eval_data must be a ClientData, not a {type(eval_data).__name__}.")
+        raise InputTypeError(f"eval_data must be a ClientData, not a {type(eval_data).__name__}.")
     if not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) < 1:
-        raise ValueError(f"dropout is a chance of at least 0 and below 1, not {dropout!r}.")
+        raise InputError(f"dropout is a chance of at least 0 and below 1, not {dropout!r}.")
     if eval_data is not None and evaluate is None:
-        raise ValueError("eval_data needs evaluate=learning.build_federated_evaluation(model).")
+        raise InputError("eval_data needs evaluate=learning.build_federated_evaluation(model).")
     for name, function in (("evaluate", evaluate), ("callback", callback)):
         if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function, not {function!r}.")
+            raise InputTypeError(f"{name} must be a function, not {function!r}.")
     if not isinstance(early_stopping, EarlyStopping | None):
-        raise TypeError(f"Expected early_stopping=EarlyStopping(...), not {early_stopping!r}.")
+        raise InputTypeError(f"Expected early_stopping=EarlyStopping(...), not {early_stopping!r}.")
     if isinstance(unprotected, str):
-        raise TypeError(f"unprotected is a list of names. Write [{unprotected!r}].")
+        raise InputTypeError(f"unprotected is a list of names. Write [{unprotected!r}].")
 
 
 def _on(data: ClientData | None, evaluate: Any) -> Callable[[Any], Any] | None:

@@ -4,12 +4,14 @@ import functools
 import math
 import numbers
 
+# The subpackages load first, so that the functions below keep the names `local` and `ray`.
+import covey.runtime.ray  # noqa: F401
 from covey.core import context
-from covey.core.dataset import check_count
-from covey.core.extras import require
+from covey.core.checks import check_integer, require
+from covey.core.errors import InputError, InputTypeError
 from covey.runtime.base import Runtime
 from covey.runtime.interpreter import ReferenceRuntime
-from covey.runtime.threads import LocalRuntime, choose_strategy
+from covey.runtime.local.thread_pool import LocalRuntime, choose_strategy
 
 __all__ = ["local", "ray", "reference"]
 
@@ -30,7 +32,7 @@ def local(
     """
     strategy = choose_strategy(device, lanes, memory_budget)
     if device != "cpu":
-        from covey.backends.packing import device_of
+        from covey.backends.jax.packing import device_of
 
         device_of(device)
     return LocalRuntime(workers, num_clients, strategy)
@@ -65,19 +67,19 @@ def ray(
     Clients whose worker dies run again, up to `retries` times. Needs the `ray` extra.
     """
     if address is not None and not isinstance(address, str):
-        raise TypeError(f"A Ray address is text such as 'head:6379', not {address!r}.")
+        raise InputTypeError(f"A Ray address is text such as 'head:6379', not {address!r}.")
     if workers is not None:
-        workers = check_count("number of workers", workers, least=1)
-    retries = check_count("number of retries", retries)
+        workers = check_integer("The number of workers", workers, least=1)
+    retries = check_integer("The number of retries", retries)
     cpus = _amount("cpus_per_worker", cpus_per_worker)
     gpus = _amount("gpus_per_worker", gpus_per_worker) if gpus_per_worker != 0 else 0
     if gpus > 1:
-        raise ValueError(f"A worker uses one GPU or a part of one, not {gpus:g}. Add workers.")
+        raise InputError(f"A worker uses one GPU or a part of one, not {gpus:g}. Add workers.")
     timeout = _amount("timeout", timeout)
     strategy = choose_strategy("gpu" if gpus else "cpu", lanes, memory_budget)
     require("ray.exceptions", extra="ray")
-    from covey.runtime.cluster.driver import RayRuntime
-    from covey.runtime.cluster.pool import Demand
+    from covey.runtime.ray.driver import RayRuntime
+    from covey.runtime.ray.pool import Demand
 
     demand = Demand(workers, cpus, gpus, timeout)
     return RayRuntime(address, num_clients, strategy, demand, retries)
@@ -85,9 +87,9 @@ def ray(
 
 def _amount(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
+        raise InputTypeError(f"{name} must be a number, not {value!r}.")
     if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {value}.")
+        raise InputError(f"{name} must be positive and finite, not {value}.")
     return float(value)
 
 

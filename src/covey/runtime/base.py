@@ -11,8 +11,8 @@ from covey.backends.evaluate import Names, bind, evaluate
 from covey.compiler.plan import INDEX, Stage
 from covey.compiler.staging import plan_of
 from covey.core import context, higher_order, structs, values
+from covey.core.checks import check_integer
 from covey.core.computation import Computation
-from covey.core.dataset import check_count
 from covey.core.types import CLIENTS, is_at, varies_by_client
 from covey.runtime.shards import Partial, Task
 
@@ -21,7 +21,9 @@ class Runtime(context.Context):
     """Runs the computations that are called inside its `with` block, on that thread."""
 
     def __init__(self, num_clients: int | None) -> None:
-        self.num_clients = None if num_clients is None else check_count("num_clients", num_clients)
+        self.num_clients = (
+            None if num_clients is None else check_integer("num_clients", num_clients)
+        )
         self._thread = threading.local()
 
     def __enter__(self) -> Self:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from covey.core.dataset import Dataset
+from covey.core.datasets.dataset import Dataset
 from covey.core.values import LazyClients
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from covey.core.kernel import Untraceable
 from covey.runtime.shards import Partial, Task
 
 if TYPE_CHECKING:
-    from covey.runtime.fused import FusedStage
+    from covey.runtime.local.fused import FusedStage
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,8 @@ def _compile(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, FusedS
     parts = (None, stage) if fusion.work_obstacle(stage) is None else split_tail(stage)
     if parts is None:
         return None, None
-    from covey.runtime.fused import FusedStage
-    from covey.runtime.lanes import LanedStage
+    from covey.runtime.local.fused import FusedStage
+    from covey.runtime.local.lanes import LanedStage
 
     head, rest = parts
     if head:

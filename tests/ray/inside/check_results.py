@@ -209,7 +209,7 @@ def traffic(runtime, monkeypatch):
     """The bytes of each object put in Ray's store, of each shard and of each reply."""
     import ray
 
-    from covey.runtime.cluster.pool import Member
+    from covey.runtime.ray.pool import Member
 
     sizes = {"stored": [], "shards": [], "replies": [], "in flight": []}
     put, get, send = ray.put, ray.get, Member.send
@@ -294,7 +294,7 @@ def test_workers_keep_their_compiled_stages(runtime, tmp_path):
 
 def test_workers_let_go_of_what_is_dead_or_long_unused(runtime, monkeypatch):
     from covey.compiler.plan import Stage
-    from covey.runtime.cluster import pool
+    from covey.runtime.ray import pool
 
     def stages(_):
         gc.collect()

@@ -12,6 +12,7 @@ from covey import aggregators, learning, privacy
 from covey.cli.options import Aggregator, Algorithm, Budget, Model, Recipe
 from covey.cli.tabular.label import Amount
 from covey.cli.tabular.table_model import TableModel
+from covey.core.errors import InputError
 
 _ADAPTIVE = {
     Algorithm.FEDADAM: (learning.fed_adam, 0.05),
@@ -36,7 +37,7 @@ class Plan:
 def plan(recipe: Recipe, model: TableModel, sizes: list[int]) -> Plan:
     """A client of the usual size gets some tens of steps in a round, however large that is."""
     if (cohort := recipe.clients_per_round or min(len(sizes), 100)) > len(sizes):
-        raise ValueError(
+        raise InputError(
             f"--clients-per-round is {cohort}, but only {len(sizes)} clients have training rows."
         )
     usual = sum(sizes) / len(sizes)
@@ -104,14 +105,14 @@ def check(recipe: Recipe, budget: Budget) -> None:
     """Refuses flags that do not go together, before any file is read."""
     robust, private = recipe.aggregator is not Aggregator.MEAN, budget.epsilon is not None
     if robust and private:
-        raise ValueError(f"--epsilon needs the mean, not --aggregator {recipe.aggregator}.")
+        raise InputError(f"--epsilon needs the mean, not --aggregator {recipe.aggregator}.")
     if recipe.algorithm is Algorithm.SCAFFOLD and (robust or private):
-        raise ValueError(
+        raise InputError(
             "--algorithm scaffold needs the exact mean of the clients' updates, so it goes with "
             "neither --aggregator nor --epsilon. Try --algorithm fedprox."
         )
     if recipe.algorithm is Algorithm.FEDSGD and recipe.epochs is not None:
-        raise ValueError("--algorithm fedsgd takes no local steps. Leave out --epochs.")
+        raise InputError("--algorithm fedsgd takes no local steps. Leave out --epochs.")
 
 
 def _aggregator(recipe: Recipe, chosen: Plan, budget: Budget) -> aggregators.Aggregator:

@@ -10,8 +10,9 @@ from typing import Any
 from covey.cli import reading
 from covey.cli.options import Columns, Format, Target
 from covey.cli.tabular import examples, features, label, profile
+from covey.core.errors import InputError
 from covey.data import ClientData
-from covey.program.reporting.over_clients import skew
+from covey.program.report.over_clients import skew
 
 _COMMONEST = 10
 
@@ -20,7 +21,7 @@ def inspect(
     path: Path, client: str | None, name: str | None, target: Target, form: Format, columns: Columns
 ) -> dict[str, Any]:
     if name is None and target != Target():
-        raise ValueError("--task and --one-vs-rest describe the label. Name it with --label.")
+        raise InputError("--task and --one-vs-rest describe the label. Name it with --label.")
     clients = reading.read(path, client, form, columns, needed=[name] if name else [])
     name = name and reading.spelled(clients, [name])[0]
     wanted, described = reading.asked_for(clients, columns), {}

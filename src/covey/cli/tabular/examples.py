@@ -7,7 +7,7 @@ import numpy as np
 from covey.cli.tabular import features, values
 from covey.cli.tabular.label import UNKNOWN, Classes
 from covey.cli.tabular.table_model import TableModel
-from covey.core.dataset import Dataset
+from covey.core.datasets.dataset import Dataset
 from covey.data import ClientData, FromTensorSlicesClientData, digest
 
 _MEMORY = 2**30  # bytes of examples that are kept; more are made again whenever they are needed

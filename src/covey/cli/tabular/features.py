@@ -14,7 +14,8 @@ import numpy as np
 
 from covey.cli.tabular import values
 from covey.cli.tabular.profile import Profile
-from covey.data.tables.names import listed
+from covey.core.errors import InputError
+from covey.data.readers.tables.names import listed
 
 MOST_CATEGORIES, MOST_INPUTS = 100, 20_000
 _FARTHEST = 1e6  # deviations from the mean; it keeps float32 finite
@@ -119,9 +120,9 @@ def choose(profiles: Sequence[Profile], wanted: set[str]) -> tuple[list[Feature]
     left_out = {name: why for name, why in found.items() if isinstance(why, str)}
     if not features:
         reasons = "".join(f"\n  {name!r}: {why}" for name, why in left_out.items())
-        raise ValueError(f"Besides the label, there is no column to learn from.{reasons}")
+        raise InputError(f"Besides the label, there is no column to learn from.{reasons}")
     if (width := sum(feature.width for feature in features)) > MOST_INPUTS:
-        raise ValueError(
+        raise InputError(
             f"The columns make {width:,} inputs, and the limit is {MOST_INPUTS:,}. Choose fewer "
             "with --select or --ignore."
         )

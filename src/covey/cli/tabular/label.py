@@ -11,7 +11,8 @@ import numpy as np
 from covey.cli.options import Target, Task
 from covey.cli.tabular import values
 from covey.cli.tabular.profile import MOST_CLASSES, Profile
-from covey.data.tables.names import listed
+from covey.core.errors import InputError
+from covey.data.readers.tables.names import listed
 
 FEW = 20  # so many different whole numbers are taken for classes
 UNKNOWN = -1
@@ -67,11 +68,11 @@ def choose(column: Profile, target: Target) -> Label:
     """It warns if the label's values could have been meant otherwise."""
     name = f"The label {column.name!r}"
     if column.kind == "other":
-        raise ValueError(f"{name} holds lists or bytes. Choose a column of classes or numbers.")
+        raise InputError(f"{name} holds lists or bytes. Choose a column of classes or numbers.")
     if not column.count:
-        raise ValueError(f"{name} is missing in every training row.")
+        raise InputError(f"{name} is missing in every training row.")
     if column.distinct == 1:
-        raise ValueError(
+        raise InputError(
             f"{name} is {listed(column.categories)} in every training row: nothing to learn."
         )
     column.warn_of_lookalikes()
@@ -85,15 +86,15 @@ def choose(column: Profile, target: Target) -> Label:
         return _against_rest(column, values.category(target.one_vs_rest))
     if (target.task or _guess_task(column)) is Task.NUMBERS:
         if column.kind == "text":
-            raise ValueError(
+            raise InputError(
                 f"{name} holds text, such as {listed(column.categories, 3)}, not numbers."
             )
         if column.scale is None:
-            raise ValueError(f"{name} has numbers too large or small to square. Rescale them.")
+            raise InputError(f"{name} has numbers too large or small to square. Rescale them.")
         return Amount(column.name, *column.scale)
     if column.distinct > min(MOST_CLASSES, max(FEW, column.count // 2)):
         cure = "Pass --task numbers" if column.kind == "numbers" else "Choose another"
-        raise ValueError(
+        raise InputError(
             f"{name} has {_how_many(column)} different values in {column.count:,} training rows, "
             f"too many for classes. {cure}, or make two classes with --one-vs-rest VALUE."
         )
@@ -123,7 +124,7 @@ def _in_order(column: Profile) -> list[str]:
 
 def _against_rest(column: Profile, value: str) -> Classes:
     if value not in column.categories:
-        raise ValueError(
+        raise InputError(
             f"--one-vs-rest names {value!r}, which the label {column.name!r} never is in the "
             f"training rows. It is {listed(_in_order(column), 10)}."
         )

@@ -17,8 +17,9 @@ from covey.cli.options import Format
 from covey.cli.tabular import features, networks, scoring
 from covey.cli.tabular.label import Classes
 from covey.cli.tabular.table_model import open_trained
-from covey.program import records
-from covey.program.logs import csv_cell
+from covey.core.errors import InputError
+from covey.program.store import records
+from covey.program.store.logs import csv_cell
 
 _CELLS = 2**22  # inputs that are held at a time
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
@@ -29,7 +30,7 @@ def predict(
 ) -> dict[str, Any]:
     """Writes the predictions, and returns the counts of what was filled in."""
     if out is not None and out.exists() and any(map(out.samefile, [path, *path.glob("*")])):
-        raise ValueError(f"--out {out} would overwrite the table. Choose another file.")
+        raise InputError(f"--out {out} would overwrite the table. Choose another file.")
     predictions, write = _Predictions(directory, path, form, keep), _json if as_json else _csv
     if out is None:
         terminal.write_lines(write(predictions))
@@ -52,7 +53,7 @@ class _Predictions:
         if isinstance(label := self._model.label, Classes):
             self.header += [f"probability of {name}" for name in label.classes]
         if twice := [name for name, count in Counter(self.header).items() if count > 1]:
-            raise ValueError(f"The result would have two columns {twice[0]!r}. Change --keep.")
+            raise InputError(f"The result would have two columns {twice[0]!r}. Change --keep.")
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         size = max(_CELLS // max(len(self._layers[0]["w"]), self._model.label.width, 128), 1)

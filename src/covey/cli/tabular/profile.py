@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from covey import analytics
 from covey.cli.tabular import values
-from covey.core.dataset import Dataset
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import InputError
 from covey.data import ClientData
 
 MOST_CLASSES = 1000
@@ -66,7 +67,7 @@ def of_groups(
     """For each value of the column `by`: the numbers of clients and rows, and the profiles."""
     kinds = _kinds(clients)
     if by is not None and kinds[by] == "other":
-        raise ValueError(f"The column {by!r} holds lists or bytes, which make no groups.")
+        raise InputError(f"The column {by!r} holds lists or bytes, which make no groups.")
 
     def tidy(rows: Dataset) -> Dataset:
         columns = rows.columns()

@@ -11,9 +11,10 @@ from covey.cli.tabular import examples, networks
 from covey.cli.tabular.features import Gaps, warn_of_unseen
 from covey.cli.tabular.label import Classes
 from covey.cli.tabular.table_model import TableModel, open_trained
-from covey.data.tables.names import listed
-from covey.program import records
-from covey.program.folder import Folder
+from covey.core.errors import InputError
+from covey.data.readers.tables.names import listed
+from covey.program.store import records
+from covey.program.store.folder import Folder
 
 _NOTE = "trained_rows"
 
@@ -43,7 +44,7 @@ def evaluate(
         model, data.ClientData.from_function(clients.client_ids, rows_of)
     )
     if test is None:
-        raise ValueError(f"{path} has no row with a label that the model was not trained on.")
+        raise InputError(f"{path} has no row with a label that the model was not trained on.")
     warn_of_labels(model, census.unlabelled, census)
     _warn_of_only_rest(model, census)
     warn_of_unseen(model.features, census.gaps)

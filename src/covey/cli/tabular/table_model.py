@@ -11,8 +11,9 @@ from covey.cli.options import Columns, Format
 from covey.cli.tabular.features import Category, Feature, Number
 from covey.cli.tabular.label import Amount, Classes, Label
 from covey.cli.tabular.networks import Layers
+from covey.core.errors import InputError
 from covey.data import ClientData
-from covey.data.tables.names import key
+from covey.data.readers.tables.names import key
 
 _FORMAT, _VERSION = "covey table model", 1
 _KINDS = {"number": Number, "category": Category, "classes": Classes, "amount": Amount}
@@ -39,14 +40,14 @@ class TableModel:
     def of(cls, run: program.Run) -> Self:
         stored = run.settings.get("custom")
         if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
-            raise ValueError(f"The run in {run.directory} was not made by `covey train`.")
+            raise InputError(f"The run in {run.directory} was not made by `covey train`.")
         if (version := stored.get("version")) != _VERSION:
-            raise ValueError(f"The model in {run.directory} has version {version}. Upgrade covey.")
+            raise InputError(f"The model in {run.directory} has version {version}. Upgrade covey.")
         try:
             features = list(map(_untagged, stored["features"]))
             return cls(stored["flags"], _untagged(stored["label"]), features)
         except (KeyError, TypeError) as error:
-            raise ValueError(f"The settings in {run.directory} are damaged: {error!r}.") from None
+            raise InputError(f"The settings in {run.directory} are damaged: {error!r}.") from None
 
     def read(
         self, path: Path, client: str | None, form: Format, *, label: bool, text: list[str]
@@ -74,7 +75,7 @@ class TableModel:
                 failures.append(error)
         if str(failures[0]) == str(failures[1]):
             raise failures[0]
-        raise ValueError(
+        raise InputError(
             f"{path} cannot be read.\n  With the --columns of training: {failures[0]}\n"
             f"  With a header of its own: {failures[1]}"
         )
@@ -84,7 +85,7 @@ def open_trained(directory: Path) -> tuple[program.Run, TableModel, Layers]:
     run = program.open_run(directory)
     model = TableModel.of(run)
     if run.weights is None:
-        raise ValueError(f"The run in {directory} has no weights yet. Repeat `covey train`.")
+        raise InputError(f"The run in {directory} has no weights yet. Repeat `covey train`.")
     return run, model, run.weights
 
 

@@ -12,9 +12,10 @@ from covey.cli import reading, terminal
 from covey.cli.options import Budget, Columns, Format, Recipe, Target
 from covey.cli.tabular import algorithms, examples, features, label, networks, profile, scoring
 from covey.cli.tabular.table_model import TableModel
-from covey.data.tables.names import listed
-from covey.program import settings
-from covey.program.folder import Folder
+from covey.core.errors import InputError
+from covey.data.readers.tables.names import listed
+from covey.program.store import settings
+from covey.program.store.folder import Folder
 
 _UNPROTECTED = (
     "the preprocessing statistics stored with the model: means, deviations, categories, classes "
@@ -45,7 +46,7 @@ def train(
         test_data, test_census = examples.prepare(model, test_rows)
     assert train_data is not None
     if test_data is None:
-        raise ValueError("No row with a label is left to test on. Raise --test-fraction.")
+        raise InputError("No row with a label is left to test on. Raise --test-fraction.")
     if client is None and len(clients) == 1:
         warnings.warn(
             f"All rows belong to one client, {clients.client_ids[0]!r}, so nothing is federated. "
@@ -120,7 +121,7 @@ def _rounds_done(out: Path, flags: dict[str, Any]) -> int:
         for each in (TableModel.of(run).flags, flags)
     )
     if changed := list(settings.differences(stored, given)):
-        raise ValueError(
+        raise InputError(
             f"The run in {out} began with other flags: {'; '.join(changed)}. "
             "Repeat its flags, or train in another folder."
         )
@@ -131,7 +132,7 @@ def _split(clients: data.ClientData, recipe: Recipe) -> tuple[data.ClientData, d
     if any(len(rows) > 1 for rows in clients.datasets()):
         return data.split_within_clients(clients, recipe.test_fraction, seed=recipe.seed)
     if len(clients) == 1:
-        raise ValueError("The table has one row, which is too few to train and to test on.")
+        raise InputError("The table has one row, which is too few to train and to test on.")
     warnings.warn("Every client has one row, so whole clients are held out.", stacklevel=1)
     return data.split_across_clients(clients, recipe.test_fraction, seed=recipe.seed)
 

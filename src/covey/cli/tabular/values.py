@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from covey.data.tables import cells
+from covey.data.readers.tables import cells
 
 # Not "none" or "-", which are missing among numbers but make good categories.
 _MISSING = frozenset(("?", "n/a", "n.a.", "#n/a", "na", "<na>", "nan", "null", "\\n"))

@@ -1,0 +1,102 @@
+"""Values as JAX code sees them, and the scope in which that code runs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from covey.backends.evaluate import bind, evaluate
+from covey.backends.jax.traced_dataset import key_data
+from covey.compiler.staging import plan_of
+from covey.core import context, structs
+from covey.core.computation import Computation
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import PlacementError
+from covey.core.kernel import Kernel
+from covey.core.tensors import is_tracer
+from covey.core.traversal import kernels
+from covey.core.types import FederatedType, SequenceType, TensorType, Type, map_leaves
+from covey.core.values import from_python, to_python
+
+
+class Needs64Bits(Exception):
+    """Code that is being traced with 32 bits turns out to use 64."""
+
+
+class EagerDataset(Dataset):
+    """A dataset whose elements are JAX arrays, for code that runs without being compiled."""
+
+    __slots__ = ()
+
+    def shuffle(self, *, seed: Any = 0) -> "EagerDataset":
+        return super().shuffle(seed=key_data(seed))
+
+    def repeat(self, count: int, *, reshuffle: Any = None) -> "EagerDataset":
+        return super().repeat(count, reshuffle=key_data(reshuffle))
+
+    def _leaf(self, array: Any) -> Any:
+        return jnp.asarray(array)
+
+
+def retyped(value: Any, kind: type[Dataset]) -> Any:
+    """Turns the datasets in a value into instances of `kind`."""
+    if type(value) is tuple:
+        return tuple([retyped(child, kind) for child in value])
+    if isinstance(value, Dataset):
+        return kind(value._table, value._start, value._stop, value._cuts, value._owner)
+    return value
+
+
+def to_jax(value: Any, type_: Type) -> Any:
+    return to_python(retyped(value, EagerDataset), type_, jnp.asarray)
+
+
+def with_sizes(type_: Type, size: int) -> Type:
+    """`type_` with `size` for every unknown dimension of its tensors."""
+
+    def fill(leaf: Type) -> Type:
+        if isinstance(leaf, SequenceType):
+            return SequenceType(with_sizes(leaf.element, size))
+        assert isinstance(leaf, TensorType)
+        shape = (None,) * (1 + size % 2) if leaf.shape is None else leaf.shape
+        return TensorType(leaf.dtype, [size if each is None else each for each in shape])
+
+    return map_leaves(fill, type_)
+
+
+class _Inline(context.Context):
+    """Lets JAX code call other computations, as if they were plain functions."""
+
+    pure = True  # until it has called one that is not
+
+    def call(self, computation: Computation, argument: Any) -> Any:
+        type_ = computation.type_signature
+        if type_.contains(FederatedType):
+            raise PlacementError(
+                f"A local computation cannot call {computation.__name__}, of type {type_}. "
+                "Call it from a federated computation."
+            )
+        self.pure &= all(kernel.pure for kernel in kernels(computation.node))
+        plan = plan_of(computation)
+        given = structs.flatten(from_python(argument, type_.parameter)) if type_.parameter else []
+        names = {reference.name: leaf for reference, leaf in zip(plan.inputs, given, strict=True)}
+        bind(plan.server, names, _call_inline)
+        results = [evaluate(output, names) for output in plan.outputs]
+        return to_jax(structs.unflatten(results, type_.result), type_.result)
+
+
+def _call_inline(kernel: Kernel, argument: Any) -> Any:
+    if kernel.needs_x64 and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        raise Needs64Bits
+    if kernel.obstacle and not is_tracer(jnp.zeros(()) + 0):
+        return kernel.run(retyped(argument, Dataset))
+    return kernel.trace(argument)
+
+
+@contextlib.contextmanager
+def jax_scope(x64: bool) -> Iterator[_Inline]:
+    """The setting of JAX's 64-bit mode holds for this thread only."""
+    with jax.enable_x64(x64), context.use(inline := _Inline()):
+        yield inline

@@ -1,0 +1,56 @@
+"""Plain Python as a local computation."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from covey.backends.snapshot import snapshot
+from covey.core import ir, structs
+from covey.core.computation import Computation, Function
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import FederatedTypeError, add_context
+from covey.core.kernel import Kernel, require_local
+from covey.core.types import FunctionType, to_type
+from covey.core.values import borrowed, from_python, to_python
+
+
+class PythonKernel(Kernel):
+    obstacle = "it is a python_computation"
+
+    def __init__(self, function: Function, returns: Any, pure: bool) -> None:
+        require_local(function.name, function.parameter)
+        if callable(returns) and not isinstance(returns, type):
+            returns = returns(*function.types)
+        self.function = function
+        self.name = function.name
+        self.type = FunctionType(function.parameter, to_type(returns))
+        self.pure = pure and function.parameter is not None  # else why call it at each client?
+        require_local(function.name, self.type.result)
+
+    def run(self, argument: Any) -> Any:
+        result = self.function(argument, partial(to_python, tensor=borrowed))
+        try:
+            checked = from_python(result, self.type.result)
+        except FederatedTypeError as error:
+            add_context(error, f"  in the result of {self.name}, declared as {self.type.result}")
+            raise
+        return detach(checked, argument)
+
+
+def detach(result: Any, argument: Any) -> Any:
+    """Copies the arrays that a function might go on writing to, and lets the datasets that it
+    made belong to the client whose data it got."""
+    if type(result) is tuple:
+        return tuple([detach(child, argument) for child in result])
+    if isinstance(result, Dataset) and result._owner is None:
+        given = (leaf for leaf in structs.flatten(argument) if isinstance(leaf, Dataset))
+        owner = next((dataset._owner for dataset in given), None)
+        return result if owner is None else result._owned_by(owner)
+    return result.copy() if isinstance(result, np.ndarray) and result.flags.writeable else result
+
+
+def build_python(function: Function, returns: Any, pure: bool, frozen: bool) -> Computation:
+    if frozen:
+        function.python = snapshot(function.python, with_globals=False)
+    return Computation(ir.Local(PythonKernel(function, returns, pure)))

@@ -1,0 +1,1 @@
+"""TensorFlow code as a local computation."""

@@ -1,0 +1,43 @@
+"""Checks of arguments. Each returns the value in its plain form, or names the limit."""
+
+import importlib
+import math
+import operator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from covey.core.errors import InputError, InputTypeError, MissingExtraError
+
+
+def check_integer(name: str, value: Any, least: int = 0, most: float = math.inf) -> int:
+    """`value` as an int, if it lies in `[least, most]`."""
+    if not hasattr(value, "__index__") or isinstance(value, bool):
+        raise InputTypeError(f"{name} must be an integer, not {value!r}. Give a whole number.")
+    if not least <= value <= most:
+        limit = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise InputError(f"{name} must be {limit}, not {value}.")
+    return operator.index(value)
+
+
+def check_number(name: str, value: Any, interval: str = "(0, inf)") -> float:
+    """`value` as a float, if it lies in an interval written like `[0, 1)`."""
+    if isinstance(value, bool) or not hasattr(value, "__float__") or np.ndim(value):
+        raise InputTypeError(f"{name} must be a number in {interval}, not {value!r}.")
+    low, high = map(float, interval[1:-1].split(","))
+    closed = [end for end, mark in ((low, interval[0]), (high, interval[-1])) if mark in "[]"]
+    if not (low < float(value) < high or value in closed):
+        raise InputError(f"{name} must lie in {interval}, but is {value}.")
+    return float(value)
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    """Imports an optional package, or names the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        raise MissingExtraError(
+            f"This needs {package}, which is not installed: pip install 'covey[{extra}]'."
+        ) from error

@@ -1,0 +1,49 @@
+"""The clients of one round, whose data is read only when a worker reaches them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from covey.core.datasets.dataset import Dataset
+
+
+class Lasting:
+    """Marks what may be large and does not change, so that a cluster's workers get it once."""
+
+
+class Source(Protocol):
+    """Where a cohort's data comes from. Several threads may use it at once."""
+
+    def _load(self, client_ids: Sequence[str]) -> Iterable[Dataset]:
+        """Yields these clients' datasets in order, holding few of them at a time."""
+
+    def _sizes(self, client_ids: Sequence[str]) -> Sequence[int] | None:
+        """Each client's number of rows if the data is in memory, else None.
+
+        Sizes only steer scheduling. Data without them is fetched ahead on another thread.
+        """
+
+
+class Cohort(Sequence[Dataset]):
+    """A lazy list of clients' datasets. Pass it wherever `{T*}@CLIENTS` is expected."""
+
+    def __init__(self, source: Source, client_ids: Sequence[str]) -> None:
+        self.source = source
+        self.client_ids = client_ids
+
+    def __len__(self) -> int:
+        return len(self.client_ids)
+
+    def __iter__(self) -> Iterator[Dataset]:
+        loaded = self.source._load(self.client_ids)
+        for client_id, dataset in zip(self.client_ids, loaded, strict=True):
+            yield dataset if dataset._owner == client_id else dataset._owned_by(client_id)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Cohort(self.source, self.client_ids[index])
+        return next(iter(Cohort(self.source, [self.client_ids[index]])))
+
+    def __repr__(self) -> str:
+        return f"Cohort({len(self)} clients)"

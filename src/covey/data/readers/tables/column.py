@@ -1,0 +1,214 @@
+"""Settles a column's type from all its values, in all files."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from covey.core.types import STRING, TensorType
+from covey.data.readers.tables import arrays, cells
+from covey.data.readers.tables.cells import Kind
+from covey.data.readers.tables.source import Cell, Source, warn
+
+_MARKED = (Kind.POINT, Kind.COMMA, Kind.POINT_3, Kind.COMMA_3)
+_NUMBERS = (Kind.INTEGER, Kind.PLAIN, *_MARKED)
+_KEEP_AS_TEXT = "name the column in text="
+
+
+class Column:
+    """First `observe` every chunk, then `settle`, and then `convert` every chunk."""
+
+    def __init__(
+        self, name: str, forced: Literal["text", "numbers"] | None, missing: Sequence[str]
+    ) -> None:
+        self.name, self.forced, self.missing = name, forced, missing
+        self.type = TensorType(STRING)
+        self.marks: defaultdict[Source, dict[Kind, Cell]] = defaultdict(dict)
+        self._counts: defaultdict[Source, Counter[Kind]] = defaultdict(Counter)
+        self._first: dict[Kind | str, Cell] = {}
+        self._dtypes: set[np.dtype] = set()
+        self._shape: arrays.Shape | None = None
+        self._inferred = self._raw = False
+
+    def observe(self, array: Any, untyped: bool, source: Source, start: int) -> None:
+        """Takes note of the values in the rows from `start` on."""
+        values, shape, rows = arrays.unnest(
+            array, lambda at: Cell(source, start + at, self.name, None)
+        )
+
+        def cell(at: Any) -> Cell:
+            return Cell(source, start + rows(int(at)), self.name, values[at].as_py())
+
+        if pa.types.is_null(array.type):
+            self._first.setdefault(Kind.MISSING, cell(0))
+            self._first.setdefault("no list", cell(0))
+            return
+        self._observe_shape(shape, Cell(source, start, self.name, array[0].as_py()))
+        if self.forced == "text" or values.type == pa.large_binary():
+            self._raw |= values.type == pa.large_binary()
+        elif values.type == pa.large_string():
+            self._inferred |= untyped
+            self._observe_text(values.fill_null(""), source, cell)
+        elif not pa.types.is_null(values.type):
+            self._observe_numbers(cells.without(values, self.missing), source, cell)
+        elif len(values):
+            self._first.setdefault(Kind.MISSING, cell(0))
+
+    def observe_gap(self, source: Source, start: int) -> None:
+        """Takes note that rows from `start` on lack this column."""
+        self.observe(pa.nulls(1), False, source, start)
+
+    @property
+    def is_blank(self) -> bool:
+        return set(self._first) <= {Kind.MISSING, "shape"}
+
+    def settle(self) -> None:
+        if self._shape and (gap := self._first.get("no list")):
+            raise arrays.no_list(gap)
+        if self._raw and self._dtypes:
+            raise self._first[Kind.PLAIN].error("is a number, but elsewhere the column has bytes.")
+        dtype = self._number_dtype() if self._holds_numbers() else STRING
+        self.type = TensorType(dtype, self._shape or ())
+
+    def convert(self, array: Any, decimal: str) -> Any:
+        """The values in the form that `arrays.to_column` takes."""
+        values = arrays.unnest(array, None)[0]
+        if self.type.dtype != STRING:
+            if values.type == pa.large_string():
+                values = cells.to_numbers(
+                    values.fill_null(""), self.type.dtype, decimal, self.missing
+                )
+            else:
+                values = cells.without(values, self.missing)
+            values = values.cast(pa.from_numpy_dtype(self.type.dtype), safe=False)
+        elif self._raw:
+            values = values.cast(pa.large_binary()).fill_null(b"")
+        else:
+            values = arrays.as_text(values)
+            if self.missing and self.forced is None:
+                values = pc.if_else(cells.is_missing(values, self.missing, decimal), "", values)
+        return arrays.nest(values, array, self.type)
+
+    def _observe_shape(self, shape: arrays.Shape, first: Cell) -> None:
+        known = shape if self._shape is None else self._shape
+        if len(known) != len(shape) or known[1:] != shape[1:]:
+            raise first.error(f"has another shape than the value in {self._first['shape']}.")
+        self._first.setdefault("shape", first)
+        self._shape = known if known == shape else (None, *shape[1:])
+
+    def _observe_text(self, values: Any, source: Source, cell: Callable[[Any], Cell]) -> None:
+        kinds = cells.classify(values, self.missing)
+        counts = np.bincount(kinds)
+        for kind in map(Kind, np.flatnonzero(counts).tolist()):
+            self._counts[source][kind] += counts[kind]
+            first = cell(np.argmax(kinds == kind))
+            self._first.setdefault(kind, first)
+            if kind in _MARKED:
+                self.marks[source].setdefault(kind, first)
+        long = np.flatnonzero((kinds == Kind.INTEGER) & (pc.utf8_length(values).to_numpy() > 15))
+        for at, text in zip(long, values.take(long).to_pylist(), strict=True):
+            digits = text.lstrip("+-\N{MINUS SIGN}").lstrip("0")[:20] or "0"
+            sign = -1 if text[0] in "-\N{MINUS SIGN}" else 1
+            self._observe_integer(sign * int(digits), cell, at)
+
+    def _observe_numbers(self, values: Any, source: Source, cell: Callable[[Any], Cell]) -> None:
+        if values.null_count:
+            self._first.setdefault(Kind.MISSING, cell(np.argmax(cells.mask(values.is_null()))))
+        self._dtypes.add(arrays.dtype_of(values.type))
+        if values.null_count == len(values):
+            return
+        kind = Kind.BOOLEAN if pa.types.is_boolean(values.type) else Kind.PLAIN
+        self._counts[source][kind] += len(values) - values.null_count
+        self._first.setdefault(kind, cell(np.argmax(cells.mask(values.is_valid()))))
+        if values.type in (pa.int64(), pa.uint64()):
+            for extreme in pc.min_max(values).values():
+                self._observe_integer(extreme.as_py(), cell, pc.index(values, extreme).as_py())
+
+    def _observe_integer(self, value: int, cell: Callable[[Any], Cell], at: Any) -> None:
+        if "no float" not in self._first and abs(value) > 2**53:
+            self._first["no float"] = cell(at)
+        if "no int" not in self._first and not -(2**63) <= value < 2**63:
+            self._first["no int"] = cell(at)
+
+    def _holds_numbers(self) -> bool:
+        """Whether the column is numeric. It is an error if it is meant to be, and is not."""
+        if self.forced == "text" or self._raw:
+            return False
+        total = sum(self._counts.values(), Counter[Kind]())
+        mostly_numbers = _count_numbers(total) >= max(total[Kind.WORD] + total[Kind.BOOLEAN], 1)
+        if not (self._inferred or self._dtypes or self.forced) and total:
+            if mostly_numbers:
+                warn(
+                    f"The column {self.name!r} looks like numbers but is stored as text, and so "
+                    "is read as text. Name it in numbers= or in text= to say which is meant."
+                )
+            return False
+        odd = [Kind.WORD, Kind.DRESSED]
+        odd += [Kind.BOOLEAN] if any(total[kind] for kind in _NUMBERS) else []
+        offenders = [cell for kind, cell in self._first.items() if kind in odd]
+        if not offenders:
+            return True
+        # One hospital's numbers must not pass for categories because a larger one wrote words.
+        a_file_has_numbers = any(
+            _count_numbers(counts) >= 10 and not counts[Kind.WORD]
+            for counts in self._counts.values()
+        )
+        if not (self.forced or self._dtypes or mostly_numbers or a_file_has_numbers):
+            return False
+        cure = (
+            "Correct it"
+            if self.forced
+            else f"If the column is text, {_KEEP_AS_TEXT}. Else correct it"
+        )
+        raise offenders[0].error(
+            f"is not a plain number, in a column of numbers. {cure}, or write ? if it is missing."
+        )
+
+    def _number_dtype(self) -> np.dtype:
+        dtypes = set(self._dtypes)
+        written = {kind for kind, cell in self._first.items() if isinstance(cell.value, str)}
+        for kind in filter(written.__contains__, (*_NUMBERS, Kind.BOOLEAN)):
+            dtypes.add(np.dtype({Kind.INTEGER: "int64", Kind.BOOLEAN: "bool"}.get(kind, "float64")))
+        dtype = np.result_type(*dtypes) if dtypes else np.dtype(np.float64)
+        if dtype.kind != "f" and Kind.MISSING in self._first:
+            dtype = np.dtype(np.float64)
+        fault = self._first.get({"f": "no float", "i": "no int"}.get(dtype.kind, ""))
+        if fault is not None:
+            raise fault.error(f"has more digits than {dtype} holds. To keep them, {_KEEP_AS_TEXT}.")
+        return dtype
+
+
+def decimal_mark(columns: Sequence[Column], source: Source, given: str | None) -> str:
+    """The one decimal mark of a file: the given one, or else that which its numbers show."""
+    seen: dict[Kind, Cell] = {}
+    for column in columns:
+        if column.type.dtype != STRING:
+            seen = column.marks.get(source, {}) | seen
+    point, comma = seen.get(Kind.POINT), seen.get(Kind.COMMA)
+    # Where cells are not separated by semicolons, nobody means 1234 by 1.234.
+    either = seen.get(Kind.COMMA_3) or (seen.get(Kind.POINT_3) if source.separator == ";" else None)
+    if given is not None:
+        if wrong := (comma if given == "." else point):
+            raise wrong.error(f"is not a number with the decimal mark {given!r}.")
+        return given
+    if point and comma:
+        earlier, later = sorted((point, comma), key=lambda cell: cell.record)
+        raise later.error(
+            f"has another decimal mark than {earlier.value!r} in {earlier}. Use one mark in a "
+            f"file, or if one of these is text, {_KEEP_AS_TEXT}."
+        )
+    if point or comma or not either:
+        return "," if comma else "."
+    raise either.error(
+        "may have a decimal mark or a mark between thousands. Say which the file's decimal mark "
+        "is with decimal='.' or decimal=','."
+    )
+
+
+def _count_numbers(counts: Counter[Kind]) -> int:
+    return sum(counts[kind] for kind in (*_NUMBERS, Kind.DRESSED))

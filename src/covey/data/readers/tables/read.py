@@ -1,0 +1,83 @@
+"""The public reader of tables."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from covey.core.errors import InputError, InputTypeError
+from covey.data.client_data import ClientData
+
+
+def read_table(
+    table: Any,
+    client: str | None = None,
+    *,
+    select: Iterable[str] | None = None,
+    ignore: Iterable[str] = (),
+    text: Iterable[str] = (),
+    numbers: Iterable[str] = (),
+    missing: Iterable[str] = (),
+    columns: Iterable[str] | None = None,
+    encoding: str = "utf-8",
+    decimal: str | None = None,
+    in_memory: bool | None = None,
+) -> ClientData:
+    """Clients from a table. An element is a row: a dict from column names to values.
+
+    Numbers from text are int64 or float64, and `true` and `false` are bool. A column of those
+    with a missing value is float64, with NaN for it. Missing text is "", and all other text
+    stays as written, even `?`. Names are matched whatever their case, spaces and underscores,
+    and come back as the caller spelled them. Rows keep their order.
+
+    Args:
+        table: A CSV, TSV, Parquet or JSON Lines file, a folder of them, a pandas or Arrow
+            table, or a dict of columns.
+        client: The column of client ids, which is left out of the rows unless it is selected.
+            Without it each file is one client, whose id is its name without the extension.
+        select: The columns to read, in this order. By default, all.
+        ignore: Columns not to read, which only some of the files need have.
+        text: Columns to read as text, whatever they look like.
+        numbers: Columns that must hold numbers.
+        missing: Further ways in which the table writes a missing value, such as "-999", which
+            also matches -999.0. They count in text columns too, except those named in `text`.
+        columns: The names of all columns, for delimited files without a header.
+        encoding: The encoding of text files.
+        decimal: "." or ",", for a file whose numbers do not show which it uses.
+        in_memory: Whether to hold all rows, or read them a cohort at a time. By default a table
+            is held if it takes less than 1 GB.
+
+    >>> clients = read_table({"site": ["007", "7", "007"], "age": [61, 45, 50]}, client="site")
+    >>> clients.client_ids, clients.dataset("007").columns()
+    (['007', '7'], {'age': array([61, 50])})
+    """
+    from covey.data.readers.tables.assemble import assemble
+    from covey.data.readers.tables.schema import Options
+
+    if client is not None and not isinstance(client, str):
+        raise InputTypeError(f"client= is the name of a column, not {client!r}.")
+    if decimal not in (None, ".", ","):
+        raise InputError(f"decimal= is '.' or ',', not {decimal!r}.")
+    options = Options(
+        client,
+        None if select is None else _names("select", select),
+        _strings("ignore", ignore),
+        _strings("text", text),
+        _strings("numbers", numbers),
+        _strings("missing", missing),
+        decimal,
+    )
+    header = None if columns is None else _names("columns", columns)
+    return assemble(table, options, header, encoding, in_memory)
+
+
+def _strings(option: str, given: Iterable[str]) -> list[str]:
+    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(value, str) for value in values):
+        raise InputTypeError(f"{option}= is a list of strings, not {given!r}.")
+    return values
+
+
+def _names(option: str, given: Iterable[str]) -> list[str]:
+    names = _strings(option, given)
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"{option}= needs at least one name, and none twice, but is {names}.")
+    return names

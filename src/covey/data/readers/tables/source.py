@@ -1,0 +1,125 @@
+"""What the readers of all table formats share."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import io
+import itertools
+import reprlib
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+
+from covey.core.errors import InputError, add_context
+from covey.data.readers.limits import MAX_ROW_BYTES
+
+CHUNK_BYTES = 16 * 2**20  # about this much of a file is handled at a time
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of a source. The text in an `untyped` column may stand for numbers."""
+
+    names: list[str]
+    arrays: list[Any]
+    untyped: list[bool]
+    length: int
+
+
+class Source(abc.ABC):
+    """A file or a table in memory, which can be read any number of times."""
+
+    separator: str | None = None
+
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(name)
+        self.path = Path(name).absolute()  # it may be read again from another working directory
+
+    @abc.abstractmethod
+    def chunks(self) -> Iterator[Chunk]:
+        """All rows that are not empty."""
+
+    def row_number(self, record: int) -> int:
+        """Where a user finds the row that `chunks` gives at this position."""
+        return record + 1
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A value that an error may have to point at."""
+
+    source: Source
+    record: int
+    column: str
+    value: Any
+
+    def __str__(self) -> str:
+        return (
+            f"{self.source.name}, row {self.source.row_number(self.record)}, column {self.column!r}"
+        )
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self}: {reprlib.repr(self.value)} {problem}")
+
+
+def warn(message: str) -> None:
+    """Warns at the first line outside this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(lambda f: f.f_globals.get("__package__") == __package__, frames)
+    warnings.warn(message, stacklevel=1 + len(list(inside)))
+
+
+def rows_per_chunk(row_bytes: float) -> int:
+    return int(min(max(CHUNK_BYTES / max(row_bytes, 1), 1), 2**19))
+
+
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    """Opens a text file, compressed or not. All its lines end in a line feed."""
+    try:
+        with _decoded(path, encoding, "strict") as file:
+            yield file
+    except UnicodeError as error:
+        raise not_encoded(f"{path}{_first_undecodable(path, encoding)}", encoding) from error
+    except OSError as error:
+        if error.errno is None:  # from a decompressor, which does not know the file's name
+            add_context(error, f"  in {path}")
+        raise
+
+
+def not_encoded(place: str, encoding: str) -> InputError:
+    return InputError(
+        f"{place}: this is not {encoding.removesuffix('-sig')} text. Name the file's encoding, "
+        "such as cp1252 or utf-16, with encoding= (--encoding)."
+    )
+
+
+def lines(file: TextIO, path: Path) -> Iterator[str]:
+    """The file's lines. One that is too long is refused before all of it is read."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
+        if len(line) > MAX_ROW_BYTES:
+            raise row_too_long(f"{path}, row {number}")
+        yield line
+
+
+def row_too_long(place: str) -> InputError:
+    return InputError(f"{place}: the row is longer than the limit of {MAX_ROW_BYTES >> 20} MB.")
+
+
+def _decoded(path: Path, encoding: str, errors: str) -> TextIO:
+    return io.TextIOWrapper(pa.input_stream(str(path)), encoding, errors)
+
+
+def _first_undecodable(path: Path, encoding: str) -> str:
+    with contextlib.suppress(UnicodeError), _decoded(path, encoding, "replace") as file:
+        for number, line in enumerate(lines(file, path), 1):
+            if "\N{REPLACEMENT CHARACTER}" in line:
+                return f", row {number}"
+    return ""

@@ -1,0 +1,102 @@
+"""The sections that come from a run's history."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from covey.privacy.ledger import Guarantee
+from covey.program.report import charts
+from covey.program.report.charts import Series
+from covey.program.report.markup import (
+    Markup,
+    byte_size,
+    counted,
+    grid,
+    note,
+    number,
+    section,
+    tag,
+    tiles,
+)
+from covey.program.store import records
+
+BYTES = "aggregator/bytes_uploaded"
+_MOST_CHARTS = 12
+_SHOWN_ELSEWHERE = {"round", "epsilon", "skipped", BYTES, "eval/num_examples"}
+_ABOUT_ROUNDS = ("cohort_size", "dropped", "rejected", "train/num_examples", "aggregator/")
+
+
+def series_of(history: Sequence[records.Record]) -> dict[str, Series]:
+    found = defaultdict(list)
+    for record in history:
+        for name, value in records.numbers(record).items():
+            found[name].append((record["round"], value))
+    return dict(found)
+
+
+def total(series: Mapping[str, Series], name: str) -> float:
+    return sum(value for _, value in series.get(name, ()) if math.isfinite(value))
+
+
+def learning(series: Mapping[str, Series], kept: int | None) -> Markup | None:
+    """One chart for each metric, with its training and evaluation values together."""
+    by_metric: dict[str, dict[str, Series]] = defaultdict(dict)
+    for name, values in series.items():
+        if name not in _SHOWN_ELSEWHERE and not name.startswith(_ABOUT_ROUNDS):
+            kind, _, metric = name.partition("/")
+            kind, metric = (kind, metric) if kind in ("train", "eval") and metric else ("", name)
+            by_metric[metric][kind] = values
+    names = list(by_metric)
+    return section(
+        "Curves",
+        grid(charts.curves(name, by_metric[name], kept) for name in names[:_MOST_CHARTS]),
+        note(f"{counted(more, 'more metric')}: see metrics.jsonl.")
+        if (more := len(names) - _MOST_CHARTS) > 0
+        else None,
+    )
+
+
+def participation(series: Mapping[str, Series], rounds: int) -> Markup | None:
+    """Charts of what varies between rounds. What does not is in the tiles or the settings."""
+    joined, sent = total(series, "cohort_size"), total(series, BYTES)
+    if not joined:
+        return None
+    facts = [("clients a round", f"{joined / rounds:,.1f}".removesuffix(".0"))]
+    if sent:
+        facts += [
+            ("uploaded in all", byte_size(sent)),
+            ("a round", byte_size(sent / rounds)),
+            ("by one client in a round", byte_size(sent / joined)),
+        ]
+    troubles = {"dropped": "dropouts", "rejected": "rejected updates", "skipped": "skipped rounds"}
+    facts += [(text, number(n)) for name, text in troubles.items() if (n := total(series, name))]
+    varying = [
+        name
+        for name, values in series.items()
+        if name.startswith(_ABOUT_ROUNDS) and len({value for _, value in values}) > 1
+    ]
+    figures = [charts.curves(name, {"": series[name]}) for name in varying[:_MOST_CHARTS]]
+    title = "Participation and bytes sent" if sent else "Participation"
+    return section(title, tiles(facts), grid(figures))
+
+
+def privacy(
+    spent: Guarantee | None, budget: Any, series: Mapping[str, Series], shows_clients: bool
+) -> Markup | None:
+    if spent is None:
+        return None
+    facts = [("epsilon spent", number(spent.epsilon)), ("delta", f"{spent.delta:g}")]
+    if budget is not None:
+        facts.insert(1, ("budget", f"{float(budget):g}"))
+    left_out = [*spent.unprotected, "the settings in this report, with any seed among them"]
+    if shows_clients:
+        left_out.append("all that this report shows about clients and their data")
+    text = tag(
+        "div",
+        tag("p", f"It hides whether {spent.neighbours}. The bound is the {spent.bound}."),
+        tag("h3", "The guarantee leaves out"),
+        tag("ul", [tag("li", name) for name in left_out]),
+    )
+    curve = charts.curves("epsilon", {"": series.get("epsilon", [])})
+    return section("Privacy", tiles(facts), grid([text, curve]))

@@ -1,0 +1,157 @@
+"""Saves a run's progress in its folder, and finds it there again."""
+
+import dataclasses
+import datetime
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from covey.core.errors import RunError
+from covey.program.accounting import Accountant
+from covey.program.draws import whole_number
+from covey.program.sampling import Sampler
+from covey.program.stopping import Best
+from covey.program.store import files, logs, records, trees
+from covey.program.store.folder import Folder
+from covey.program.store.records import Record
+
+_SECONDS, _WORK_PER_SAVE = 10.0, 20  # by default, saving takes at most a twentieth of the time
+
+
+class Progress(NamedTuple):
+    """All that the next round depends on. One assignment replaces it, so Ctrl-C cannot tear it."""
+
+    round: int
+    state: Any
+    key: bytes
+    best: Best
+
+    def weights(self, weights_of: Callable[[Any], Any]) -> tuple[Any, int]:
+        """The weights to keep, and their round."""
+        if self.best.round:
+            return self.best.weights, self.best.round
+        return weights_of(self.state), self.round
+
+
+class Schedule:
+    """When to save: every so many rounds, or after some time."""
+
+    def __init__(self, every: int | datetime.timedelta | None) -> None:
+        if not isinstance(every, datetime.timedelta | None):
+            whole_number("checkpoint_every", every, least=1)
+        self._every = every
+        self.saved(time.monotonic())
+
+    def is_due(self, round_number: int) -> bool:
+        if isinstance(self._every, datetime.timedelta | None):
+            return time.monotonic() >= self._deadline
+        return round_number % self._every == 0
+
+    def saved(self, began: float) -> None:
+        now = time.monotonic()
+        wait = max(_SECONDS, _WORK_PER_SAVE * (now - began))
+        if isinstance(self._every, datetime.timedelta):
+            wait = self._every.total_seconds()
+        self._deadline = now + wait
+
+
+@dataclasses.dataclass
+class Journal:
+    """`repeated` counts the rounds that were logged, lost and run again."""
+
+    folder: Folder
+    schedule: Schedule
+    layout: trees.StateLayout
+    weights_of: Callable[[Any], Any]
+    sampler: Sampler
+    accountant: Accountant | None
+    repeated: int = 0
+    _saved: int = -1
+
+    def resume(self, start: Progress, rounds: int) -> tuple[Progress, list[Record]]:
+        """The progress that was saved, or else `start`, and the history up to it."""
+        logged, found = self.folder.history(), self.folder.checkpoints.newest()
+        if found is None and (logged or self.folder.weights.exists()):
+            raise RunError(
+                f"The checkpoints of the run in {self.folder.path} are gone. "
+                "Restore them, or train in another folder."
+            )
+        progress = start if found is None else self._restored(start, *found)
+        if progress.round > rounds:
+            raise RunError(
+                f"The run in {self.folder.path} has done {progress.round} rounds, so it cannot "
+                f"end after {rounds}. Ask for at least as many, or train in another folder."
+            )
+        history = self.folder.first_rounds(logged, progress.round)
+        lost = sum(number > progress.round for number in logged)
+        self.repeated = self.folder.read_note("status").get("repeated_rounds", 0) + lost
+        self._saved = -1 if found is None else progress.round
+        self._publish(progress, None)
+        self.folder.checkpoints.remove(
+            [n for n in self.folder.checkpoints.rounds() if n > self._saved]
+        )
+        self._log = logs.JsonLines(self.folder.metrics, history)
+        self._checkpoint(progress)
+        return progress, history
+
+    def log(self, record: Record) -> None:
+        self._log(record)
+
+    def save_if_due(self, progress: Progress) -> None:
+        if self.schedule.is_due(progress.round):
+            self.save(progress)
+
+    def save(self, progress: Progress, stopped: str | None = None) -> None:
+        began = time.monotonic()
+        self._checkpoint(progress)
+        self._publish(progress, stopped)
+        self.schedule.saved(began)
+
+    def _checkpoint(self, progress: Progress) -> None:
+        if progress.round == self._saved:
+            return
+        files.sync(self.folder.metrics)  # no checkpoint may outlive the metrics of its rounds
+        values, best = self.layout.take_apart(progress.state), progress.best
+        if best.round:
+            values |= self._best_layout(progress).take_apart(best.weights)
+        facts = {
+            "sampler_key": progress.key.hex(),
+            "cohorts": self.sampler.digest(progress.round),
+            "best": {"round": best.round, "value": best.value, "waited": best.waited},
+        }
+        self.folder.checkpoints.save(progress.round, values, facts)
+        self._saved = progress.round
+
+    def _restored(self, start: Progress, values: dict[str, Any], facts: dict[str, Any]) -> Progress:
+        if self.sampler.digest(facts["round"]) != facts["cohorts"]:
+            raise RunError(
+                f"The run in {self.folder.path} had other cohorts in its {facts['round']} rounds. "
+                "Pass the same ones: a function must always give one round the same clients."
+            )
+        best = Best(**facts["best"])
+        try:
+            state = self.layout.put_together(values)
+            if best.round:
+                best = best._replace(weights=self._best_layout(start).put_together(values))
+        except KeyError as error:
+            raise RunError(
+                f"The run in {self.folder.path} is of another process: it has no {error}."
+            ) from None
+        return Progress(facts["round"], state, bytes.fromhex(facts["sampler_key"]), best)
+
+    def _best_layout(self, progress: Progress) -> trees.Layout:
+        return trees.Layout(self.weights_of(progress.state), "best")
+
+    def _publish(self, progress: Progress, stopped: str | None) -> None:
+        """Writes what `open_run` reads."""
+        if progress.round:
+            self.folder.write_weights(*progress.weights(self.weights_of))
+        else:
+            self.folder.weights.unlink(missing_ok=True)
+        note: dict[str, Any] = {"round": progress.round, "stopped": stopped}
+        note["repeated_rounds"] = self.repeated
+        if self.accountant:
+            spent = self.accountant.spent(progress.round, self.repeated)
+            note["privacy"] = records.strict(dataclasses.asdict(spent))
+            note["budget"] = records.strict(self.accountant.budget)
+        self.folder.write_note("status", note)

@@ -1,0 +1,108 @@
+"""The strategy for accelerators: clients of like size run side by side, in vectorised lanes.
+
+On a CPU this loses to one client at a time, whose weights stay in the cache. On a GPU one small
+client cannot fill the card.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from covey.backends.jax.xla import tuned_jit
+from covey.compiler.plan import Stage
+from covey.core.traversal import kernels
+from covey.runtime.local.fused import FusedStage, Row
+
+if TYPE_CHECKING:
+    from covey.runtime.worker import Strategy
+
+
+class LanedStage(FusedStage):
+    """Half of the memory budget is for the lanes, and a quarter each for the clients' rows and
+    for the tensors that go in and out."""
+
+    def __init__(self, stage: Stage, strategy: Strategy) -> None:
+        from covey.backends.jax.packing import device_of
+
+        available = (device_of(strategy.platform).memory_stats() or {}).get("bytes_limit", 4 << 30)
+        self.budget = strategy.memory_budget or available * 3 // 4
+        self.chunk_bytes = min(self.budget // 4, 64 << 20)
+        self.resident_bytes = self.budget // 4
+        super().__init__(stage, strategy)
+        folds = [stage.aggregations[index] for index in self.fused]
+        self.may_reorder = all(fold.is_commutative for fold in folds)
+        self.may_merge = not any(k.obstacle for fold in folds for k in kernels(fold.merge))
+        self.widths: dict[Any, int] = {}
+
+    def _launch(
+        self, shared: list[Any], zeros: Row, carried: list[Any], data: list[Any], rows: list[Any]
+    ) -> Any:
+        layouts = tuple(data[index].layout for index in self.sequences)
+        if layouts not in self.widths:
+            self.widths[layouts] = self._width(shared, data)
+        width = self.widths[layouts]
+        if width == 1 or not self.may_merge:
+            return super()._launch(shared, zeros, carried, data, rows)
+        order = np.arange(len(rows))
+        if self.may_reorder:
+            order = np.argsort(
+                [-sum(len(row[i]) for i in self.sequences) for row in rows], stable=True
+            )
+        # Spare lanes repeat the last client, so they are no slower than it and hold no junk.
+        slots = -(-self.slots // width) * width
+        schedule = (
+            np.pad(order, (0, slots - len(order)), "edge").astype(np.int32).reshape(-1, width)
+        )
+        neutral = [zeros[index] for index in self.fused]
+        return self._vectorised(shared, neutral, carried, data, schedule, np.int32(len(rows)))
+
+    def _width(self, shared: list[Any], data: list[Any]) -> int:
+        """The most lanes, a power of two, whose intermediate values all fit the budget at once."""
+        jaxpr = jax.make_jaxpr(self._work)(shared, data, np.int32(0)).jaxpr
+        states = sum(self.stage.aggregations[i].zero.type_signature.nbytes or 0 for i in self.fused)
+        fitting = self.budget // 2 // (_bytes_made(jaxpr) + 2 * states + 1)
+        return 1 << (max(1, min(fitting, self.strategy.lanes, self.slots)).bit_length() - 1)
+
+    @functools.cached_property
+    def _vectorised(self) -> Any:
+        def stage(
+            shared: Any, zeros: Any, carried: Any, data: Any, schedule: Any, count: Any
+        ) -> Any:
+            width = schedule.shape[1]
+            merge = functools.partial(self._apply, "merge", shared)
+
+            def lane(position: Any, real: Any) -> Any:
+                uploads, results = self._work(shared, data, position)
+                states = self._apply("accumulate", shared, zeros, uploads)
+                return jax.tree.map(functools.partial(jnp.where, real), states, zeros), results
+
+            def group(number: Any, carry: Any) -> Any:
+                positions = schedule[number]
+                real = number * width + jnp.arange(width, dtype=jnp.int32) < count
+                states, results = jax.vmap(lane)(positions, real)
+                for size in (width >> level for level in range(1, width.bit_length())):
+                    halves = (jax.tree.map(lambda x, i=i: x[i::2], states) for i in (0, 1))
+                    states = jax.vmap(merge, axis_size=size)(*halves)
+                buffers = [b.at[positions].set(r) for b, r in zip(carry[1], results, strict=True)]
+                return merge(carry[0], jax.tree.map(lambda x: x[0], states)), buffers
+
+            return lax.fori_loop(np.int32(0), -(-count // width), group, (carried, self._buffers()))
+
+        return tuned_jit(stage, platform=self.strategy.platform)
+
+
+def _bytes_made(jaxpr: Any) -> int:
+    total = 0
+    for equation in jaxpr.eqns:
+        arrays = (var.aval for var in equation.outvars if hasattr(var.aval, "shape"))
+        total += sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+        total += sum(map(_bytes_made, jaxprs_in_params(equation.params)))
+    return total
