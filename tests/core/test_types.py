@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 
+import covey
 from covey import (
     CLIENTS,
     SERVER,
@@ -74,7 +75,7 @@ def test_junk_is_a_value_error_or_a_type():
         try:
             type_ = to_type("".join(text))
         except ValueError as error:
-            assert type(error) is ValueError
+            assert type(error) is covey.InputError
             refused += 1
         else:
             assert to_type(str(type_)) == type_

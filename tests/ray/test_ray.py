@@ -53,13 +53,13 @@ def test_ray_is_not_started_in_a_network_that_leads_outside(loopback, monkeypatc
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"address": 6379}, TypeError, "address is text"),
+        ({"address": 6379}, TypeError, "address must be text"),
         ({"workers": 0}, ValueError, "workers must be at least 1"),
         ({"retries": -1}, ValueError, "retries must be at least 0"),
-        ({"cpus_per_worker": 0}, ValueError, "cpus_per_worker must be positive"),
+        ({"cpus_per_worker": 0}, ValueError, "cpus_per_worker must lie in"),
         ({"gpus_per_worker": "1"}, TypeError, "gpus_per_worker must be a number"),
         ({"gpus_per_worker": 2}, ValueError, "one GPU or a part of one"),
-        ({"timeout": float("nan")}, ValueError, "timeout must be positive and finite"),
+        ({"timeout": float("nan")}, ValueError, "timeout must lie in"),
     ],
 )
 def test_bad_options_are_refused(options, error, message):

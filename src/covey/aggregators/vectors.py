@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from covey.compiler.folds import widened
 from covey.core import structs
 from covey.core.errors import FederatedTypeError
+from covey.core.folds import widened
 from covey.core.tensors import kind_of
 from covey.core.types import TensorType, Type
 

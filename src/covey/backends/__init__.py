@@ -3,8 +3,7 @@
 import functools
 from typing import Any
 
-from covey.core import context
-from covey.core.computation import Computation, Function, decorator
+from covey.core.computation import Computation, Defaults, Function, active_context, decorator
 from covey.core.tracing import Trace
 
 
@@ -40,7 +39,7 @@ def python_computation(*types: Any, returns: Any, pure: bool = True) -> Any:
     from covey.backends.python import build_python
 
     # A loop in a federated computation is over before anything that it defined is run.
-    frozen = isinstance(context.active(), Trace)
+    frozen = isinstance(active_context(), Trace)
     build = functools.partial(build_python, returns=returns, pure=pure, frozen=frozen)
     return decorator(build, types)
 
@@ -53,4 +52,4 @@ def tf_computation(*types: Any) -> Any:
     return decorator(build_tensorflow, types)
 
 
-context.provide("plain functions", f"{__name__}:build_jax")
+Defaults.backend = build_jax

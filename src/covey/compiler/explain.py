@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Iterator
 
 from covey.compiler import fusion
-from covey.compiler.folds import Builtin
 from covey.compiler.plan import Aggregation, Bindings, Stage
 from covey.compiler.staging import plan_of
-from covey.compiler.tail import split_tail
 from covey.core import ir
 from covey.core.computation import Computation
 from covey.core.errors import InputTypeError
+from covey.core.folds import Builtin
 from covey.core.kernel import Kernel
 from covey.core.traversal import kernels
 from covey.core.types import StructType, Type
@@ -54,7 +53,7 @@ def _describe(stage: Stage) -> Iterator[tuple[str, str]]:
         yield "kept", f"{_sized(reference.type_signature)} per client, in memory for all of them"
     if obstacle := fusion.work_obstacle(stage):
         yield "slow path", f"called from Python for each client, as {obstacle}"
-        if parts := split_tail(stage):
+        if parts := fusion.split_tail(stage):
             yield "then", f"one compiled call for {_names(kernels(parts[1].work))}"
         return
     yield "fast path", "one compiled loop over the clients"

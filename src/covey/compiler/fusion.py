@@ -1,10 +1,13 @@
 """Decides what can join the one compiled loop over a stage's clients, and says why not."""
 
+import dataclasses
+
 from covey.compiler.plan import Aggregation, Stage
 from covey.core import ir
 from covey.core.datasets.table import row_type_of
-from covey.core.traversal import kernels, postorder
-from covey.core.types import STRING, SequenceType, Type
+from covey.core.folds import Builtin
+from covey.core.traversal import free_variables, kernels, postorder, transform
+from covey.core.types import STRING, SequenceType, StructType, Type
 
 # XLA copies a chain of steps into each result that needs it, and its time grows faster still.
 MAX_STEPS_TIMES_RESULTS = 20_000
@@ -44,6 +47,50 @@ def fold_obstacle(aggregation: Aggregation) -> str | None:
     if not state.is_static or state.tensors != zero.tensors:
         return f"its state, {state}, has no fixed size"
     return None
+
+
+def split_tail(stage: Stage) -> tuple[ir.Lambda, Stage] | None:
+    """Splits off the end of a stage, where that can be compiled although the start cannot.
+
+    After PyTorch has trained a client, say, the clipping, the weighting and the fold are one call.
+    Returns the start, as a function from a client's data to the end's data, and the end as a stage.
+    """
+    given, body = stage.work.parameter, stage.work.body
+    if given is None or not isinstance(body, ir.Block):
+        return None
+    head: list[tuple[str, ir.Node]] = []
+    tail: list[tuple[str, ir.Node]] = []
+    needed: set[str] = set()
+    for name, node in reversed(body.bindings):
+        opaque = any(kernel.obstacle for kernel in kernels(node))
+        if opaque or name in needed:
+            needed.update(free_variables(node))
+        (head if opaque or name in needed else tail).append((name, node))
+    if all(isinstance(k, Builtin) for k in kernels(ir.Struct(node for _, node in tail))):
+        return None
+    passed: dict[str, ir.Node] = {}
+
+    def name_input(node: ir.Node) -> ir.Node | None:
+        """Only those parts of the data that the tail reads are passed to it."""
+        if isinstance(node, ir.Selection) and node.source == given:
+            passed[str(node)] = node
+            return ir.Reference(str(node), node.type_signature)
+        return None
+
+    rest = transform(ir.Block(reversed(tail), body.result), name_input)
+    own = {given.name, *(name for name, _ in head)}
+    passed |= {name: node for name, node in free_variables(rest).items() if name in own}
+    data = tuple(ir.Reference(name, node.type_signature) for name, node in passed.items())
+    parameter = ir.Reference("<passed>", StructType(each.type_signature for each in data))
+    unpacked = [(name, ir.select(parameter, index)) for index, name in enumerate(passed)]
+    work = ir.Lambda(parameter, ir.Block(unpacked, rest))
+    used = free_variables(ir.Struct([work, *(a.accumulate for a in stage.aggregations)]))
+    after = dataclasses.replace(
+        stage, broadcast=tuple(used.values()), data=data, work=work, cache={}
+    )
+    if work_obstacle(after):
+        return None
+    return ir.Lambda(given, ir.let(head[::-1], ir.Struct(passed.values()))), after
 
 
 def needs_x64(*roots: ir.Node) -> bool:

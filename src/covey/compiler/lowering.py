@@ -6,12 +6,10 @@ selection a broadcast and a map. Results are preserved.
 
 from typing import Any
 
-from covey.compiler import folds
-from covey.core import ir
+from covey.core import folds, ir
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError
-from covey.core.printing import brief
-from covey.core.rules import INT32, element_of
+from covey.core.operator_table import INT32, element_of
 from covey.core.traversal import transform
 from covey.core.types import FunctionType, SequenceType, StructType, unplaced
 
@@ -47,7 +45,9 @@ def _lower(node: ir.Node) -> ir.Node | None:
 
 
 def unresolved(node: ir.Node) -> InputError:
-    return InputError(f"Nothing gives {brief(node)} a value. Replace it, or make it a parameter.")
+    return InputError(
+        f"Nothing gives {ir.brief(node)} a value. Replace it, or make it a parameter."
+    )
 
 
 def checked_keys(keys: Any, max_key: Any) -> Dataset:

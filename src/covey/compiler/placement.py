@@ -3,10 +3,9 @@
 from typing import Any, TypeVar
 
 from covey.compiler.simplify import simplify
-from covey.core import ir, rules
+from covey.core import ir, operator_table
 from covey.core.computation import Computation
 from covey.core.errors import InputError, InputTypeError
-from covey.core.printing import brief
 from covey.core.traversal import fold, postorder, rebuild
 from covey.core.types import FederatedType, Placement, unplaced
 
@@ -61,14 +60,14 @@ def _erase(node: ir.Node, children: list[ir.Node]) -> ir.Node:
 def _require_one_place(root: ir.Node) -> None:
     nodes = list(postorder(root))
     for node in nodes:
-        if isinstance(node, ir.Operation) and node.name in rules.COMMUNICATING:
+        if isinstance(node, ir.Operation) and node.name in operator_table.COMMUNICATING:
             raise InputError(
-                f"Cannot strip placements: {brief(node)} involves both the server and the "
+                f"Cannot strip placements: {ir.brief(node)} involves both the server and the "
                 "clients. Strip only the part that runs in one place."
             )
         if isinstance(node, ir.Data) and node.type_signature.contains(FederatedType):
             raise InputError(
-                f"Cannot strip placements: the external data {brief(node)} has the type "
+                f"Cannot strip placements: the external data {ir.brief(node)} has the type "
                 f"{node.type_signature}. Make it a parameter instead."
             )
     seen: dict[Placement, ir.Node] = {}
@@ -79,7 +78,8 @@ def _require_one_place(root: ir.Node) -> None:
                     seen.setdefault(part.placement, node)
         if len(seen) > 1:
             found = "; ".join(
-                f"{place} in {brief(at)} of type {at.type_signature}" for place, at in seen.items()
+                f"{place} in {ir.brief(at)} of type {at.type_signature}"
+                for place, at in seen.items()
             )
             raise InputError(
                 f"Cannot strip two different placements ({found}). Strip each side on its own."

@@ -9,15 +9,13 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 
-from covey.compiler import folds
 from covey.compiler.lowering import lower, unresolved
 from covey.compiler.placement import erase, node_of, strip_placement
 from covey.compiler.plan import INDEX, Aggregation, Plan, Stage
 from covey.compiler.simplify import simplify
-from covey.core import ir
+from covey.core import folds, ir
 from covey.core.computation import Computation
 from covey.core.errors import InputTypeError
-from covey.core.higher_order import is_higher_order
 from covey.core.traversal import free_variables, rebuild
 from covey.core.types import FunctionType, StructType, Type, unplaced, varies_by_client
 
@@ -33,7 +31,7 @@ def plan_of(computation: Computation) -> Plan:
 
 
 def _compile(node: ir.Node, type_: FunctionType) -> Plan:
-    if is_higher_order(type_):
+    if type_.is_higher_order:
         raise InputTypeError(
             f"A computation of type {type_} takes or returns functions, so it has no plan of its "
             "own. Call it in a computation that supplies them."

@@ -3,12 +3,15 @@
 import importlib
 import math
 import operator
+from collections.abc import Collection
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from covey.core.errors import InputError, InputTypeError, MissingExtraError
+
+T = TypeVar("T")
 
 
 def check_integer(name: str, value: Any, least: int = 0, most: float = math.inf) -> int:
@@ -30,6 +33,20 @@ def check_number(name: str, value: Any, interval: str = "(0, inf)") -> float:
     if not (low < float(value) < high or value in closed):
         raise InputError(f"{name} must lie in {interval}, but is {value}.")
     return float(value)
+
+
+def check_choice(name: str, value: T, choices: Collection[object]) -> T:
+    """`value`, if it is one of `choices`."""
+    if value not in tuple(choices):
+        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def check_instance(name: str, value: object, kind: type[T], wanted: str) -> T:
+    """`value`, if it is a `kind`. `wanted` describes one to the user."""
+    if not isinstance(value, kind):
+        raise InputTypeError(f"{name} must be {wanted}, not {value!r}.")
+    return value
 
 
 def require(module: str, *, extra: str) -> ModuleType:

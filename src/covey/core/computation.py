@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import abc
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
-from covey.core import context, ir
+from covey.core import ir
 from covey.core.errors import FederatedTypeError, InputTypeError
 from covey.core.types import FunctionType, StructType, Type, to_type
 from covey.core.values import type_of
@@ -38,10 +41,39 @@ class Computation:
         if not args and kwargs.keys() == {self._keyword}:
             args, kwargs = tuple(kwargs.values()), {}
         argument = pack(self.__name__, self.type_signature.parameter, args, kwargs)
-        return context.current().call(self, argument)
+        return (active_context() or Defaults.runtime()).call(self, argument)
 
     def __repr__(self) -> str:
         return f"<computation {self.__name__}: {self.type_signature}>"
+
+
+class Context(abc.ABC):
+    """What handles a call of a computation: a runtime, or the function that is being traced."""
+
+    @abc.abstractmethod
+    def call(self, computation: Computation, argument: Any) -> Any:
+        """Applies a computation to the user's argument, which is None if it takes none."""
+
+
+class Defaults:
+    """What the language needs from the layers built on it. They set these when imported."""
+
+    runtime: Callable[[], Context]  # runs the calls made outside any `with runtime:` block
+    backend: Builder  # turns an undecorated function into a local computation
+
+
+_context: ContextVar[Context | None] = ContextVar("covey_context", default=None)
+active_context = _context.get
+
+
+@contextlib.contextmanager
+def use_context(context: Context | None) -> Iterator[None]:
+    """Makes `context` handle this thread's calls. None stands for the default runtime."""
+    token = _context.set(context)
+    try:
+        yield
+    finally:
+        _context.reset(token)
 
 
 def pack(name: str, parameter: Type | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

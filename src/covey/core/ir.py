@@ -3,16 +3,17 @@ children that do not fit, so an ill-typed tree cannot exist. `str(node)` is its 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from covey.core import rules
+from covey.core import operator_table
 from covey.core.containers import Container
 from covey.core.datasets.table import read_only
-from covey.core.errors import FederatedTypeError, InputError
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 from covey.core.kernel import Kernel
 from covey.core.types import (
     FederatedType,
@@ -21,6 +22,7 @@ from covey.core.types import (
     StructType,
     TensorType,
     Type,
+    label,
     to_type,
 )
 from covey.core.values import from_python, type_of
@@ -40,9 +42,7 @@ class Node:
         return self
 
     def __str__(self) -> str:
-        from covey.core.printing import compact
-
-        return compact(self)
+        return "".join(_texts(self))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self})"
@@ -167,7 +167,7 @@ class Lambda(Node):
 
     def __post_init__(self) -> None:
         if self.result_type is not None:
-            rules.require("The result", self.result_type, self.body.type_signature)
+            operator_table.require("The result", self.result_type, self.body.type_signature)
         parameter = self.parameter and self.parameter.type_signature
         result = self.result_type or self.body.type_signature
         self._set(type_signature=FunctionType(parameter, result))
@@ -197,7 +197,7 @@ class Call(Node):
             raise FederatedTypeError(f"A function of type {type_} takes {takes}.")
         if type_.parameter and self.argument:
             who = self.function.kernel.name if isinstance(self.function, Local) else "The function"
-            rules.require(who, type_.parameter, self.argument.type_signature)
+            operator_table.require(who, type_.parameter, self.argument.type_signature)
         self._set(type_signature=type_.result)
 
     @property
@@ -216,10 +216,12 @@ class Operation(Node):
     operands: tuple[Node, ...]
 
     def __init__(self, name: str, operands: Iterable[Node]) -> None:
-        if name not in rules.RULES:
-            raise InputError(f"There is no operator {name!r}. There are: {', '.join(rules.RULES)}.")
+        if name not in operator_table.RULES:
+            raise InputError(
+                f"There is no operator {name!r}. There are: {', '.join(operator_table.RULES)}."
+            )
         operands = tuple(operands)
-        type_ = rules.RULES[name](*(operand.type_signature for operand in operands))
+        type_ = operator_table.RULES[name](*(operand.type_signature for operand in operands))
         self._set(name=name, operands=operands, type_signature=type_)
 
     @property
@@ -277,3 +279,55 @@ def select(source: Node, index: int) -> Node:
             if picked.type_signature.leaves:
                 return Operation("federated_zip", [picked])
     return Selection(source, index)
+
+
+def brief(node: Node, limit: int = 300) -> str:
+    """The compact form, cut to a length that suits an error message."""
+    text = "".join(itertools.islice(itertools.chain.from_iterable(_texts(node)), limit + 1))
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def _texts(root: Node) -> Iterator[str]:
+    stack: list[str | Node] = [root]
+    while stack:
+        if isinstance(piece := stack.pop(), str):
+            yield piece
+        else:
+            stack += reversed(_pieces(piece))
+
+
+def _pieces(node: Node) -> list[str | Node]:
+    match node:
+        case Reference(name) | Data(name):
+            return [name]
+        case Literal(value):
+            if isinstance(node.type_signature, SequenceType) or np.size(value) > 8:
+                return [f"constant({node.type_signature})"]
+            return [_constant(np.asarray(value, object).tolist())]
+        case Local(kernel):
+            return [kernel.name]
+        case Struct(items, names):
+            return ["<", *_listed(items, map(label, names)), ">"]
+        case Selection(source, index):
+            return [source, f"[{index}]"]
+        case Lambda(parameter, body):
+            return [f"({parameter.name if parameter else ''} -> ", body, ")"]
+        case Call(function):
+            return [function, "(", *node.children[1:], ")"]
+        case Operation(name, operands):
+            return [f"{name}(", *_listed(operands, itertools.repeat("")), ")"]
+        case Block(bindings, result):
+            labels = (f"{name}=" for name, _ in bindings)
+            return ["(let ", *_listed(node.children[:-1], labels), " in ", result, ")"]
+    raise InputTypeError(f"{type(node).__name__} is not a node of the IR.")
+
+
+def _listed(nodes: Sequence[Node], labels: Iterable[str]) -> list[str | Node]:
+    pieces: list[str | Node] = []
+    for node, text in zip(nodes, labels, strict=False):
+        pieces += [f",{text}" if pieces else text, node]
+    return pieces
+
+
+def _constant(value: object) -> str:
+    return f"[{','.join(map(_constant, value))}]" if isinstance(value, list) else repr(value)

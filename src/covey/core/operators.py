@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import ir, rules
+from covey.core import ir, operator_table
 from covey.core.computation import Computation
 from covey.core.containers import split
 from covey.core.errors import FederatedTypeError
@@ -40,7 +40,7 @@ def federated_map(fn: Any, arg: Any) -> Value:
     _require_function_first("federated_map", fn, arg)
     node = _placed(arg)
     if not isinstance(node.type_signature, FederatedType):
-        rules.RULES["federated_map"](node.type_signature, node.type_signature)
+        operator_table.RULES["federated_map"](node.type_signature, node.type_signature)
     spread = isinstance(arg, tuple | dict)
     return _emit("federated_map", _function(fn, unplaced(node.type_signature), spread), node)
 
@@ -105,7 +105,7 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
     must be neutral, and `merge` must agree with `accumulate`.
     """
     node = _placed(value)
-    member = rules.member_at("federated_aggregate", CLIENTS, node.type_signature)
+    member = operator_table.member_at("federated_aggregate", CLIENTS, node.type_signature)
     start, step, state = _fold(zero, accumulate, member)
     combine = _returning(_function(merge, StructType([state, state]), spread=True), state)
     state = join(state, _signature(combine).result)
@@ -190,7 +190,7 @@ def _where(placement: Placement) -> str:
 
 
 def _element(who: str, node: ir.Node) -> Type:
-    return rules.element_of(who, node.type_signature)
+    return operator_table.element_of(who, node.type_signature)
 
 
 def _inside(body: Any, placed: Value) -> Computation:
@@ -270,7 +270,7 @@ def _is_python(value: Any) -> bool:
 
 def _secure_sum(name: str, value: Any, bound: Any) -> Value:
     node = _placed(value)
-    outline = map_leaves(lambda _: rules.INT32, unplaced(node.type_signature))
+    outline = map_leaves(lambda _: operator_table.INT32, unplaced(node.type_signature))
     return _emit(name, node, conform(to_node(bound), outline))
 
 
@@ -278,5 +278,7 @@ def _select(name: str, keys: Any, max_key: Any, table: Any, function: Any) -> Va
     if not isinstance(max_key, Value):
         max_key = federated_value(max_key, SERVER)
     node = _placed(table)
-    argument = StructType([rules.member_at(name, SERVER, node.type_signature), rules.INT32])
+    argument = StructType(
+        [operator_table.member_at(name, SERVER, node.type_signature), operator_table.INT32]
+    )
     return _emit(name, _placed(keys), to_node(max_key), node, _function(function, argument, True))

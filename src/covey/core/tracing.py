@@ -5,8 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from covey.core import context, ir, rules, structs
-from covey.core.computation import Computation, Function, Polymorphic, decorator, pack
+from covey.core import ir, operator_table, structs
+from covey.core.computation import (
+    Computation,
+    Context,
+    Defaults,
+    Function,
+    Polymorphic,
+    active_context,
+    decorator,
+    pack,
+    use_context,
+)
 from covey.core.containers import split
 from covey.core.errors import FederatedTypeError, add_context, add_user_line
 from covey.core.types import (
@@ -21,11 +31,11 @@ from covey.core.types import (
 )
 
 
-class Trace(context.Context):
+class Trace(Context):
     """The body of one federated computation, while it is being recorded."""
 
     def __init__(self) -> None:
-        outer = context.active()
+        outer = active_context()
         self.outer = outer if isinstance(outer, Trace) else None
         self.stack: tuple[Trace, ...] = (*(self.outer.stack if self.outer else ()), self)
         self.suffix = "'" * (len(self.stack) - 1)  # keeps inner names apart from outer ones
@@ -55,12 +65,12 @@ class Trace(context.Context):
         if parameter is None:
             return self.bind(ir.Call(function))
         node = to_node(argument, parameter)
-        rules.require(name, parameter, node.type_signature)
+        operator_table.require(name, parameter, node.type_signature)
         return self.bind(ir.Call(function, node))
 
 
 def current_trace(who: str) -> Trace:
-    trace = context.active()
+    trace = active_context()
     if not isinstance(trace, Trace):
         raise FederatedTypeError(
             f"{who} can only be used in the body of a function decorated with "
@@ -234,7 +244,7 @@ def to_function(function: Any, argument: Type | None, spread: bool) -> ir.Node:
     if not callable(function):
         raise FederatedTypeError(f"Expected a function but got {function!r}.")
     if not isinstance(function, Computation | Polymorphic):
-        function = Polymorphic(function, context.provider("plain functions"))
+        function = Polymorphic(function, Defaults.backend)
     if isinstance(function, Polymorphic):
         function = function.instance(argument, spread)
     for owner in function._captured:
@@ -247,7 +257,7 @@ def trace(function: Function) -> Computation:
     type_ = function.parameter
     parameter = ir.Reference(f"arg{recording.suffix}", type_) if type_ else None
     try:
-        with context.use(recording):
+        with use_context(recording):
             result = function(parameter and Value(parameter, recording), lambda value, _: value)
             if result is None:
                 raise FederatedTypeError(f"{function.name} returns nothing. Add a `return`.")

@@ -6,10 +6,11 @@ import enum
 import json
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeGuard
+from typing import Any, NoReturn, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -260,6 +261,11 @@ class FunctionType(Type):
     def parts(self) -> tuple[Type, ...]:
         return (self.result,) if self.parameter is None else (self.parameter, self.result)
 
+    @property
+    def is_higher_order(self) -> bool:
+        """Whether it takes or returns functions."""
+        return any(part.contains(FunctionType) for part in self.parts)
+
     def __str__(self) -> str:
         return f"({self.parameter or ''} -> {self.result})"
 
@@ -396,9 +402,7 @@ def to_type(spec: Any) -> Type:
     if isinstance(spec, Type):
         return spec
     if isinstance(spec, str):
-        from covey.core.notation import parse
-
-        return parse(spec)
+        return _Parser(spec).parse()
     if isinstance(spec, type | np.dtype) or hasattr(spec, "as_numpy_dtype"):
         return TensorType(spec)
     if hasattr(spec, "dtype") and hasattr(spec, "shape"):
@@ -425,3 +429,115 @@ def _is_tensor_spec(spec: Any) -> bool:
 def _is_named(item: Any) -> bool:
     pair = type(item) is tuple and len(item) == 2
     return pair and isinstance(item[0], str | None) and not _is_tensor_spec(item)
+
+
+_MAX_DEPTH = 100
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\w+|->|\S')
+
+
+class _Parser:
+    """Reads the notation that `str(type)` writes, by recursive descent. The last token is empty."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.tokens = [(match.group(), match.start()) for match in _TOKEN.finditer(text)]
+        self.tokens += [("", len(text))] * 2
+        self.at = 0
+
+    def parse(self) -> Type:
+        result = self.type(0)
+        self.expect("")
+        return result
+
+    def peek(self, ahead: int = 0) -> str:
+        return self.tokens[self.at + ahead][0]
+
+    def take(self) -> str:
+        self.at += 1
+        return self.peek(-1)
+
+    def skip(self, token: str) -> bool:
+        found = self.peek() == token
+        self.at += found
+        return found
+
+    def expect(self, *tokens: str) -> None:
+        for token in tokens:
+            if not self.skip(token):
+                self.fail(repr(token) if token else "the end")
+
+    def fail(self, wanted: str) -> NoReturn:
+        token, column = self.tokens[self.at]
+        raise InputError(
+            f"Cannot read the type {self.text[:200]!r}: expected {wanted} at column {column + 1}, "
+            f"found {repr(token) if token else 'the end'}. "
+            "Types look like '{<x=float32[?,2],y=int32[?]>*}@CLIENTS'."
+        )
+
+    def type(self, depth: int) -> Type:
+        if depth > _MAX_DEPTH:
+            self.fail(f"at most {_MAX_DEPTH} levels of nesting")
+        result = self.atom(depth + 1)
+        while self.peek() in ("*", "@"):
+            if self.take() == "*":
+                result = SequenceType(result)
+            else:
+                result = FederatedType(result, self.placement(), all_equal=True)
+        return result
+
+    def atom(self, depth: int) -> Type:
+        if self.skip("{"):
+            member = self.type(depth)
+            self.expect("}", "@")
+            return FederatedType(member, self.placement(), all_equal=False)
+        if self.skip("("):
+            parameter = None if self.peek() == "->" else self.type(depth)
+            self.expect("->")
+            result = self.type(depth)
+            self.expect(")")
+            return FunctionType(parameter, result)
+        if self.skip("<"):
+            elements: list[tuple[str | None, Type]] = []
+            while not self.skip(">"):
+                if elements and not self.skip(","):
+                    self.fail("',' or '>'")
+                elements.append((self.name(), self.type(depth)))
+            return StructType(elements)
+        if self.skip("'"):
+            dtype = self.dtype()
+            self.expect("'", "(", "shape", "=", "None", ")")
+            return TensorType(dtype, None)
+        return TensorType(self.dtype(), self.shape())
+
+    def name(self) -> str | None:
+        if self.peek(1) != "=":
+            return None
+        if not re.fullmatch(r'\w+|".*"', self.peek()):
+            self.fail("a name")
+        try:
+            name = json.loads(self.peek()) if self.peek().startswith('"') else self.peek()
+        except json.JSONDecodeError:
+            self.fail("a name in JSON's quotes")
+        self.at += 2
+        return name
+
+    def dtype(self) -> str:
+        if self.peek() not in DTYPES:
+            self.fail(f"one of {', '.join(DTYPES)}")
+        return self.take()
+
+    def shape(self) -> list[int | None]:
+        sizes: list[int | None] = []
+        if self.skip("["):
+            while not self.skip("]"):
+                if sizes and not self.skip(","):
+                    self.fail("',' or ']'")
+                if self.peek() != "?" and not self.peek().isdecimal():
+                    self.fail("a size or '?'")
+                sizes.append(None if self.skip("?") else int(self.take()))
+        return sizes
+
+    def placement(self) -> Placement:
+        if self.peek() not in Placement.__members__:
+            self.fail("SERVER or CLIENTS")
+        return Placement[self.take()]

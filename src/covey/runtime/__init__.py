@@ -1,19 +1,20 @@
 """The runtimes. Computations called inside `with runtime:` run on it; others run on `local()`."""
 
 import functools
-import math
-import numbers
 
-# The subpackages load first, so that the functions below keep the names `local` and `ray`.
+# Importing a submodule binds its name here. All three load first, so that the functions win.
 import covey.runtime.ray  # noqa: F401
-from covey.core import context
-from covey.core.checks import check_integer, require
-from covey.core.errors import InputError, InputTypeError
+from covey.core.checks import check_choice, check_instance, check_integer, check_number, require
+from covey.core.computation import Defaults
+from covey.core.errors import InputError
 from covey.runtime.base import Runtime
-from covey.runtime.interpreter import ReferenceRuntime
-from covey.runtime.local.thread_pool import LocalRuntime, choose_strategy
+from covey.runtime.local.thread_pool import LocalRuntime
+from covey.runtime.reference import ReferenceRuntime
+from covey.runtime.shards import Strategy
 
 __all__ = ["local", "ray", "reference"]
+
+GPU_LANES = 64
 
 
 def local(
@@ -30,7 +31,7 @@ def local(
     no argument has a value for each client. With `device="gpu"`, up to `lanes` clients of like
     size run side by side, within `memory_budget` bytes (by default 3/4 of the card's).
     """
-    strategy = choose_strategy(device, lanes, memory_budget)
+    strategy = _strategy(device, lanes, memory_budget)
     if device != "cpu":
         from covey.backends.jax.packing import device_of
 
@@ -66,17 +67,17 @@ def ray(
     It waits `timeout` seconds for the cluster to answer, or for a worker whenever it has none.
     Clients whose worker dies run again, up to `retries` times. Needs the `ray` extra.
     """
-    if address is not None and not isinstance(address, str):
-        raise InputTypeError(f"A Ray address is text such as 'head:6379', not {address!r}.")
+    if address is not None:
+        check_instance("A Ray address", address, str, "text such as 'head:6379'")
     if workers is not None:
         workers = check_integer("The number of workers", workers, least=1)
     retries = check_integer("The number of retries", retries)
-    cpus = _amount("cpus_per_worker", cpus_per_worker)
-    gpus = _amount("gpus_per_worker", gpus_per_worker) if gpus_per_worker != 0 else 0
+    cpus = check_number("cpus_per_worker", cpus_per_worker)
+    gpus = check_number("gpus_per_worker", gpus_per_worker, "[0, inf)")
     if gpus > 1:
         raise InputError(f"A worker uses one GPU or a part of one, not {gpus:g}. Add workers.")
-    timeout = _amount("timeout", timeout)
-    strategy = choose_strategy("gpu" if gpus else "cpu", lanes, memory_budget)
+    timeout = check_number("timeout", timeout)
+    strategy = _strategy("gpu" if gpus else "cpu", lanes, memory_budget)
     require("ray.exceptions", extra="ray")
     from covey.runtime.ray.driver import RayRuntime
     from covey.runtime.ray.pool import Demand
@@ -85,13 +86,13 @@ def ray(
     return RayRuntime(address, num_clients, strategy, demand, retries)
 
 
-def _amount(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise InputTypeError(f"{name} must be a number, not {value!r}.")
-    if not 0 < float(value) < math.inf:
-        raise InputError(f"{name} must be positive and finite, not {value}.")
-    return float(value)
+def _strategy(device: str, lanes: int | None, memory_budget: int | None) -> Strategy:
+    check_choice("The device", device, ("cpu", "gpu"))
+    if lanes is None:
+        lanes = GPU_LANES if device == "gpu" else 1
+    if memory_budget is not None:
+        memory_budget = check_integer("The memory budget, in bytes,", memory_budget, least=1)
+    return Strategy(device, check_integer("The number of lanes", lanes, least=1), memory_budget)
 
 
-_default = functools.cache(local)
-context.provide("default runtime", f"{__name__}:_default")
+Defaults.runtime = functools.cache(local)

@@ -18,6 +18,8 @@ from covey.core.values import LazyClients
 
 T = TypeVar("T")
 
+CLIENTS_PER_LANED_SHARD = 1024
+
 
 @dataclass(frozen=True)
 class Task:
@@ -51,11 +53,21 @@ class Partial(NamedTuple):
     kept: list[tuple[Any, ...]]
 
 
-def cut(clients: int, count: int | None = None) -> list[slice]:
-    """Enough shards to keep many workers busy, and few enough to cost little each."""
-    count = count or min(clients, max(16, math.isqrt(clients)))
-    edges = [clients * index // count for index in range(count + 1)]
-    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+@dataclass(frozen=True)
+class Strategy:
+    """The device of the compiled loops, and how many clients (`lanes`) they take at once."""
+
+    platform: str = "cpu"
+    lanes: int = 1
+    memory_budget: int | None = None
+
+    def cut(self, clients: int) -> list[slice]:
+        """Enough shards to keep many workers busy, and few enough to cost little each."""
+        count = min(clients, max(16, math.isqrt(clients)))
+        if self.lanes > 1:
+            count = -(-clients // CLIENTS_PER_LANED_SHARD)
+        edges = [clients * index // count for index in range(count + 1)]
+        return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def running_order(shards: list[slice], sizes: Sequence[int] | None, workers: int) -> list[int]:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from covey.backends.evaluate import bind, evaluate
 from covey.backends.jax.traced_dataset import key_data
 from covey.compiler.staging import plan_of
-from covey.core import context, structs
-from covey.core.computation import Computation
+from covey.core import structs
+from covey.core.computation import Computation, Context, use_context
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import PlacementError
 from covey.core.kernel import Kernel
@@ -66,7 +66,7 @@ def with_sizes(type_: Type, size: int) -> Type:
     return map_leaves(fill, type_)
 
 
-class _Inline(context.Context):
+class _Inline(Context):
     """Lets JAX code call other computations, as if they were plain functions."""
 
     pure = True  # until it has called one that is not
@@ -98,5 +98,5 @@ def _call_inline(kernel: Kernel, argument: Any) -> Any:
 @contextlib.contextmanager
 def jax_scope(x64: bool) -> Iterator[_Inline]:
     """The setting of JAX's 64-bit mode holds for this thread only."""
-    with jax.enable_x64(x64), context.use(inline := _Inline()):
+    with jax.enable_x64(x64), use_context(inline := _Inline()):
         yield inline

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from covey.backends.python import detach
 from covey.backends.snapshot import snapshot
 from covey.backends.tensorflow.values import as_arrays, from_tensors, specs_of, tf
-from covey.core import context, ir, rules, structs
-from covey.core.computation import Computation, Function
+from covey.core import ir, operator_table, structs
+from covey.core.computation import Computation, Context, Function, use_context
 from covey.core.errors import FederatedTypeError, add_user_line
 from covey.core.kernel import Kernel, require_local
 from covey.core.types import FunctionType, SequenceType, StructType, Type
@@ -58,7 +58,7 @@ class TensorFlowKernel(Kernel):
         found: list[Type] = []
 
         def flat(*inputs: Any) -> list[Any]:
-            with context.use(_Inline()), tf.variable_creator_scope(self._refuse_variable):
+            with use_context(_Inline()), tf.variable_creator_scope(self._refuse_variable):
                 result = self.call_in_graph(list(map(from_tensors, inputs, self.parameter.leaves)))
             found.append(type_of(result))
             return structs.leaves_of(result, found[0])
@@ -85,7 +85,7 @@ def _in_containers(value: Any, type_: Type) -> Any:
     return structs.build(structs.flatten(value), type_)
 
 
-class _Inline(context.Context):
+class _Inline(Context):
     """Lets TensorFlow code call other TensorFlow computations, as if they were plain functions."""
 
     def call(self, computation: Computation, argument: Any) -> Any:
@@ -102,7 +102,7 @@ class _Inline(context.Context):
 def _argument(value: Any, type_: Type) -> Any:
     if not isinstance(type_, SequenceType):
         value = tf.convert_to_tensor(value, dtype_hint=specs_of(type_).dtype)
-    rules.require("A tf_computation", type_, type_of(value))
+    operator_table.require("A tf_computation", type_, type_of(value))
     return value
 
 

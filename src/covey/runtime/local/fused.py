@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,7 @@ from covey.core import structs
 from covey.core.datasets.table import aligned
 from covey.core.kernel import Untraceable
 from covey.core.types import SequenceType, StructType
-
-if TYPE_CHECKING:
-    from covey.runtime.worker import Strategy
+from covey.runtime.shards import Strategy
 
 Row = tuple[Any, ...]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,7 @@ from covey.backends.jax.xla import tuned_jit
 from covey.compiler.plan import Stage
 from covey.core.traversal import kernels
 from covey.runtime.local.fused import FusedStage, Row
-
-if TYPE_CHECKING:
-    from covey.runtime.worker import Strategy
+from covey.runtime.shards import Strategy
 
 
 class LanedStage(FusedStage):

@@ -11,18 +11,14 @@ from typing import TypeVar
 
 from covey.compiler.plan import Stage
 from covey.core.checks import check_integer
-from covey.core.errors import InputError
 from covey.runtime import shards
-from covey.runtime.base import PlanRuntime
-from covey.runtime.shards import Partial, Task
-from covey.runtime.worker import Chunk, Strategy, Worker
+from covey.runtime.executor import PlanRuntime
+from covey.runtime.local.worker import Chunk, Worker
+from covey.runtime.shards import Partial, Strategy, Task
 
 T = TypeVar("T")
 
 _inside = threading.local()  # marks the pools' threads, which must not wait for a pool
-
-GPU_LANES = 64
-CLIENTS_PER_LANED_SHARD = 1024
 
 
 class LocalRuntime(PlanRuntime):
@@ -38,7 +34,7 @@ class LocalRuntime(PlanRuntime):
 
     def _run(self, stage: Stage, task: Task) -> Partial:
         worker = Worker(stage, task, self.strategy)
-        cuts = cut_for(self.strategy, len(task))
+        cuts = self.strategy.cut(len(task))
         sizes = task.sizes()
         waiting = deque(shards.running_order(cuts, sizes, self.workers))
         tree = shards.MergeTree(len(cuts), worker.merge)
@@ -89,21 +85,6 @@ class LocalRuntime(PlanRuntime):
         while (item := coming.result()) is not None:
             coming = self._fetchers.submit(next, items, None)  # type: ignore[arg-type]
             yield item
-
-
-def cut_for(strategy: Strategy, clients: int) -> list[slice]:
-    laned = -(-clients // CLIENTS_PER_LANED_SHARD) if strategy.lanes > 1 else None
-    return shards.cut(clients, laned)
-
-
-def choose_strategy(device: str, lanes: int | None, memory_budget: int | None) -> Strategy:
-    if device not in ("cpu", "gpu"):
-        raise InputError(f'The device is "cpu" or "gpu", not {device!r}.')
-    if lanes is None:
-        lanes = GPU_LANES if device == "gpu" else 1
-    if memory_budget is not None:
-        memory_budget = check_integer("The memory budget, in bytes,", memory_budget, least=1)
-    return Strategy(device, check_integer("The number of lanes", lanes, least=1), memory_budget)
 
 
 def _cores() -> int:

@@ -15,9 +15,9 @@ import jax
 
 from covey.backends.jax.packing import device_of
 from covey.compiler.plan import Stage
+from covey.runtime.local.worker import Worker
 from covey.runtime.ray.parcels import Parcel, on_host, own_rows, pack
-from covey.runtime.shards import Task
-from covey.runtime.worker import Strategy, Worker
+from covey.runtime.shards import Strategy, Task
 
 # With other values than the driver's, the same code would give other numbers.
 _JAX_OPTIONS = (

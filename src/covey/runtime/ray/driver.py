@@ -11,17 +11,16 @@ from dataclasses import replace
 from typing import Self
 
 from covey.compiler.plan import Stage
-from covey.core import context
+from covey.core.computation import use_context
 from covey.core.errors import add_context
 from covey.runtime import shards
-from covey.runtime.base import PlanRuntime
-from covey.runtime.local.thread_pool import cut_for
+from covey.runtime.executor import PlanRuntime
+from covey.runtime.local.worker import Worker, naming
 from covey.runtime.ray.actor import Failure, Round, Settings
 from covey.runtime.ray.connection import connected
 from covey.runtime.ray.parcels import Parcel, Store, on_host
 from covey.runtime.ray.pool import Demand, Done, Pool
-from covey.runtime.shards import Partial, Task
-from covey.runtime.worker import Strategy, Worker, naming
+from covey.runtime.shards import Partial, Strategy, Task
 
 
 class RayRuntime(PlanRuntime):
@@ -60,15 +59,15 @@ class RayRuntime(PlanRuntime):
             resources.enter_context(connected(self.address, self.demand.timeout))
             resources.callback(self._store.clear)
             self._pool = resources.enter_context(contextlib.closing(Pool(self.demand)))
-            self._pool.expect(len(cut_for(self.strategy, 100)))
+            self._pool.expect(len(self.strategy.cut(100)))
             while not self._pool.free(0):
                 list(self._pool.events())
             self._resources = resources.pop_all()
 
     def _run(self, stage: Stage, task: Task) -> Partial:
-        cuts = cut_for(self.strategy, len(task))
+        cuts = self.strategy.cut(len(task))
         # As on the local runtime's threads, a computation that a merge calls runs in place.
-        with self._lock, context.use(None):
+        with self._lock, use_context(None):
             merger = Worker(stage, task, replace(self.strategy, platform="cpu"))
             tree = shards.MergeTree(len(cuts), merger.merge)
             try:

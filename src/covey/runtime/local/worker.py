@@ -10,23 +10,13 @@ from typing import TYPE_CHECKING, Any
 from covey.backends.evaluate import evaluate
 from covey.compiler import fusion
 from covey.compiler.plan import Stage
-from covey.compiler.tail import split_tail
 from covey.core import ir
 from covey.core.errors import add_context
 from covey.core.kernel import Untraceable
-from covey.runtime.shards import Partial, Task
+from covey.runtime.shards import Partial, Strategy, Task
 
 if TYPE_CHECKING:
     from covey.runtime.local.fused import FusedStage
-
-
-@dataclass(frozen=True)
-class Strategy:
-    """Where compiled loops run. With more than one lane, they take that many clients at once."""
-
-    platform: str = "cpu"
-    lanes: int = 1
-    memory_budget: int | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +90,7 @@ def _compiled(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, Fused
 
 
 def _compile(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, FusedStage | None]:
-    parts = (None, stage) if fusion.work_obstacle(stage) is None else split_tail(stage)
+    parts = (None, stage) if fusion.work_obstacle(stage) is None else fusion.split_tail(stage)
     if parts is None:
         return None, None
     from covey.runtime.local.fused import FusedStage

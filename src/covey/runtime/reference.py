@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from covey.backends.evaluate import map_sequence, reduce_sequence
-from covey.compiler import folds
 from covey.compiler.lowering import checked_keys, unresolved
-from covey.core import ir, structs
+from covey.core import folds, ir, structs
 from covey.core.computation import Computation
 from covey.core.traversal import Recursion, free_variables, recurse
 from covey.core.types import CLIENTS, TensorType, Type, is_at, varies_by_client

@@ -10,10 +10,6 @@ from covey.core.tracing import Value, current_trace, to_node, traced
 from covey.core.types import FederatedType, FunctionType, StructType, Type, varies_by_client
 
 
-def is_higher_order(type_: FunctionType) -> bool:
-    return any(part.contains(FunctionType) for part in type_.parts)
-
-
 def call(computation: Computation, argument: Any, run: Callable[[Computation, Any], Any]) -> Any:
     """Builds the functions given into the program, and the data given into those returned."""
     parameter, result = computation.type_signature.parameter, computation.type_signature.result

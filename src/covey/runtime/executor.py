@@ -1,0 +1,69 @@
+"""The stage executor: runs a compiled plan, for every runtime but `reference`.
+
+It does the server's work itself. A subclass only says where the clients of a stage run.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from covey.backends.evaluate import Names, bind, evaluate
+from covey.compiler.plan import INDEX, Stage
+from covey.compiler.staging import plan_of
+from covey.core import structs, values
+from covey.core.computation import Computation
+from covey.core.types import varies_by_client
+from covey.runtime.base import Runtime
+from covey.runtime.shards import Partial, Task
+
+
+class PlanRuntime(Runtime):
+    """Does the server's work itself, and leaves each stage's clients to `_run`."""
+
+    def _execute(self, computation: Computation, argument: Any, count: int | None) -> Any:
+        plan = plan_of(computation)
+        server: Names = {}
+        clients: dict[str, Sequence[Any]] = {}
+        leaves = structs.flatten(argument, computation.type_signature.parameter)
+        for reference, leaf in zip(plan.inputs, leaves, strict=False):
+            side = clients if varies_by_client(reference.type_signature) else server
+            side[reference.name] = leaf
+        ids = _client_ids(list(clients.values()))
+        for name, path in plan.reads:
+            source = name.partition("[")[0]
+            clients[name] = [evaluate(path, {source: member}) for member in clients[source]]
+        if plan.stages:
+            clients[INDEX] = np.arange(values.require_clients(count), dtype=np.int32)  # type: ignore[assignment]
+        for stage in plan.stages:
+            bind(stage.server, server)
+            task = Task(
+                broadcast={reference.name: server[reference.name] for reference in stage.broadcast},
+                zeros=tuple(evaluate(each.zero, server) for each in stage.aggregations),
+                data=[clients[reference.name] for reference in stage.data],
+                ids=ids or range(values.require_clients(count)),
+            )
+            states, kept = self._run(stage, task) if count else (task.zeros, [])
+            server.update(
+                zip((each.state.name for each in stage.aggregations), states, strict=True)
+            )
+            for index, reference in enumerate(stage.kept):
+                clients[reference.name] = [own[index] for own in kept]
+        bind(plan.server, server).update(clients)
+        outputs = (evaluate(output, server) for output in plan.outputs)
+        return structs.unflatten(outputs, computation.type_signature.result)
+
+    @abc.abstractmethod
+    def _run(self, stage: Stage, task: Task) -> Partial:
+        """Runs a stage on a cohort that is not empty."""
+
+
+def _client_ids(inputs: list[Sequence[Any]]) -> Sequence[Any] | None:
+    """What errors call the clients, if the arguments say."""
+    for each in inputs:
+        if isinstance(each, values.LazyClients):
+            return each.cohort.client_ids
+        if len(each) and isinstance(getattr(each[0], "_owner", None), str):
+            return [dataset._owner for dataset in each]
+    return None
