@@ -15,7 +15,7 @@ from program import runs
 from program.runs import assert_same, bits, chain, letters
 
 from covey import learning
-from covey.program import RunError, open_run, train
+from covey.program import RunError, open_run, report, train
 from covey.program.store import journal
 
 VERSION_1 = Path(__file__).with_name("run_v1")
@@ -190,6 +190,46 @@ def test_other_settings_are_refused_by_name(tmp_path, change, message):
     assert contents(tmp_path) == before
     alike = {"process": chain(settings={"probe": [1.00001]}), "checkpoint_every": 3}
     assert len(go(tmp_path, **usual | alike).history) == 10
+
+
+def optimised(probe, words=None, **more):
+    readable = {"readable": {"client optimizer": words}} if words else {}
+    return chain(settings={"client optimizer": [probe], **readable, **more})
+
+
+def test_readable_settings_are_stored_and_shown_but_never_compared(tmp_path):
+    go(tmp_path, 1, optimised(0.125, "sgd(0.1)"))
+    stored = json.loads((tmp_path / "run.json").read_text())["settings"]["process"]
+    assert stored["readable"] == {"client optimizer": "sgd(0.1)"}
+    page = report(tmp_path).read_text(encoding="utf-8")
+    assert "<dt>client optimizer</dt><dd>sgd(0.1)</dd>" in page
+    assert "0.125" not in page
+    assert len(go(tmp_path, 2, optimised(0.125, "other words")).history) == 2
+    assert len(go(tmp_path, 3, optimised(0.125)).history) == 3
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ("sgd(0.1)", "sgd(0.5)", "was sgd(0.1) and is now sgd(0.5)"),
+        (None, "sgd(0.5)", "was [0.1] and is now [0.5]"),
+        ("sgd(schedule)", "sgd(schedule)", "was [0.1] and is now [0.5]"),
+    ],
+)
+def test_a_difference_is_put_in_words_where_those_tell_it(tmp_path, before, after, message):
+    go(tmp_path, 1, optimised(0.1, before))
+    with pytest.raises(RunError) as refusal:
+        go(tmp_path, 2, optimised(0.5, after))
+    assert str(refusal.value).splitlines()[1:-1] == [f"  process/client optimizer {message}"]
+
+
+def test_a_setting_that_the_stored_run_lacks_is_a_difference_once_it_is_set(tmp_path):
+    go(tmp_path, 1, optimised(0.1), settings={})
+    assert len(go(tmp_path, 2, optimised(0.1, "sgd(0.1)", new=None), settings={}).history) == 2
+    with pytest.raises(RunError, match="process/new was not set and is now 0"):
+        go(tmp_path, 3, optimised(0.1, new=0), settings={})
+    with pytest.raises(RunError, match="custom/readable was not set"):
+        go(tmp_path, 3, optimised(0.1), settings={"readable": {"a": "b"}})
 
 
 def test_another_optimiser_and_other_rows_are_refused(tmp_path):

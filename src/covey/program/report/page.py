@@ -22,6 +22,7 @@ from covey.program.run import Run, open_run
 from covey.program.store import files, records
 from covey.program.store.folder import Folder
 from covey.program.store.logs import PathLike
+from covey.program.store.settings import readable
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -61,7 +62,7 @@ def report(directory: PathLike, output: PathLike | None = None, *, title: str = 
         over_clients.data(data.get("sizes", {}), data.get("label_counts", {})),
         over_rounds.participation(series, len(run.history)),
         over_rounds.privacy(run.privacy, budget, series, bool(data or evaluation.get("clients"))),
-        _settings(run.settings),
+        _settings(readable(run.settings)),
     )
     style = Markup(resources.files(__package__).joinpath("style.css").read_text("utf-8"))
     head = tag("head", _HEAD, tag("title", title), tag("style", style))

@@ -1,4 +1,9 @@
-"""Compares the settings of a stored run with those of the call that would continue it."""
+"""Compares the settings of a stored run with those of the call that would continue it.
+
+A setting that is absent is the same as one that is null. So a release can add a setting and still
+resume older runs: it is null wherever the behaviour is the old one, and any other value is a change
+that the user made. What is only to be shown goes under `process/readable`, which is never compared.
+"""
 
 import json
 import math
@@ -11,7 +16,7 @@ from covey.core.errors import InputTypeError
 
 # Some of a process's settings are measured from its optimisers, and vary a little by machine.
 _MEASURED, _TOLERANCE = "process", 1e-4
-_ABSENT = object()
+_READABLE = "readable"
 
 
 def as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,13 +34,33 @@ def as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(settings, default=convert))
 
 
+def readable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings to show to a person: the process's own words replace what was measured."""
+    process, words = _split(settings.get(_MEASURED))
+    return {**settings, _MEASURED: process | words}
+
+
 def differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
     """A sentence for each setting that differs."""
-    if isinstance(stored, dict) and isinstance(given, dict):
-        for key in {**stored, **given}:
-            yield from differences(stored.get(key, _ABSENT), given.get(key, _ABSENT), (*path, key))
-    elif not _same(stored, given, _TOLERANCE if path[:1] == (_MEASURED,) else 0.0):
-        yield f"{'/'.join(path)} was {_shown(stored)} and is now {_shown(given)}"
+    if not (isinstance(stored, dict) and isinstance(given, dict)):
+        if not _same(stored, given, _TOLERANCE if path[:1] == (_MEASURED,) else 0.0):
+            yield f"{'/'.join(path)} was {_shown(stored)} and is now {_shown(given)}"
+        return
+    was = now = dict[str, str]()
+    if path == (_MEASURED,):
+        (stored, was), (given, now) = _split(stored), _split(given)
+    for key in {**stored, **given}:
+        found = list(differences(stored.get(key), given.get(key), (*path, key)))
+        if found and key in was and key in now and was[key] != now[key]:
+            found = [f"{_MEASURED}/{key} was {was[key]} and is now {now[key]}"]
+        yield from found
+
+
+def _split(process: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """A process's settings to compare, and the texts that say some of them in words."""
+    compared = dict(process or {})
+    words = compared.pop(_READABLE) if isinstance(compared.get(_READABLE), dict) else {}
+    return compared, {key: text for key, text in words.items() if text is not None}
 
 
 def _same(one: Any, other: Any, tolerance: float) -> bool:
@@ -51,5 +76,5 @@ def _same(one: Any, other: Any, tolerance: float) -> bool:
 
 
 def _shown(value: Any) -> str:
-    text = "not set" if value is _ABSENT or value is None else repr(value)
+    text = "not set" if value is None else repr(value)
     return text if len(text) <= 200 else text[:200] + "..."
