@@ -18,7 +18,7 @@ from covey.cli.commands import app
 
 LISTING = Path(__file__).with_name("surface.txt")
 MODULES = "aggregators analytics compiler data learning learning.metrics privacy program runtime"
-MADE_FOR_YOU = {"ClientData", "Dataset", "Local", "MapReduceForm", "Run"}
+MADE_FOR_YOU = {"ClientData", "Dataset", "Local", "MapReduceForm", "Run", "Value"}
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 

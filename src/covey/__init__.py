@@ -35,7 +35,10 @@ from covey.core.operators import (
     sequence_reduce,
     sequence_sum,
 )
-from covey.core.tracing import federated_computation
+from covey.core.structs import build as from_leaves
+from covey.core.structs import leaves_of
+from covey.core.structs import paths as leaf_names
+from covey.core.tracing import Value, federated_computation
 from covey.core.types import (
     CLIENTS,
     SERVER,
@@ -67,6 +70,7 @@ __all__ = [
     "StructType",
     "TensorType",
     "Type",
+    "Value",
     "aggregators",
     "analytics",
     "compiler",
@@ -88,8 +92,11 @@ __all__ = [
     "federated_sum",
     "federated_value",
     "federated_zip",
+    "from_leaves",
     "jax_computation",
+    "leaf_names",
     "learning",
+    "leaves_of",
     "privacy",
     "program",
     "python_computation",

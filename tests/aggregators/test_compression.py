@@ -6,7 +6,7 @@ from aggregating import Rounds, normal
 
 import covey
 from covey import aggregators as agg
-from covey.aggregators.quantization import hadamard
+from covey.aggregators.compression import hadamard
 
 
 def test_top_k_matches_numpy_and_sends_only_k():

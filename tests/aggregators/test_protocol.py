@@ -10,7 +10,7 @@ from aggregating import ALL, AVERAGING, PRIVATE, Rounds, normal
 
 import covey
 from covey import aggregators as agg
-from covey.aggregators import steps
+from covey.aggregators import common
 from covey.compiler import fusion
 from covey.compiler.staging import plan_of
 from covey.core.values import type_of
@@ -86,7 +86,7 @@ def test_bytes_uploaded_is_what_explain_lists_for_each_client(name):
 
 
 def test_bytes_uploaded_is_exact_for_a_thousand_clients_of_a_gigabyte(monkeypatch):
-    monkeypatch.setattr(steps, "bytes_of", lambda upload: 2**30 + 1)
+    monkeypatch.setattr(common, "bytes_of", lambda upload: 2**30 + 1)
     rounds = Rounds(agg.clipped(agg.mean(), 1.0), 1)
     rounds(np.ones((1000, 1)))
     assert rounds.measured["bytes_uploaded"] == 2 * 1000 * (2**30 + 1)

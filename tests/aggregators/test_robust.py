@@ -5,7 +5,7 @@ from compiling import compilations
 
 import covey
 from covey import aggregators as agg
-from covey.aggregators import gathering
+from covey.aggregators import robust
 
 
 def test_median_and_trimmed_mean_match_numpy_for_any_cohort():
@@ -47,7 +47,7 @@ def test_only_finite_clients_with_a_weight_vote(aggregator):
 
 def test_rows_arrive_in_order():
     seen = []
-    rounds = Rounds(gathering.gathering("spy", lambda rows: seen.append(rows) or rows[0]), 1)
+    rounds = Rounds(agg.gathering("spy", lambda rows: seen.append(rows) or rows[0]), 1)
     for runtime in (covey.runtime.local(workers=2), covey.runtime.reference()):
         with runtime:
             rounds(np.arange(150.0)[:, None])
@@ -57,7 +57,7 @@ def test_rows_arrive_in_order():
 def test_holding_rows_copies_each_only_a_few_times():
     blocks, copied = (np.zeros((0, 1)),) * 8, 0
     for _ in range(5000):
-        before, blocks = blocks, gathering._append(blocks, [np.zeros((1, 1))])
+        before, blocks = blocks, robust._append(blocks, [np.zeros((1, 1))])
         copied += sum(len(new) for new, old in zip(blocks, before, strict=True) if new is not old)
     assert sum(map(len, blocks)) == 5000
     assert copied < 5000 * 2 * np.log2(5000)

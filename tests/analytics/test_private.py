@@ -7,7 +7,7 @@ import pytest
 
 import covey
 from covey import Dataset, analytics
-from covey.analytics import Privacy, hitters
+from covey.analytics import Privacy, top_words
 
 
 @pytest.fixture(autouse=True)
@@ -172,8 +172,8 @@ def test_the_audit_passes():
 
 
 def test_the_audit_fails_with_a_quarter_of_the_noise(monkeypatch):
-    gaussian = hitters.gaussian
-    monkeypatch.setattr(hitters, "gaussian", lambda stddev, seed: gaussian(stddev / 4, seed))
+    gaussian = top_words.gaussian
+    monkeypatch.setattr(top_words, "gaussian", lambda stddev, seed: gaussian(stddev / 4, seed))
     assert audit(privacy(4)) > 1
 
 

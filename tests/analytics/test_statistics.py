@@ -8,7 +8,7 @@ import pytest
 
 import covey
 from covey import Dataset, analytics
-from covey.analytics import ranks, summary
+from covey.analytics import histograms, summary
 
 NAN = math.nan
 
@@ -121,7 +121,7 @@ def test_consistency_is_least_squares():
     levels = [rng.normal(size=n) for n in (2, 32, 512)]
     sums = np.vstack([np.repeat(np.eye(n), 512 // n, axis=1) for n in (2, 32, 512)])
     exact = np.linalg.solve(sums.T @ sums, sums.T @ np.concatenate(levels))
-    np.testing.assert_allclose(ranks.consistent(levels), exact, atol=1e-9)
+    np.testing.assert_allclose(histograms._consistent(levels), exact, atol=1e-9)
 
 
 @pytest.mark.parametrize("count", [0, 1, 100, 3000, 40_000, 300_000])

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from covey.analytics import tokenize
-from covey.analytics.text import count_words
+from covey.analytics.tokenizer import count_words
 
 # Where TFF's tokenizer has accidents, by the position of the string in the reference.
 OURS = {

@@ -93,7 +93,7 @@ def test_large_counts_do_not_wrap_and_the_state_stays_small(monkeypatch):
 
     @covey.federated_computation(f"{{{sparse.COUNTS}}}@CLIENTS")
     def total(counts):
-        return sparse.federated_combine(counts, add)
+        return sparse.aggregate_by_key(counts, add)
 
     keys, counts = total([("a\nb\n", np.array([2**40 + 1, 1]))] * 300)
     assert (keys, counts.tolist()) == ("a\nb\n", [300 * (2**40 + 1), 300])

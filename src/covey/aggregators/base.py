@@ -4,9 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from covey.core.operators import federated_value, federated_zip
-from covey.core.tracing import Value, federated_computation
-from covey.core.types import CLIENTS, SERVER, FederatedType, Type, to_type
+from covey import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    Type,
+    Value,
+    federated_computation,
+    federated_value,
+    federated_zip,
+    to_type,
+)
+from covey.privacy import Gaussian, Tree
 from covey.templates import MeasuredProcess, MeasuredProcessOutput
 
 
@@ -26,7 +35,7 @@ class Aggregator:
     init: Callable[[Type], Value]
     update: Callable[[Value, Value, Value], MeasuredProcessOutput]
     name: str = "custom"
-    mechanism: Any = None
+    mechanism: Gaussian | Tree | None = None
 
     def create(self, value_type: Any) -> MeasuredProcess:
         """A process that aggregates values of one type: `next(state, values, weights)`."""

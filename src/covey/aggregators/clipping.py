@@ -1,22 +1,74 @@
-"""Wrappers that limit each client's L2 norm before another aggregator sees it.
+"""Wrappers that limit each client's L2 norm, to a fixed value or to a quantile of the norms.
 
-Sun, Kairouz, Suresh and McMahan, "Can you really backdoor federated learning?", 2019, for
-clipping; Charles et al., "On large-cohort training for federated learning", 2021, for its
-adaptive form.
+Sun, Kairouz, Suresh and McMahan, "Can you really backdoor federated learning?", 2019, for clipping.
+For its adaptive form, Andrew, Thakkar, McMahan and Ramaswamy, "Differentially private learning with
+adaptive clipping", 2021, and Charles et al., "On large-cohort training for federated learning",
+2021: each client says whether its norm is within the estimate, which then moves geometrically.
 """
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
+from covey import (
+    StructType,
+    Type,
+    Value,
+    federated_broadcast,
+    federated_map,
+    federated_sum,
+    federated_zip,
+    python_computation,
+)
 from covey.aggregators.base import Aggregator, at_server
-from covey.aggregators.quantile import Quantile, check_norm, first_estimate, limit_of
-from covey.aggregators.steps import ONE, conclude, in_numpy, starting, vectors_of
-from covey.core.errors import InputError, InputTypeError
-from covey.core.operators import federated_broadcast, federated_map, federated_sum, federated_zip
-from covey.core.tracing import Value
-from covey.core.types import StructType, Type
+from covey.aggregators.common import ONE, conclude, member_type, starting, vectors_of
+from covey.core.checks import check_instance, check_number
+from covey.core.errors import InputError
 from covey.templates import MeasuredProcessOutput
+
+_NORMS = "[1e-30, 1e30]"  # well inside float32
+
+
+@dataclass(frozen=True)
+class Quantile:
+    """A norm that adapts: `multiplier` times a running estimate of the quantile `target`.
+
+    The estimate starts at `initial`. Each round multiplies it by
+    `exp(learning_rate * (target - the share of clients within it))`.
+    """
+
+    target: float
+    _: KW_ONLY
+    initial: float = 1.0
+    learning_rate: float = 0.2
+    multiplier: float = 1.0
+
+    def __post_init__(self) -> None:
+        limits = {"target": "(0, 1)", "initial": _NORMS}
+        limits |= {"learning_rate": "(0, 10]", "multiplier": "[1e-6, 1e6]"}
+        for name, interval in limits.items():
+            object.__setattr__(self, name, check_number(name, getattr(self, name), interval))
+
+    def moved(self, estimate: np.float32, share: float) -> np.float32:
+        """The next estimate, after a round in which `share` of the clients were within it."""
+        step = np.clip(self.learning_rate * (self.target - float(share)), -100, 100)
+        return np.float32(np.clip(float(estimate) * np.exp(step), 1e-30, 1e30))
+
+
+def check_norm(name: str, norm: float | Quantile) -> float | Quantile:
+    return norm if isinstance(norm, Quantile) else check_number(name, norm, _NORMS)
+
+
+def first_estimate(norm: float | Quantile) -> Any:
+    """The state that a norm needs: none if it is fixed."""
+    return np.float32(norm.initial) if isinstance(norm, Quantile) else ()
+
+
+def limit_of(norm: float | Quantile, estimate: Any) -> Any:
+    """The norm in force, given the state that `first_estimate` began."""
+    return estimate * np.float32(norm.multiplier) if isinstance(norm, Quantile) else norm
 
 
 def clipped(inner: Aggregator, max_norm: float | Quantile) -> Aggregator:
@@ -37,8 +89,7 @@ def zeroed(inner: Aggregator, max_norm: float | Quantile) -> Aggregator:
 
 
 def _limited(verb: str, inner: Aggregator, max_norm: float | Quantile) -> Aggregator:
-    if not isinstance(inner, Aggregator):
-        raise InputTypeError(f"{verb} wraps an aggregator, such as mean(), not {inner!r}.")
+    check_instance(f"What {verb} wraps", inner, Aggregator, "an aggregator, such as mean()")
     max_norm = check_norm("max_norm", max_norm)
     if isinstance(max_norm, Quantile) and inner.mechanism is not None:
         raise InputError(
@@ -101,7 +152,8 @@ def _joined(own: dict[str, Value], inner: dict[str, Value]) -> dict[str, Value]:
         del joined["bytes_uploaded"]
     for name, measured in inner.items():
         if name in ("bytes_uploaded", "rejected"):
-            joined[name] = in_numpy(add, own[name].type_signature.parts[0], own[name], measured)
+            step = python_computation(add, returns=member_type(own[name]))
+            joined[name] = federated_map(step, (own[name], measured))
         else:
             joined[f"inner_{name}" if name in own else name] = measured
     return joined

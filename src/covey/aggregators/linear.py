@@ -2,10 +2,9 @@
 
 from typing import Any
 
+from covey import Value, federated_map, federated_sum
 from covey.aggregators.base import Aggregator
-from covey.aggregators.steps import ONE, conclude, divisor, if_counts, starting, vectors_of
-from covey.core.operators import federated_map, federated_sum
-from covey.core.tracing import Value
+from covey.aggregators.common import ONE, conclude, divisor, if_counts, starting, vectors_of
 from covey.templates import MeasuredProcessOutput
 
 

@@ -15,22 +15,23 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from covey.aggregators import steps
-from covey.aggregators.base import Aggregator
-from covey.aggregators.quantile import Quantile, check_norm, first_estimate, limit_of
-from covey.backends import python_computation
-from covey.core.checks import check_integer, check_number
-from covey.core.errors import InputError
-from covey.core.operators import (
+from covey import (
+    SERVER,
+    Type,
+    Value,
     federated_broadcast,
     federated_eval,
     federated_map,
     federated_sum,
     federated_zip,
+    python_computation,
 )
-from covey.core.tracing import Value
-from covey.core.types import SERVER, Type
-from covey.privacy.mechanisms import Gaussian, Mechanism, Tree
+from covey.aggregators import common
+from covey.aggregators.base import Aggregator
+from covey.aggregators.clipping import Quantile, check_norm, first_estimate, limit_of
+from covey.core.checks import check_integer, check_number
+from covey.core.errors import InputError
+from covey.privacy import Gaussian, Tree
 from covey.templates import MeasuredProcessOutput
 
 _BYTES = "the measurement bytes_uploaded, which tells how many clients took part"
@@ -72,7 +73,7 @@ def private_mean(
     def noise(state: Any, size: int) -> np.ndarray:
         return _normal(seed, (int(state["round"]),), size)
 
-    init = steps.starting({"round": 0, "estimate": first_estimate(clip_norm)})
+    init = common.starting({"round": 0, "estimate": first_estimate(clip_norm)})
     update = _noisy_mean(clip_norm, clients_per_round, noise, on_sum, on_count)
     return Aggregator(init, update, f"private_mean({settings})", mechanism)
 
@@ -95,7 +96,7 @@ def private_tree_mean(
         return np.random.SeedSequence(seed).generate_state(4)
 
     def init(value_type: Type) -> Value:
-        start = steps.starting({"round": 0, "estimate": ()})(value_type)
+        start = common.starting({"round": 0, "estimate": ()})(value_type)
         key = federated_eval(new_key, SERVER)
         return federated_zip({"round": start["round"], "estimate": start["estimate"], "key": key})
 
@@ -117,14 +118,19 @@ def _noisy_mean(
     on_sum: float,
     on_count: float = 0.0,
 ) -> Callable[[Value, Value, Value], MeasuredProcessOutput]:
+    """An aggregator's `update`. `on_sum` and `on_count` scale the standard normal `noise`."""
+
     def update(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
-        vectors = steps.vectors_of(value)
+        vectors = common.vectors_of(value)
 
         def clip(value: Any, weight: Any, estimate: Any) -> Any:
             tensors, norm = vectors.clip(vectors.tensors(value), limit_of(clip_norm, estimate))
-            upload = {"value": [steps.if_counts(weight, x) for x in tensors], "clients": steps.ONE}
+            upload = {
+                "value": [common.if_counts(weight, x) for x in tensors],
+                "clients": common.ONE,
+            }
             if isinstance(clip_norm, Quantile):  # centred, so that one client moves it by a half
-                within = steps.ONE * (norm <= estimate) - 0.5
+                within = common.ONE * (norm <= estimate) - 0.5
                 upload["within"] = jnp.where((weight != 0) & ~jnp.isnan(norm), within, 0)
             return upload
 
@@ -142,14 +148,14 @@ def _noisy_mean(
         upload = federated_map(clip, (value, weight, federated_broadcast(state["estimate"])))
         total = federated_sum(upload)
         types: dict[str, Any] = {"clip_norm": "float32", "noise_std": "float32"}
-        return steps.conclude(
+        return common.conclude(
             add_noise, state, total, upload=upload, result=vectors.type, pure=False, **types
         )
 
     return update
 
 
-def _normal(entropy: Any, path: tuple[int, ...], size: int) -> np.ndarray:
+def _normal(entropy: int | list[int] | None, path: tuple[int, ...], size: int) -> np.ndarray:
     """Standard normal noise, which differs by `path`. An entropy of None means the system's."""
     seeds = np.random.SeedSequence(entropy, spawn_key=path)
     return np.random.default_rng(seeds).standard_normal(size)
@@ -169,12 +175,15 @@ def _share_of_sum(noise_multiplier: float, count_noise: float) -> float:
 
 
 def _describe(
-    kind: type[Mechanism], noise: float, norm: float | Quantile, cohort: float, seed: int | None
-) -> tuple[Mechanism, str]:
-    noise, cohort = (
-        check_number("noise_multiplier", noise, "[0, inf)"),
-        check_number("clients_per_round", cohort),
-    )
+    kind: type[Gaussian | Tree],
+    noise: float,
+    norm: float | Quantile,
+    cohort: float,
+    seed: int | None,
+) -> tuple[Gaussian | Tree, str]:
+    """Checks the settings. Gives the mechanism, and their text for the aggregator's name."""
+    noise = check_number("noise_multiplier", noise, "[0, inf)")
+    cohort = check_number("clients_per_round", cohort)
     seed = None if seed is None else check_integer("seed", seed)
     secrets = (_SEED,) * (seed is not None) + (_KEY,) * (kind is Tree)
     return (

@@ -10,17 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.aggregators import steps
-from covey.aggregators.base import Aggregator
-from covey.core.checks import check_integer
-from covey.core.operators import (
+from covey import (
+    StructType,
+    TensorType,
+    Type,
+    Value,
     federated_aggregate,
     federated_broadcast,
     federated_index,
     federated_map,
 )
-from covey.core.tracing import Value
-from covey.core.types import TensorType, map_leaves
+from covey.aggregators import common
+from covey.aggregators.base import Aggregator
+from covey.core.checks import check_integer
 from covey.templates import MeasuredProcessOutput
 
 
@@ -29,7 +31,7 @@ def sample(size: int, *, seed: int = 0) -> Aggregator:
 
     The measurement `sample` has their values, stacked along a new first axis.
     """
-    size, seed = check_integer("size", size, 1), steps.check_seed(seed)
+    size, seed = check_integer("size", size, 1), common.check_seed(seed)
 
     def merge(a: Any, b: Any) -> Any:
         both = {name: jnp.concatenate([a[name], b[name]]) for name in ("priorities", "rows")}
@@ -37,12 +39,12 @@ def sample(size: int, *, seed: int = 0) -> Aggregator:
         return {**{name: both[name][best] for name in both}, "clients": a["clients"] + b["clients"]}
 
     def update(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
-        vectors = steps.vectors_of(value)
+        vectors = common.vectors_of(value)
 
         def draw(value: Any, weight: Any, round_number: Any, index: Any) -> Any:
-            key = steps.key_of(seed, round_number, index)
+            key = common.key_of(seed, round_number, index)
             priority = jax.random.bits(key, (), np.uint32) | 1  # zero marks an empty place
-            return {"value": value, "priority": steps.if_counts(weight, priority)}
+            return {"value": value, "priority": common.if_counts(weight, priority)}
 
         def keep(held: Any, upload: Any) -> Any:
             priorities, rows = held["priorities"], held["rows"]
@@ -58,7 +60,7 @@ def sample(size: int, *, seed: int = 0) -> Aggregator:
         def finish(round_number: Any, held: Any) -> Any:
             order = np.argsort(held["priorities"], kind="stable")
             rows = held["rows"][order[held["priorities"][order] > 0]]
-            mean = rows.sum(axis=0, dtype=np.float64) / steps.divisor(len(rows))
+            mean = rows.sum(axis=0, dtype=np.float64) / common.divisor(len(rows))
             found = {"sample": vectors.from_vector(rows)}
             return round_number + 1, vectors.from_vector(mean), found
 
@@ -69,9 +71,16 @@ def sample(size: int, *, seed: int = 0) -> Aggregator:
             "clients": np.int32(0),
         }
         held = federated_aggregate(upload, zero, keep, merge, lambda held: held)
-        stacked = map_leaves(lambda leaf: TensorType(leaf.dtype, [None, *leaf.dims]), vectors.type)
-        return steps.conclude(
+        stacked = _stacked(vectors.type)
+        return common.conclude(
             finish, state, held, upload=upload, result=vectors.type, sample=stacked
         )
 
-    return Aggregator(steps.starting(0), update, f"sample({size}, seed={seed})")
+    return Aggregator(common.starting(0), update, f"sample({size}, seed={seed})")
+
+
+def _stacked(type_: Type) -> Type:
+    """The type of any number of such values, stacked along a new first axis."""
+    if isinstance(type_, StructType):
+        return type_.with_members(map(_stacked, type_))
+    return TensorType(type_.tensors[0].dtype, [None, *type_.tensors[0].dims])

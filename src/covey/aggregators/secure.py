@@ -1,4 +1,4 @@
-"""Floats through a secure sum, which takes only bounded integers.
+"""Sums and means through a secure sum. That takes only bounded integers, so floats are rounded.
 
 Bonawitz et al., "Practical secure aggregation for privacy-preserving machine learning", 2017.
 The simulation checks the range and computes the same sum, without cryptography.
@@ -9,16 +9,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from covey.aggregators import steps
-from covey.aggregators.base import Aggregator
-from covey.core.checks import check_integer, check_number
-from covey.core.operators import (
+from covey import (
+    Value,
     federated_broadcast,
     federated_index,
     federated_map,
     federated_secure_sum_bitwidth,
 )
-from covey.core.tracing import Value
+from covey.aggregators import common
+from covey.aggregators.base import Aggregator
+from covey.core.checks import check_integer, check_number
 from covey.templates import MeasuredProcessOutput
 
 
@@ -38,18 +38,18 @@ def secure_mean(bound: float, *, bits: int = 16, seed: int = 0) -> Aggregator:
 
 def _secure(name: str, bound: float, bits: int, seed: int) -> Aggregator:
     bound = check_number("bound", bound, "[1e-30, 1e30]")
-    bits, seed = check_integer("bits", bits, 2, 24), steps.check_seed(seed)
+    bits, seed = check_integer("bits", bits, 2, 24), common.check_seed(seed)
     middle = 2 ** (bits - 1) - 1  # the level that stands for zero
 
     def update(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
-        vectors = steps.vectors_of(value)
+        vectors = common.vectors_of(value)
 
         def encode(value: Any, weight: Any, round_number: Any, index: Any) -> Any:
-            vector = steps.if_counts(weight, vectors.vector(value))
+            vector = common.if_counts(weight, vectors.vector(value))
             finite = jnp.isfinite(vector).all()
             vector = jnp.where(finite, vector, 0)
             exact = jnp.clip(vector / bound, -1, 1) * middle
-            levels = steps.round_at_random(steps.key_of(seed, round_number, index), exact)
+            levels = common.round_at_random(common.key_of(seed, round_number, index), exact)
             upload = {
                 "value": levels + middle,
                 "voters": finite & (weight != 0),
@@ -61,7 +61,7 @@ def _secure(name: str, bound: float, bits: int, seed: int) -> Aggregator:
 
         def decode(round_number: Any, total: Any) -> Any:
             levels = total["value"].astype(np.int64) - middle * int(total["clients"])
-            count = steps.divisor(int(total["voters"])) if name == "secure_mean" else 1
+            count = common.divisor(int(total["voters"])) if name == "secure_mean" else 1
             found = {key: total[key] for key in ("clamped", "rejected")}
             return round_number + 1, vectors.from_vector(levels * (bound / middle / count)), found
 
@@ -69,6 +69,6 @@ def _secure(name: str, bound: float, bits: int, seed: int) -> Aggregator:
         upload = federated_map(encode, given)
         total = federated_secure_sum_bitwidth(upload, bits)
         types: dict[str, Any] = {"clamped": "int32", "rejected": "int32"}
-        return steps.conclude(decode, state, total, upload=upload, result=vectors.type, **types)
+        return common.conclude(decode, state, total, upload=upload, result=vectors.type, **types)
 
-    return Aggregator(steps.starting(0), update, f"{name}({bound}, bits={bits}, seed={seed})")
+    return Aggregator(common.starting(0), update, f"{name}({bound}, bits={bits}, seed={seed})")

@@ -4,20 +4,22 @@ Each takes a `ClientData`, a cohort or a list of datasets, and returns plain Pyt
 `{T*}@CLIENTS` inside a `federated_computation`, it returns its answer at the server instead.
 """
 
-from covey.analytics.histograms import Histogram, count, histogram
-from covey.analytics.hitters import (
+from covey.analytics.histograms import Histogram, count, histogram, quantiles
+from covey.analytics.hyperloglog import count_distinct
+from covey.analytics.noise import Privacy
+from covey.analytics.query import ask
+from covey.analytics.sparse import aggregate_by_key
+from covey.analytics.statistic import Statistic
+from covey.analytics.summary import NumberSummary, Summary, TextSummary, summarize
+from covey.analytics.tokenizer import tokenize
+from covey.analytics.top_words import (
     HeavyHitters,
     PrivateHeavyHitters,
     heavy_hitters,
     private_heavy_hitters,
+    top_k_words,
 )
-from covey.analytics.hyperloglog import count_distinct
-from covey.analytics.noise import Privacy
-from covey.analytics.ranks import quantiles
-from covey.analytics.spread import Moments, moments
-from covey.analytics.summary import NumberSummary, Summary, TextSummary, summarize
-from covey.analytics.text import tokenize
-from covey.analytics.top_words import top_k_words
+from covey.analytics.variance import Moments, moments
 
 __all__ = [
     "HeavyHitters",
@@ -26,8 +28,11 @@ __all__ = [
     "NumberSummary",
     "Privacy",
     "PrivateHeavyHitters",
+    "Statistic",
     "Summary",
     "TextSummary",
+    "aggregate_by_key",
+    "ask",
     "count",
     "count_distinct",
     "heavy_hitters",

@@ -1,15 +1,22 @@
-"""Counts of rows, and of the values between edges."""
+"""Counts, histograms, and quantiles from a hierarchical histogram.
 
-from __future__ import annotations
+The hierarchy's noisy counts are made consistent as in Hay, Rastogi, Miklau and Suciu (2010),
+"Boosting the Accuracy of Differentially Private Histograms Through Consistency".
+"""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from covey.analytics.noise import Privacy, as_count
-from covey.analytics.statistic import Statistic, estimate, tally
-from covey.core.errors import InputError
+from covey.analytics.query import Clients
+from covey.analytics.statistic import Statistic, check_bounds
+from covey.core.checks import check_integer, check_number
+from covey.core.errors import InputError, InputTypeError
+
+_FAN = 16  # the bins that one bin splits into
 
 
 class Histogram(NamedTuple):
@@ -22,7 +29,7 @@ class Histogram(NamedTuple):
 
 
 def count(
-    clients: Any,
+    clients: Clients,
     *,
     by: str | None = None,
     groups: Iterable[Any] | None = None,
@@ -33,15 +40,16 @@ def count(
     statistic = Statistic(
         "count",
         "int64",
-        lambda codes, size, _, weight: tally(codes, size, 0, 1, weight),
+        lambda codes, size, _, weight: _tally(codes, size, 0, 1, weight),
         lambda row: as_count(row[0]),
+        sensitivity=1.0,
         reads_values=False,
     )
-    return estimate(statistic, clients, None, by, groups, privacy)
+    return statistic(clients, by=by, groups=groups, privacy=privacy)
 
 
 def histogram(
-    clients: Any,
+    clients: Clients,
     *,
     edges: Sequence[float],
     column: str | None = None,
@@ -63,12 +71,91 @@ def histogram(
     def measure(codes: np.ndarray, size: int, values: np.ndarray, weight: float) -> np.ndarray:
         values = values.astype(np.float64)
         bins = np.searchsorted(cuts, values, "right") - (values == cuts[-1])
-        return tally(codes, size, np.where(np.isnan(values), width - 1, bins), width, weight)
+        return _tally(codes, size, np.where(np.isnan(values), width - 1, bins), width, weight)
 
     def finish(row: np.ndarray) -> tuple[Any, ...]:
         below, *counts, above, missing = as_count(row)
         return counts, below, above, missing
 
     result = Histogram._make([f"int64[{len(cuts) - 1}]", *["int64"] * 3])
-    statistic = Statistic("histogram", result, measure, finish)
-    return estimate(statistic, clients, column, by, groups, privacy)
+    statistic = Statistic("histogram", result, measure, finish, sensitivity=1.0)
+    return statistic(clients, column=column, by=by, groups=groups, privacy=privacy)
+
+
+def quantiles(
+    clients: Clients,
+    q: Sequence[float] = (0.25, 0.5, 0.75),
+    *,
+    bounds: tuple[float, float],
+    column: str | None = None,
+    depth: int = 3,
+    by: str | None = None,
+    groups: Iterable[Any] | None = None,
+    privacy: Privacy | None = None,
+) -> Any:
+    """For each share in `q`, the least value that this share of all values does not exceed.
+
+    Values are clipped to `bounds`, which are cut into `16**depth` bins. Without noise, an answer
+    is off by one bin at most.
+    """
+    if np.ndim(q) != 1 or not len(q):
+        raise InputTypeError(f"q is a list of shares, such as [0.5] for the median, not {q!r}.")
+    shares = np.array([check_number("A share in q", share, "[0, 1]") for share in q])
+    low, high = check_bounds(bounds)
+    depth = check_integer("depth", depth, least=1, most=5)
+    sizes = [_FAN**level for level in range(1, depth + 1)]
+
+    def measure(codes: np.ndarray, size: int, values: np.ndarray, weight: float) -> np.ndarray:
+        present = ~np.isnan(values)
+        place = (np.clip(values[present].astype(np.float64), low, high) - low) / (high - low)
+        bins = np.minimum(place * sizes[-1], sizes[-1] - 1).astype(np.intp)
+        leaves = _tally(codes[present], size, bins, sizes[-1], weight)
+        return np.hstack([leaves.reshape(size, n, sizes[-1] // n).sum(axis=2) for n in sizes])
+
+    def finish(tree: np.ndarray) -> np.ndarray:
+        levels = np.split(tree, np.cumsum(sizes[:-1], dtype=int))
+        leaves = levels[-1] if privacy is None else _consistent(levels)
+        return low + (high - low) * _invert(leaves, shares)
+
+    statistic = Statistic(
+        "quantiles", f"float64[{len(shares)}]", measure, finish, sensitivity=math.sqrt(depth)
+    )
+    return statistic(clients, column=column, by=by, groups=groups, privacy=privacy)
+
+
+def _tally(
+    codes: np.ndarray, size: int, bins: np.ndarray | int, width: int, weight: float
+) -> np.ndarray:
+    """For each group, the weight of its values in each of `width` bins."""
+    return weight * np.bincount(codes * width + bins, minlength=size * width).reshape(size, width)
+
+
+def _consistent(levels: list[np.ndarray]) -> np.ndarray:
+    """The least-squares estimate of the leaves, from levels with equal noise, coarsest first."""
+
+    def children(level: np.ndarray) -> np.ndarray:
+        return level.reshape(-1, _FAN).sum(axis=1)
+
+    upward, variance = [levels[-1]], 1.0  # each node's estimate from itself and all below it
+    for level in reversed(levels[:-1]):
+        variance = _FAN * variance / (_FAN * variance + 1)
+        upward.append(variance * level + (1 - variance) * children(upward[-1]))
+    best = upward.pop()
+    for level in reversed(upward):
+        best = level + np.repeat(best - children(level), _FAN) / _FAN
+    return best
+
+
+def _invert(leaves: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Where, from 0 to 1, the running total reaches each share of the whole."""
+    running = np.cumsum(leaves)
+    total = running[-1]
+    if total <= 0:
+        return np.full(len(shares), np.nan)
+    # Noise can make it fall. The mean of its rising envelopes leans to neither side.
+    rising = (np.maximum.accumulate(running) + np.minimum.accumulate(running[::-1])[::-1]) / 2
+    rising = np.append(0, np.clip(rising, 0, total))
+    wanted = np.maximum(shares * total, total * 1e-18)
+    after = np.searchsorted(rising, wanted)
+    within = (wanted - rising[after - 1]) / (rising[after] - rising[after - 1])
+    return (after - 1 + within) / len(leaves)

@@ -4,8 +4,6 @@ The sketch is from Flajolet, Fusy, Gandouet and Meunier (2007). The estimator is
 "New cardinality estimation algorithms for HyperLogLog sketches"), which needs no table of biases.
 """
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Iterable
@@ -13,17 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from covey import Dataset, Value, federated_max
 from covey.analytics import sparse
-from covey.analytics.query import Column, apply, ask
-from covey.analytics.top_words import words_in
+from covey.analytics.columns import Column
+from covey.analytics.query import Clients, apply, ask
+from covey.analytics.tokenizer import words_in
 from covey.core.checks import check_integer
-from covey.core.datasets.dataset import Dataset
-from covey.core.operators import federated_max
-from covey.core.tracing import Value
 
 
 def count_distinct(
-    clients: Any, *, column: str | None = None, words: bool = False, precision: int = 14
+    clients: Clients, *, column: str | None = None, words: bool = False, precision: int = 14
 ) -> Any:
     """About how many different values a column has, or with `words`, different words.
 

@@ -1,7 +1,5 @@
 """The settings of a differentially private answer, and its noise."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass

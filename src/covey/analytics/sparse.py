@@ -1,18 +1,15 @@
-"""Aggregates values whose keys nobody knows in advance, such as words with their counts."""
+"""Sparse aggregation: rows by keys that nobody knows in advance, such as counts by word."""
 
-from __future__ import annotations
-
-import functools
 import math
+import re
 from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
 
+from covey import StructType, Value, federated_aggregate, federated_zip
 from covey.analytics.query import local
-from covey.core.operators import federated_aggregate
-from covey.core.tracing import Value
-from covey.core.types import StructType, unplaced
+from covey.core.errors import FederatedTypeError, InputError
 
 # Keys and one row of values for each. The keys are the lines of one string, which is far cheaper
 # to check, append to and hand to Arrow than an array of strings.
@@ -26,6 +23,7 @@ _SLACK = 1 << 14  # numbers that are cheaper to carry along than to combine
 
 
 def pack(keys: Iterable[str]) -> str:
+    """The keys of a `Keyed`: one string with a line for each."""
     return "".join([key + "\n" for key in keys])
 
 
@@ -58,7 +56,9 @@ def scatter(
     return result
 
 
-add = functools.partial(scatter, np.add, 0)
+def add(codes: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
+    """The `Reducer` that adds rows up."""
+    return scatter(np.add, 0, codes, size, rows)
 
 
 def combine(keys: str, rows: np.ndarray, reduce: Reducer = add) -> Keyed:
@@ -68,20 +68,30 @@ def combine(keys: str, rows: np.ndarray, reduce: Reducer = add) -> Keyed:
     return from_arrow(distinct), reduce(encoded.indices.to_numpy(), len(distinct), rows)
 
 
-def federated_combine(keyed: Value, reduce: Reducer = add) -> Value:
-    """Brings the clients' `Keyed` values to the server, with one row for each key.
+def aggregate_by_key(keyed: Value, reduce: Reducer = add) -> Value:
+    """Adds up the clients' rows key by key, for keys that nobody knows in advance.
 
-    Combining at every step would hash the whole state once for each client. So rows are appended,
-    and combined whenever their number has doubled: the hashing is linear in what the clients
-    send, and the memory in the number of keys.
+    Each client has a pair: one string in which every key ends in a newline, and an int64 or float64
+    array with a row for each key. The server gets such a pair, with each key once. In place of the
+    sum, `reduce(codes, size, rows)` makes `size` rows, row i out of those whose code is i. It is
+    also applied to its own results.
     """
-    member = unplaced(keyed.type_signature)
+    member = federated_zip(keyed).type_signature.parts[0]
+    if not re.fullmatch(r"<str,(int|float)64\[\?(,\d+)*\]>", str(member)):
+        raise FederatedTypeError(
+            f"Expected keys and rows, such as {COUNTS}, in int64 or float64, but got {member}."
+        )
     rows = member.tensors[1]
     shape = rows.dims[1:]
     slack = _SLACK // max(math.prod(shape), 1)
     state = StructType(["str", rows, "int64"])  # last, how many rows the latest combining left
 
+    # Combining at every step would hash the whole state once for each client. So rows are appended,
+    # and combined whenever their number has doubled: the hashing is linear in what the clients
+    # send, and the memory in the number of keys.
     def append(total: tuple[str, np.ndarray, int], more: Keyed) -> tuple[str, np.ndarray, int]:
+        if more[0].count("\n") != len(more[1]) or more[0][-1:] not in "\n":
+            raise InputError("Give one key for each row. End each in a newline, with none inside.")
         keys, distinct = total[0] + more[0], total[2]
         # Unlike np.concatenate this keeps the GIL, and being read-only it is not copied again.
         values = np.frombuffer(total[1].tobytes() + more[1].tobytes(), rows.dtype)

@@ -1,90 +1,100 @@
-"""The one federated computation behind counts, moments, histograms and quantiles."""
-
-from __future__ import annotations
+"""The federated computation behind counts, moments, histograms and quantiles."""
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
+from covey import (
+    Dataset,
+    SequenceType,
+    Value,
+    from_leaves,
+    leaves_of,
+    to_type,
+)
 from covey.analytics import sparse
-from covey.analytics.groups import Groups
+from covey.analytics.columns import Column, Groups
 from covey.analytics.noise import Privacy, check_privacy, gaussian
-from covey.analytics.query import Column, apply, ask
-from covey.core import structs
+from covey.analytics.query import Clients, apply, ask
 from covey.core.checks import check_number
-from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError
-from covey.core.tracing import Value
-from covey.core.types import SequenceType, StructType, to_type
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """A client turns its values into one row of floats for each group. The rows of a group are
-    reduced to one, and the server finishes that."""
+    """A summary of a column that is computed from partial results, as a mean is from sums.
+
+    `measure(codes, size, values, weight)` runs at each client. `codes` has the group of each of its
+    `values`, below `size`. It returns a matrix of floats, with a row for each group. The clients'
+    rows are added up, or combined by `reduce` as in `aggregate_by_key`. At the server,
+    `finish(row)` makes one group's answer, of the type `result`.
+
+    Privacy needs rows that are sums, in which each value's term is multiplied by `weight`, and a
+    `sensitivity`: the greatest L2 norm of one such term at weight 1.
+    """
 
     name: str
-    result: Any  # the type of one group's answer
-    # Takes each value's group, the number of groups, the values, and the weight that each has.
+    result: Any
     measure: Callable[[np.ndarray, int, np.ndarray, float], np.ndarray]
     finish: Callable[[np.ndarray], Any]
+    _: KW_ONLY
     reduce: sparse.Reducer = sparse.add
-    sensitivity: float = 1.0  # the greatest L2 norm of the row of one value with weight 1
-    reads_values: bool = True
+    sensitivity: float | None = None
+    reads_values: bool = True  # if not, it needs no column, and gets a dummy value for each row
 
+    def __call__(
+        self,
+        clients: Clients,
+        *,
+        column: str | None = None,
+        by: str | None = None,
+        groups: Iterable[Any] | None = None,
+        privacy: Privacy | None = None,
+    ) -> Any:
+        """The statistic of a column of numbers, or with `by`, a dict of it for each group."""
+        noise = _noise(self, privacy, groups_are_public=by is None or groups is not None)
+        empty = self.measure(np.zeros(0, np.intp), 1, np.zeros(0), 1.0)[0]
+        result = to_type(self.result)
+        grouping: Groups
 
-def estimate(
-    statistic: Statistic,
-    clients: Any,
-    column: str | None,
-    by: str | None,
-    listed: Iterable[Any] | None,
-    privacy: Privacy | None,
-) -> Any:
-    """The statistic of a column, or a dict of it by group."""
-    noise = _noise(statistic, privacy, groups_are_public=by is None or listed is not None)
-    empty = statistic.measure(np.zeros(0, np.intp), 1, np.zeros(0), 1.0)[0]
-    result = to_type(statistic.result)
-    groups: Groups
+        def question(data: Value) -> Value:
+            nonlocal grouping
+            grouping = Groups(data, by, groups)
+            numbers = Column(data, column, "numbers", but=by) if self.reads_values else None
 
-    def question(data: Value) -> Value:
-        nonlocal groups
-        groups = Groups(data, by, listed)
-        numbers = Column(data, column, "numbers", but=by) if statistic.reads_values else None
+            def measure(dataset: Dataset) -> sparse.Keyed:
+                keys, codes = grouping.split(dataset)
+                values = numbers.read(dataset) if numbers else codes
+                codes = numbers.repeat(dataset, codes) if numbers else codes
+                values, codes = values[codes >= 0], codes[codes >= 0]
+                # Unlike dropping values, weighing them down favours no part of the data.
+                weight = min(privacy.per_client / max(len(codes), 1), 1.0) if privacy else 1.0
+                return sparse.pack(keys), self.measure(codes, len(keys), values, weight)
 
-        def measure(dataset: Dataset) -> sparse.Keyed:
-            keys, codes = groups.split(dataset)
-            values = numbers.read(dataset) if numbers else codes
-            codes = numbers.spread(dataset, codes) if numbers else codes
-            values, codes = values[codes >= 0], codes[codes >= 0]
-            # Unlike dropping values, weighing them down favours no part of the client's data.
-            weight = privacy.per_client / max(len(codes), privacy.per_client) if privacy else 1.0
-            return sparse.pack(keys), statistic.measure(codes, len(keys), values, weight)
+            def finish(total: sparse.Keyed) -> Any:
+                rows = dict(zip(sparse.unpack(total[0]), total[1], strict=True))
+                answers = [
+                    (json.loads(key), self.finish(noise(rows.get(key, empty))))
+                    for key in grouping.in_order(rows)
+                ]
+                return answers if grouping.column else answers[0][1]
 
-        def finish(total: sparse.Keyed) -> Any:
-            rows = dict(zip(sparse.unpack(total[0]), total[1], strict=True))
-            answers = [
-                (json.loads(key), statistic.finish(noise(rows.get(key, empty))))
-                for key in groups.in_order(rows)
-            ]
-            return answers if groups.column else answers[0][1]
+            sent = apply(self.name, measure, f"<str,float64[?,{len(empty)}]>", data)
+            total = sparse.aggregate_by_key(sent, self.reduce)
+            gives = SequenceType((grouping.column.type, result)) if grouping.column else result
+            return apply(f"finish_{self.name}", finish, gives, total, pure=privacy is None)
 
-        sent = apply(statistic.name, measure, f"<str,float64[?,{len(empty)}]>", data)
-        total = sparse.federated_combine(sent, statistic.reduce)
-        gives = SequenceType(StructType([groups.column.type, result])) if groups.column else result
-        return apply(f"finish_{statistic.name}", finish, gives, total, pure=privacy is None)
+        def plain(answer: Any) -> Any:
+            return from_leaves((leaf.tolist() for leaf in leaves_of(answer, result)), result)
 
-    def plain(answer: Any) -> Any:
-        return structs.build((leaf.tolist() for leaf in structs.leaves_of(answer, result)), result)
+        def present(answer: Any) -> Any:
+            return plain(answer) if by is None else {grouping.label(g): plain(a) for g, a in answer}
 
-    def present(answer: Any) -> Any:
-        return plain(answer) if by is None else {groups.label(g): plain(a) for g, a in answer}
-
-    question.__name__ = statistic.name
-    return ask(clients, question, present)
+        question.__name__ = self.name
+        return ask(clients, question, present)
 
 
 def _noise(
@@ -93,23 +103,18 @@ def _noise(
     if privacy is None:
         return lambda row: row
     check_privacy(privacy)
+    if statistic.sensitivity is None or statistic.reduce is not sparse.add:
+        raise InputError(f"To be private, {statistic.name} needs a sensitivity=, and no reduce=.")
     if not groups_are_public:
         raise InputError(
             "A private answer cannot take its groups from the data, because a rare one would give "
             "its client away. List them with groups=."
         )
-    stddev = privacy.noise_multiplier * privacy.per_client * statistic.sensitivity
-    return gaussian(stddev, privacy.seed)
+    sensitivity = check_number("sensitivity", statistic.sensitivity)
+    return gaussian(privacy.noise_multiplier * privacy.per_client * sensitivity, privacy.seed)
 
 
-def tally(
-    codes: np.ndarray, size: int, bins: np.ndarray | int, width: int, weight: float
-) -> np.ndarray:
-    """For each group, the weight of its values in each of `width` bins."""
-    return weight * np.bincount(codes * width + bins, minlength=size * width).reshape(size, width)
-
-
-def check_bounds(bounds: Any) -> tuple[float, float]:
+def check_bounds(bounds: tuple[float, float]) -> tuple[float, float]:
     if np.shape(bounds) != (2,):
         raise InputTypeError(f"bounds= is a pair, (low, high), not {bounds!r}.")
     low, high = (check_number("A bound", bound, "(-inf, inf)") for bound in bounds)

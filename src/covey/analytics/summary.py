@@ -1,6 +1,4 @@
-"""Every column of a table at once, in two passes over the clients."""
-
-from __future__ import annotations
+"""Summary statistics of all columns of a table, in two passes over the clients."""
 
 import json
 import math
@@ -10,13 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from covey.analytics import sketch, sparse, spread
-from covey.analytics.groups import Groups, distinct
-from covey.analytics.query import Column, apply, ask, row_type
-from covey.core import structs
-from covey.core.datasets.dataset import Dataset
-from covey.core.operators import federated_broadcast
-from covey.core.tracing import Value
+from covey import Dataset, Value, federated_broadcast, leaf_names
+from covey.analytics import quantile_sketch, sparse, variance
+from covey.analytics.columns import Column, Groups, distinct, row_type
+from covey.analytics.query import Clients, apply, ask
 
 _PART = 1 << 20  # a large client works through about this many cells at a time
 
@@ -55,7 +50,7 @@ class Summary:
     columns: dict[str, NumberSummary | TextSummary]
 
 
-def summarize(clients: Any, *, by: str | None = None) -> Any:
+def summarize(clients: Clients, *, by: str | None = None) -> Any:
     """The `Summary` of all columns, or a dict of it for each value of the column `by`.
 
     It is not private. The entries of a column of vectors or lists are pooled.
@@ -66,15 +61,17 @@ def summarize(clients: Any, *, by: str | None = None) -> Any:
         nonlocal survey
         survey = _Survey(data, by)
         numbers = f"<str,float64[?,{len(survey.numbers)},7]>"
-        sizes = sparse.federated_combine(apply("sizes", survey.sizes, "<str,int64[?,2]>", data))
-        texts = sparse.federated_combine(apply("texts", survey.texts, sparse.COUNTS, data))
+        sizes = sparse.aggregate_by_key(apply("sizes", survey.sizes, "<str,int64[?,2]>", data))
+        texts = sparse.aggregate_by_key(apply("texts", survey.texts, sparse.COUNTS, data))
         if not survey.numbers:
             return sizes, texts
-        moments = sparse.federated_combine(
-            apply("moments", survey.moments, numbers, data), spread.merge
+        moments = sparse.aggregate_by_key(
+            apply("moments", survey.moments, numbers, data), variance.merge
         )
-        sketches = apply("sketch", survey.sketch, sketch.TYPE, data, federated_broadcast(moments))
-        return sizes, texts, moments, sparse.federated_combine(sketches, sketch.merge)
+        sketches = apply(
+            "sketch", survey.sketch, quantile_sketch.TYPE, data, federated_broadcast(moments)
+        )
+        return sizes, texts, moments, sparse.aggregate_by_key(sketches, quantile_sketch.merge)
 
     def present(totals: Any) -> Any:
         summaries = survey.finish(*totals)
@@ -91,7 +88,7 @@ class _Survey:
 
     def __init__(self, data: Value, by: str | None) -> None:
         self.groups = Groups(data, by)
-        self.columns = [Column(data, name) for name in structs.paths(row_type(data)) if name != by]
+        self.columns = [Column(data, name) for name in leaf_names(row_type(data)) if name != by]
         self.numbers = [column for column in self.columns if column.kind == "numbers"]
         self.text = [column for column in self.columns if column.kind == "text"]
 
@@ -107,7 +104,7 @@ class _Survey:
         counts = [np.zeros(0, np.int64)]
         for position, column in enumerate(self.text):
             values, places = distinct(column.read(dataset))
-            pairs = column.spread(dataset, codes) * len(values) + places
+            pairs = column.repeat(dataset, codes) * len(values) + places
             pairs, found = np.unique(pairs, return_counts=True)
             for group, value in (divmod(pair, len(values)) for pair in pairs.tolist()):
                 keys.append(f"{groups[group]},{position},{json.dumps(values[value])}")
@@ -116,11 +113,11 @@ class _Survey:
 
     def moments(self, dataset: Dataset) -> sparse.Keyed:
         def measure(keys: list[str], cells: np.ndarray, values: list[np.ndarray]) -> sparse.Keyed:
-            rows = np.concatenate(list(map(spread.partials, values)))
-            merged = spread.merge(cells, len(keys) * len(values), rows)
+            rows = np.concatenate(list(map(variance.partials, values)))
+            merged = variance.merge(cells, len(keys) * len(values), rows)
             return sparse.pack(keys), merged.reshape(len(keys), len(values), 7)
 
-        return self._in_parts(dataset, measure, spread.merge)
+        return self._in_parts(dataset, measure, variance.merge)
 
     def sketch(self, dataset: Dataset, moments: sparse.Keyed) -> sparse.Keyed:
         places = {key: place for place, key in enumerate(sparse.unpack(moments[0]))}
@@ -130,9 +127,11 @@ class _Survey:
             groups = np.array([places[key] for key in keys], np.intp)
             cells = groups[cells // width] * width + cells % width
             floats = np.concatenate([column.astype(np.float64) for column in values])
-            return sketch.of(floats, cells, *ranges[:, [spread.LEAST, spread.GREATEST]].T)
+            return quantile_sketch.of(
+                floats, cells, *ranges[:, [variance.LEAST, variance.GREATEST]].T
+            )
 
-        return self._in_parts(dataset, measure, sketch.merge)
+        return self._in_parts(dataset, measure, quantile_sketch.merge)
 
     def _in_parts(
         self, dataset: Dataset, measure: Callable[..., sparse.Keyed], reduce: sparse.Reducer
@@ -145,7 +144,7 @@ class _Survey:
             part = rows.skip(start).take(step)
             keys, codes = self.groups.split(part)
             cells = [
-                column.spread(part, codes) * len(self.numbers) + position
+                column.repeat(part, codes) * len(self.numbers) + position
                 for position, column in enumerate(self.numbers)
             ]
             parts.append(measure(keys, np.concatenate(cells), [c.read(part) for c in self.numbers]))
@@ -189,10 +188,10 @@ class _Survey:
     ) -> Iterator[tuple[Any, NumberSummary]]:
         labels = [self.groups.label(json.loads(key)) for key in sparse.unpack(moments[0])]
         rows = moments[1].reshape(-1, 7)
-        for cell, (quartiles, histogram) in enumerate(sketch.read(sketches, len(rows))):
+        for cell, (quartiles, histogram) in enumerate(quantile_sketch.read(sketches, len(rows))):
             group, position = divmod(cell, len(self.numbers))
-            found = spread.finish(rows[cell])
-            edges = sketch.edges(found.min, found.max)
+            found = variance.finish(rows[cell])
+            edges = quantile_sketch.edges(found.min, found.max)
             summary = NumberSummary(*found, quartiles, histogram if edges else [], edges)
             yield (labels[group], self.numbers[position]), summary
 

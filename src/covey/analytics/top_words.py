@@ -1,27 +1,34 @@
-"""The commonest words across clients, exactly."""
+"""The commonest words across clients: exactly, through a secure sum, or with privacy."""
 
-from __future__ import annotations
-
+import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from covey import Dataset, TensorType, Value, federated_secure_sum, federated_sum
 from covey.analytics import sparse
-from covey.analytics.query import Column, apply, ask
-from covey.analytics.text import count_words, fold, tokenize
+from covey.analytics.bloom_table import PRIME, BloomTable
+from covey.analytics.columns import Column
+from covey.analytics.noise import Privacy, as_count, check_privacy, gaussian
+from covey.analytics.query import Clients, apply, ask
+from covey.analytics.tokenizer import fold, tokenize, words_in
 from covey.core.checks import check_integer
-from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError
-from covey.core.operators import federated_sum
-from covey.core.tracing import Value
 
-RANKING = "<words=str[?],counts=int64[?]>"
+_RANKING = "<words=str[?],counts=int64[?]>"
 
 
 def top_k_words(
-    clients: Any, k: int = 30, *, column: str | None = None, vocabulary: Iterable[str] | None = None
+    clients: Clients,
+    k: int = 30,
+    *,
+    column: str | None = None,
+    vocabulary: Iterable[str] | None = None,
 ) -> Any:
     """The `k` commonest words as a list of (word, count), ties in alphabetical order.
 
@@ -31,7 +38,7 @@ def top_k_words(
     >>> top_k_words([["To be, or not to be"], ["Let it be."]], k=2)
     [('be', 3), ('to', 2)]
     """
-    k = check_k(k)
+    k = _check_k(k)
     known = None if vocabulary is None else _positions(vocabulary)
 
     def top_words(data: Value) -> Value:
@@ -39,10 +46,10 @@ def top_k_words(
         if known is not None:
             return _known_words(data, text, k, known)
         counts = apply("count_words", functools.partial(words_in, text), sparse.COUNTS, data)
-        totals = sparse.federated_combine(counts)
-        return apply("top_k", lambda t: rank(sparse.unpack(t[0]), t[1], k), RANKING, totals)
+        totals = sparse.aggregate_by_key(counts)
+        return apply("top_k", lambda t: _rank(sparse.unpack(t[0]), t[1], k), _RANKING, totals)
 
-    return ask(clients, top_words, as_pairs)
+    return ask(clients, top_words, _as_pairs)
 
 
 def _known_words(data: Value, text: Column, k: int, known: dict[str, int]) -> Value:
@@ -53,18 +60,14 @@ def _known_words(data: Value, text: Column, k: int, known: dict[str, int]) -> Va
         return dense[:-1]
 
     totals = federated_sum(apply("count_words", count, f"int64[{len(known)}]", data))
-    return apply("top_k", lambda counts: rank(list(known), counts, k), RANKING, totals)
+    return apply("top_k", lambda counts: _rank(list(known), counts, k), _RANKING, totals)
 
 
-def check_k(k: int) -> int:
+def _check_k(k: int) -> int:
     return check_integer("The number of words, k,", k, least=1)
 
 
-def words_in(text: Column, dataset: Dataset) -> sparse.Keyed:
-    return count_words(text.read(dataset).to_pylist())
-
-
-def rank(words: Sequence[str], counts: np.ndarray, k: int) -> tuple[list[str], list[int]]:
+def _rank(words: Sequence[str], counts: np.ndarray, k: int) -> tuple[list[str], list[int]]:
     """The first `k` of the words that occur, by falling count and then alphabetically."""
     least = np.partition(counts, -k)[-k] if k < len(counts) else 1
     kept = np.flatnonzero(counts >= max(least, 1)).tolist()
@@ -72,7 +75,7 @@ def rank(words: Sequence[str], counts: np.ndarray, k: int) -> tuple[list[str], l
     return [word for _, word in best], [-count for count, _ in best]
 
 
-def as_pairs(ranking: dict[str, np.ndarray]) -> list[tuple[str, int]]:
+def _as_pairs(ranking: dict[str, np.ndarray]) -> list[tuple[str, int]]:
     return list(zip(ranking["words"].tolist(), ranking["counts"].tolist(), strict=True))
 
 
@@ -89,3 +92,109 @@ def _positions(vocabulary: Iterable[str]) -> dict[str, int]:
             )
         positions.setdefault(words[0], len(positions))
     return positions
+
+
+class HeavyHitters(NamedTuple):
+    """Words with their exact counts, and how many occurrences of other words were lost: because
+    the table was overloaded, or because the word was too long."""
+
+    words: list[tuple[str, int]]
+    undecoded: int
+    too_long: int
+
+
+class PrivateHeavyHitters(NamedTuple):
+    """Words with noisy numbers of clients, the noise's standard deviation, and the number that a
+    word had to pass."""
+
+    words: list[tuple[str, int]]
+    stddev: float
+    threshold: float
+
+
+def heavy_hitters(
+    clients: Clients,
+    k: int = 30,
+    *,
+    column: str | None = None,
+    capacity: int = 20_000,
+    max_bytes: int = 30,
+) -> Any:
+    """The `k` commonest words as `HeavyHitters`. The server sees only a secure sum of tables.
+
+    `capacity` is the number of distinct words, across all clients, that the table is made for.
+    `max_bytes` is the length of the longest, in UTF-8.
+
+    >>> heavy_hitters([["to be or not to be"], ["be"]], k=2, capacity=100)
+    HeavyHitters(words=[('be', 3), ('to', 2)], undecoded=0, too_long=0)
+    """
+    k, max_bytes = _check_k(k), check_integer("max_bytes", max_bytes, least=1)
+    table = BloomTable(check_integer("capacity", capacity, least=1), max_bytes)
+
+    def decode(total: tuple[np.ndarray, int]) -> tuple[Any, int, int]:
+        found, undecoded = table.decode(total[0])
+        counts = np.array(list(found.values()), np.int64)
+        return _rank([word.decode() for word in found], counts, k), undecoded, total[1]
+
+    def hitters(data: Value) -> Value:
+        text = Column(data, column, "text")
+
+        def encode(dataset: Dataset) -> tuple[np.ndarray, int]:
+            packed, counts = words_in(text, dataset)
+            words = packed.encode().split()
+            fits = np.array([len(word) <= max_bytes for word in words], bool)
+            cells = table.encode(list(itertools.compress(words, fits)), counts[fits])
+            cells.flags.writeable = False  # so that the runtime need not take a copy
+            return cells, counts[~fits].sum()
+
+        tables = apply("encode", encode, (TensorType("int64", table.shape), "int64"), data)
+        total = federated_secure_sum(tables, PRIME - 1)
+        return apply("decode", decode, HeavyHitters._make([_RANKING, "int64", "int64"]), total)
+
+    return ask(clients, hitters, lambda r: HeavyHitters(_as_pairs(r[0]), int(r[1]), int(r[2])))
+
+
+def private_heavy_hitters(
+    clients: Clients, k: int = 30, *, privacy: Privacy, column: str | None = None
+) -> Any:
+    """At most `k` words that many clients use, as `PrivateHeavyHitters`.
+
+    Each client votes once for each of its `privacy.per_client` commonest words. The votes get
+    Gaussian noise, and a word is released only above a threshold.
+
+    The votes are added up exactly and not in a Bloom table: whether that decodes depends on single
+    clients, and no noise added afterwards would hide it.
+    """
+    k = _check_k(k)
+    check_privacy(privacy)
+    stddev, threshold = _calibrate(privacy)
+    noise = gaussian(stddev, privacy.seed)
+
+    def release(total: sparse.Keyed) -> tuple[Any, float, float]:
+        noisy = noise(total[1])
+        counts = np.where(noisy > threshold, as_count(noisy), 0)
+        return _rank(sparse.unpack(total[0]), counts, k), stddev, threshold
+
+    def private_hitters(data: Value) -> Value:
+        text = Column(data, column, "text")
+
+        def vote(dataset: Dataset) -> sparse.Keyed:
+            words, counts = words_in(text, dataset)
+            chosen, _ = _rank(sparse.unpack(words), counts, privacy.per_client)
+            return sparse.pack(chosen), np.ones(len(chosen), np.int64)
+
+        total = sparse.aggregate_by_key(apply("vote", vote, sparse.COUNTS, data))
+        gives = PrivateHeavyHitters._make([_RANKING, "float64", "float64"])
+        return apply("release", release, gives, total, pure=False)
+
+    return ask(
+        clients, private_hitters, lambda r: PrivateHeavyHitters(_as_pairs(r[0]), stddev, threshold)
+    )
+
+
+def _calibrate(privacy: Privacy) -> tuple[float, float]:
+    """The noise and the threshold. Half of delta goes to the noise, which hides a client's votes
+    for words that others have too. The other half is the chance that any word of its own passes."""
+    half = dataclasses.replace(privacy, delta=privacy.delta / 2)
+    stddev = half.noise_multiplier * math.sqrt(privacy.per_client)
+    return stddev, 1 - stddev * NormalDist().inv_cdf(half.delta / privacy.per_client)

@@ -1,6 +1,4 @@
-"""What a word is, and how one client counts its own."""
-
-from __future__ import annotations
+"""Cuts text into words, and counts the words of one client."""
 
 import functools
 import itertools
@@ -12,7 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 import regex
 
+from covey import Dataset
 from covey.analytics import sparse
+from covey.analytics.columns import Column
 from covey.core.errors import InputTypeError
 
 # The scripts in everyday use. The letters of all others count as one script.
@@ -62,6 +62,11 @@ def _word() -> regex.Pattern[str]:
     attached = r"\p{M}[\p{Lm}&&\p{Common}]"  # accents, and signs such as the kana length mark
     runs = "|".join(f"{letter}[{letter}{attached}]*" for letter in letters)
     return regex.compile(rf"(?V1)(?=[\p{{L}}\p{{N}}])(?:{runs}|\p{{N}}+)")
+
+
+def words_in(text: Column, dataset: Dataset) -> sparse.Keyed:
+    """One client's distinct words in a column, with their counts."""
+    return count_words(text.read(dataset).to_pylist())
 
 
 def count_words(texts: Sequence[str]) -> sparse.Keyed:

@@ -4,8 +4,6 @@ Partial results are merged by the update of Chan, Golub and LeVeque (1979). Thei
 relative to their least values, so rounding errors go with the data's range and not its size.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey.analytics.noise import Privacy, as_count
+from covey.analytics.query import Clients
 from covey.analytics.sparse import add, scatter
-from covey.analytics.statistic import Statistic, check_bounds, estimate
+from covey.analytics.statistic import Statistic, check_bounds
 from covey.core.errors import InputError
 
 
@@ -37,7 +36,7 @@ COUNT, MISSING, SUM, LEAST, GREATEST, OFFSET, SQUARES = range(7)
 
 
 def moments(
-    clients: Any,
+    clients: Clients,
     *,
     column: str | None = None,
     by: str | None = None,
@@ -59,7 +58,7 @@ def moments(
         return merge(codes, size, partials(values))
 
     if privacy is None:
-        statistic = Statistic("moments", _TYPE, measure, finish, merge)
+        statistic = Statistic("moments", _TYPE, measure, finish, reduce=merge)
     elif limits is not None:
         statistic = _bounded(*limits)
     else:
@@ -67,7 +66,7 @@ def moments(
             "Private moments need bounds=(low, high) to limit what one client can change. Choose "
             "them from what you know of the column, without looking at the data."
         )
-    return estimate(statistic, clients, column, by, groups, privacy)
+    return statistic(clients, column=column, by=by, groups=groups, privacy=privacy)
 
 
 def partials(values: np.ndarray) -> np.ndarray:

@@ -5,8 +5,6 @@ outliers cost no precision. The origin is the point of a column's range that is 
 A bin keeps its least value, so a quartile is always a value that occurs.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Steps that many aggregators take.
+"""The steps of a round that the built-in aggregators share.
 
 Each client's upload includes a 1 under "clients", so that the server learns how many there were.
 The server's part is NumPy: it needs no compiling, and counts bytes in 64 bits while the clients
@@ -12,12 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.aggregators.vectors import Vectors
-from covey.backends import python_computation
+from covey import (
+    SERVER,
+    Type,
+    Value,
+    federated_map,
+    federated_value,
+    federated_zip,
+    python_computation,
+)
+from covey.aggregators.vectors import Array, Vectors
 from covey.core.checks import check_integer
-from covey.core.operators import federated_map, federated_value
-from covey.core.tracing import Value
-from covey.core.types import SERVER, StructType, Type, unplaced
 from covey.templates import MeasuredProcessOutput
 
 ONE = np.float32(1)  # a sum of floats has no overflow to check, and counts exactly to 16 million
@@ -33,18 +38,18 @@ def starting(state: Any = ()) -> Callable[[Type], Value]:
     return init
 
 
+def member_type(value: Value) -> Type:
+    """The type that a placed value, or a struct of them, has in its place."""
+    return federated_zip(value).type_signature.parts[0]
+
+
 def vectors_of(value: Value) -> Vectors:
-    return Vectors(unplaced(value.type_signature))
+    return Vectors(member_type(value))
 
 
 def bytes_of(upload: Value) -> int:
     """The size of one client's upload, as `explain` gives it."""
-    return unplaced(upload.type_signature).nbytes or 0
-
-
-def in_numpy(function: Any, returns: Any, *arguments: Value, pure: bool = True) -> Value:
-    """Applies Python code at the server."""
-    return federated_map(python_computation(returns=returns, pure=pure)(function), arguments)
+    return member_type(upload).nbytes or 0
 
 
 def conclude(
@@ -55,10 +60,10 @@ def conclude(
     upload: Value,
     result: Type,
     pure: bool = True,
-    **measured: Any,
+    **measured: Type | str,
 ) -> MeasuredProcessOutput:
-    """Ends a round with one call of `finish(state, total) -> (state, result, measurements)`, and
-    adds `bytes_uploaded`. The remaining keywords give the types of the measurements."""
+    """The server's step: calls `finish(state, total) -> (state, result, measurements)` in NumPy,
+    and adds `bytes_uploaded`. The remaining keywords give the types of the measurements."""
     size = bytes_of(upload)
     measured["bytes_uploaded"] = "int64"
 
@@ -66,32 +71,33 @@ def conclude(
         state, result, found = finish(state, total)
         return state, result, {**found, "bytes_uploaded": int(total["clients"]) * size}
 
-    returns = StructType([unplaced(state.type_signature), result, measured])
-    state, combined, found = in_numpy(aggregate, returns, state, total, pure=pure)
+    returns = member_type(state), result, measured
+    step = python_computation(aggregate, returns=returns, pure=pure)
+    state, combined, found = federated_map(step, (state, total))
     return MeasuredProcessOutput(state, combined, {name: found[name] for name in measured})
 
 
 def divisor(weight: Any) -> Any:
-    """Where no client counts, the sum is zeros and so is the mean."""
+    """A total weight to divide by. If no client counts it is 1, so that the mean is zeros."""
     return weight if weight != 0 else 1
 
 
-def if_counts(weight: Any, tensor: Any) -> Any:
-    """Zeros for a client of weight zero, even in place of a NaN."""
+def if_counts(weight: Array, tensor: Array) -> Array:
+    """`tensor`, or zeros for a client of weight zero. Multiplying by zero would keep a NaN."""
     return jnp.where(weight != 0, tensor, 0)
 
 
-def check_seed(seed: Any) -> int:
+def check_seed(seed: int) -> int:
     return check_integer("seed", seed, 0, 2**32 - 1)
 
 
-def key_of(seed: int, round_number: Any, index: Any) -> Any:
+def key_of(seed: int, round_number: Array, index: Array | int) -> jax.Array:
     """The random key of one client in one round."""
     key = jax.random.fold_in(jax.random.key(np.uint32(seed)), round_number)
     return jax.random.fold_in(key, index + 1)
 
 
-def round_at_random(key: Any, x: Any) -> Any:
+def round_at_random(key: jax.Array, x: jax.Array) -> jax.Array:
     """Up or down to a whole number, so that the expected result is `x`."""
     below = jnp.floor(x)
     return below + (jax.random.uniform(key, x.shape, x.dtype) < x - below)

@@ -6,8 +6,6 @@ count times checksum and of count times each piece of the word. In a cell with o
 by the count gives that word back; taking it out of its other cells then frees more.
 """
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Sequence
