@@ -52,7 +52,7 @@ from covey.core.types import (
 )
 
 if TYPE_CHECKING:
-    from covey import aggregators, analytics, data, learning, privacy, program, templates
+    from covey import aggregators, analytics, data, learning, privacy, program, tabular, templates
 
 __all__ = [
     "CLIENTS",
@@ -104,6 +104,7 @@ __all__ = [
     "sequence_map",
     "sequence_reduce",
     "sequence_sum",
+    "tabular",
     "templates",
     "tf_computation",
     "to_type",

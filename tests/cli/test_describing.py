@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from covey.cli.tabular.values import category
+from covey.tabular.values import category
 
 
 def test_inspect_counts_clients_columns_and_skew(covey, write, tmp_path):

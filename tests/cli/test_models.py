@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from covey import data
-from covey.cli.tabular import examples
+from covey.tabular import preprocessing
 
 FLAGS = "--client site --label outcome --json --out"
 
@@ -86,7 +86,7 @@ def test_predict_writes_a_file_but_not_over_its_input(covey, write, trained, tmp
 
 
 def test_evaluate_scores_the_held_out_rows_even_if_they_are_not_kept(covey, trained, monkeypatch):
-    monkeypatch.setattr(examples, "_MEMORY", 0)
+    monkeypatch.setattr(preprocessing, "_MEMORY", 0)
     found = covey("evaluate", trained.run, trained.table, "--json").json
     assert found["scored"] == "held-out"
     assert (found["overall"], found["clients"]) == (

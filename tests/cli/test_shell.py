@@ -8,7 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from covey.cli import demo, words
+from covey.cli import demo
+from covey.tabular import describing
 
 COMMANDS = ["demo", "inspect", "stats", "top-words", "train", "evaluate", "predict", "report"]
 
@@ -72,12 +73,14 @@ def test_the_readers_messages_name_flags(covey, write, tmp_path):
 
 
 def test_a_bug_keeps_its_traceback_and_a_full_disk_does_not(covey, monkeypatch):
-    def full(*arguments):
+    def full(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device", "run")
 
-    monkeypatch.setattr(words, "top_words", full)
+    monkeypatch.setattr(describing, "top_words", full)
     assert covey("top-words t.csv --text a") == (3, "", "Error: run: No space left on device.\n")
-    monkeypatch.setattr(words, "top_words", lambda *arguments: np.zeros(2) + np.zeros(3))
+    monkeypatch.setattr(
+        describing, "top_words", lambda *arguments, **options: np.zeros(2) + np.zeros(3)
+    )
     with pytest.raises(ValueError, match="broadcast"):
         covey("top-words t.csv --text a")
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from covey import privacy, program
-from covey.cli.options import Algorithm
 
 pytestmark = pytest.mark.slow
 
@@ -79,14 +78,14 @@ def test_the_mlp_learns_what_no_line_separates(train):
 @pytest.mark.parametrize(
     ("algorithm", "aggregator", "stored"),
     [
-        (Algorithm.FEDAVG, "median", ("fed_avg", "median")),
-        (Algorithm.FEDADAM, "krum", ("fed_avg", "krum")),
-        (Algorithm.FEDYOGI, "trimmed-mean", ("fed_avg", "trimmed_mean")),
-        (Algorithm.FEDADAGRAD, "mean", ("fed_avg", "mean")),
-        (Algorithm.FEDSGD, "mean", ("fed_sgd", "mean")),
-        (Algorithm.FEDPROX, "clipped", ("fed_prox", "clipped")),
-        (Algorithm.MIME_LITE, "mean", ("mime_lite", "mean")),
-        (Algorithm.SCAFFOLD, "mean", ("scaffold", "mean")),
+        ("fedavg", "median", ("fed_avg", "median")),
+        ("fedadam", "krum", ("fed_avg", "krum")),
+        ("fedyogi", "trimmed-mean", ("fed_avg", "trimmed_mean")),
+        ("fedadagrad", "mean", ("fed_avg", "mean")),
+        ("fedsgd", "mean", ("fed_sgd", "mean")),
+        ("fedprox", "clipped", ("fed_prox", "clipped")),
+        ("mime-lite", "mean", ("mime_lite", "mean")),
+        ("scaffold", "mean", ("scaffold", "mean")),
     ],
 )
 def test_each_algorithm_and_aggregator_learns(train, tmp_path, algorithm, aggregator, stored):

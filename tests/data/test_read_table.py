@@ -121,7 +121,7 @@ def test_a_messy_file_gives_the_clean_result(write, kind):
         (CLEAN + "Total,194,1303.75,\n", "row 6.*row of totals"),
         (CLEAN.replace("weight", "age"), "2 columns named 'age'"),
         (CLEAN.replace("site", "place"), "no column 'site'. Its columns are 'place', 'age'"),
-        (CLEAN.partition("\n")[2], "row 1: this should be the header.*--columns"),
+        (CLEAN.partition("\n")[2], "row 1: this should be the header.*columns="),
         (CLEAN.partition("\n")[0], "no rows"),
         ("", "no rows"),
         ("site\na\n", "no column to read besides 'site'"),
@@ -146,7 +146,7 @@ def test_long_rows(write, rows_before):
 def test_another_encoding_must_be_named(write, encoding):
     path = write(CLEAN, encoding=encoding)
     assert plain(read_table(path, "site", encoding=encoding)) == WANT
-    with pytest.raises(ValueError, match=r"t.csv, row [14]: this is not utf-8.*--encoding"):
+    with pytest.raises(ValueError, match=r"t.csv, row [14]: this is not utf-8.*encoding="):
         read_table(path, "site")
 
 

@@ -1,23 +1,36 @@
-"""The `covey` command. Its flags are public; the Python in this package is not."""
+"""The `covey` command: flags in, text out. Its flags are public; the Python in it is not."""
 
 import sys
 import warnings
 from collections.abc import Sequence
 
+from covey.core.errors import CoveyError, FederatedTypeError, spelling_options
+
 __all__ = ["main"]
+
+_REFUSED, _SYSTEM = 2, 3
+_WRONG_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs the command and exits with its code."""
-    from covey.cli import failures, terminal
+    """Runs the command and exits with its code. Only a bug shows a traceback."""
     from covey.cli.commands import app
+    from covey.cli.output import remark
 
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: terminal.remark("Warning", message)
+    with warnings.catch_warnings(), spelling_options(as_flags=True):
+        warnings.showwarning = lambda message, *_: remark("Warning", str(message))
         try:
             app(arguments, prog_name="covey")
-        except Exception as error:
-            if (code := failures.exit_code(error)) is None:
-                raise
-            terminal.remark("Error", failures.describe(error))
-            sys.exit(code)
+        except FederatedTypeError:
+            raise  # the command's user writes no computations, so the mistake is ours
+        except (CoveyError, OSError, MemoryError) as error:
+            remark("Error", "\n".join([_message(error), *getattr(error, "__notes__", ())]))
+            sys.exit(_REFUSED if isinstance(error, (CoveyError, *_WRONG_PATH)) else _SYSTEM)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, MemoryError):
+        return "There is not enough memory. Read fewer columns with --select."
+    return str(error)

@@ -1,26 +1,16 @@
-"""The commands. Each imports its work when it runs, so that `--help` starts fast."""
+"""The commands. Each is one call of the library, which loads only then: `--help` starts fast."""
 
-import contextlib
 import importlib.metadata
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from covey.cli import terminal, views
-from covey.cli.options import (
-    Budget,
-    Client,
-    Columns,
-    Format,
-    Json,
-    Recipe,
-    Target,
-    flag,
-    names,
-    with_groups,
-)
+from covey import tabular
+from covey.cli import output
+from covey.cli.flags import flag, names, with_flags
+from covey.tabular.display import Page
+from covey.tabular.options import Budget, Columns, Format, Recipe, Target
 
 app = typer.Typer(
     add_completion=False,
@@ -39,6 +29,13 @@ Table = Annotated[
     ),
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `covey train` wrote.")]
+Client = Annotated[
+    str | None, flag("The column of client ids. Without it, each file is a client.", "COLUMN")
+]
+_SAME_CLIENT = "The column of client ids, or '' for a client a file."
+Json = Annotated[
+    bool, typer.Option("--json", metavar="", help="Print the result as JSON, and nothing else.")
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -47,23 +44,16 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _present(result: Any, as_json: bool, view: Callable[[Any], None]) -> None:
-    (terminal.print_json if as_json else view)(result)
+Version = Annotated[
+    bool,
+    typer.Option(
+        "--version", metavar="", help="Print the version.", callback=_print_version, is_eager=True
+    ),
+]
 
 
 @app.callback()
-def covey(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version",
-            metavar="",
-            help="Print the version.",
-            callback=_print_version,
-            is_eager=True,
-        ),
-    ] = False,
-) -> None:
+def covey(version: Version = False) -> None:
     """Federated learning and analytics on tables whose rows belong to many clients."""
 
 
@@ -72,41 +62,33 @@ def demo(as_json: Json = False) -> None:
     """Train, evaluate and count words on built-in data."""
     from covey.cli import demo
 
-    _present(demo.run(), as_json, demo.show)
+    (output.print_json if as_json else demo.show)(demo.run())
 
 
 @app.command()
-@with_groups
+@with_flags(Target, Format, Columns)
 def inspect(
-    *,
     path: Table,
     client: Client = None,
     label: Annotated[str | None, flag("Show how this column differs by client.", "COLUMN")] = None,
-    target: Target,
-    form: Format,
-    columns: Columns,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Show a table's clients, their sizes, its columns and the label skew.
 
     Example: `covey inspect visits.csv --client site --label outcome`
     """
-    from covey.cli.tabular import describing
-
-    result = describing.inspect(path, client, label, target, form, columns)
-    _present(result, as_json, views.inspection)
+    output.present(tabular.inspect(path, client=client, label=label, **options), as_json)
 
 
 @app.command()
-@with_groups
+@with_flags(Format, Columns)
 def stats(
-    *,
     path: Table,
     client: Client = None,
     by: Annotated[str | None, flag("A summary for each value of this column.", "COLUMN")] = None,
-    form: Format,
-    columns: Columns,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Summarise each column across clients: counts, means, quartiles, commonest values.
 
@@ -115,50 +97,37 @@ def stats(
 
     Example: `covey stats visits.csv --client site --by ward`
     """
-    from covey.cli.tabular import describing
-
-    _present(describing.stats(path, client, by, form, columns), as_json, views.statistics)
+    output.present(tabular.stats(path, client=client, by=by, **options), as_json)
 
 
 @app.command()
-@with_groups
+@with_flags(Budget, Format)
 def top_words(
-    *,
     path: Table,
     text: Annotated[str, flag("The column of text.", "COLUMN")],
     client: Client = None,
     k: Annotated[int, typer.Option("-k", metavar="N", min=1, help="How many words.")] = 30,
-    budget: Budget,
-    form: Format,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Find the commonest words across clients, exactly or with differential privacy.
 
     Example: `covey top-words speeches.csv --client speaker --text line`
     """
-    from covey.cli import words
-
-    found = words.top_words(path, client, text, k, budget, form)
-    counted = "count" if budget.epsilon is None else "clients"
-    _present(found, as_json, lambda found: views.top_words(found, counted))
+    output.present(tabular.top_words(path, text=text, client=client, k=k, **options), as_json)
 
 
 @app.command()
-@with_groups
+@with_flags(Recipe, Target, Budget, Format, Columns)
 def train(
-    *,
     path: Table,
     out: Annotated[Path, flag("A new folder for the run, or a run to resume.", "RUN")],
     client: Client = None,
-    recipe: Recipe,
-    target: Target,
-    budget: Budget,
-    form: Format,
-    columns: Columns,
     ray: Annotated[
         str | None, flag("Run on this Ray cluster: HOST:PORT, or auto.", "ADDRESS")
     ] = None,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Train a model of one column from the others, and test it on held-out rows.
 
@@ -166,34 +135,25 @@ def train(
 
     Example: `covey train visits.csv --client site --label outcome --out run`
     """
-    from covey import runtime
-    from covey.cli.tabular import training
-
-    with contextlib.nullcontext() if ray is None else runtime.ray(ray):
-        result = training.train(path, client, out, recipe, target, budget, form, columns)
-    _present(result, as_json, views.training)
+    model = tabular.train(path, client=client, out=out, ray=ray, progress=True, **options)
+    assert model.results is not None
+    output.present(model.results, as_json)
 
 
 @app.command()
-@with_groups
+@with_flags(Format)
 def evaluate(
-    *,
     run: Run,
     path: Table,
     client: Annotated[
-        str | None,
-        flag(
-            "The column of client ids, or '' for a client a file.",
-            "COLUMN",
-            show_default="as in training",
-        ),
+        str | None, flag(_SAME_CLIENT, "COLUMN", show_default="as in training")
     ] = None,
     all_rows: Annotated[
         bool,
         typer.Option("--all-rows", metavar="", help="Also score the rows that were trained on."),
     ] = False,
-    form: Format,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Score a trained model on a table, overall and by client.
 
@@ -201,23 +161,21 @@ def evaluate(
 
     Example: `covey evaluate run visits.csv`
     """
-    from covey.cli.tabular import scoring
-
-    _present(scoring.evaluate(run, path, client, form, all_rows), as_json, views.evaluation)
+    scores = tabular.load(run).evaluate(path, client=client, all_rows=all_rows, **options)
+    output.present(scores, as_json)
 
 
 @app.command()
-@with_groups
+@with_flags(Format)
 def predict(
-    *,
     run: Run,
     path: Table,
     keep: Annotated[
         list[str] | None, names("Columns to copy into the result, such as ids.")
     ] = None,
     out: Annotated[Path | None, flag("Write to this file, and not to stdout.", "FILE")] = None,
-    form: Format,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Predict the label of each row, in order, as CSV.
 
@@ -225,9 +183,12 @@ def predict(
 
     Example: `covey predict run new.csv --keep patient --out predictions.csv`
     """
-    from covey.cli.tabular import predicting
-
-    views.gaps(predicting.predict(run, path, form, keep or [], out, as_json))
+    predictions = tabular.load(run).predictions(path, keep=keep or (), **options)
+    if out is None:
+        output.write_lines(predictions.lines(as_json))
+    else:
+        predictions.write(out, as_json)
+    output.print_notes(predictions)
 
 
 @app.command()
@@ -244,5 +205,8 @@ def report(
     """
     from covey import program
 
-    result = {"report": str(program.report(run, out))}
-    _present(result, as_json, lambda found: terminal.say(f"Wrote {found['report']}"))
+    path = program.report(run, out)
+    if as_json:
+        output.print_json({"report": str(path)})
+    else:
+        Page().say(f"Wrote {path}")

@@ -3,10 +3,18 @@
 Each is a `CoveyError`, and also the built-in exception that a caller would expect.
 """
 
+import contextlib
+import itertools
+import shlex
+import sys
 import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parents[1])
+_SPELLING: ContextVar[tuple[bool, Mapping[str, str]]] = ContextVar("spelling", default=(False, {}))
 
 
 class CoveyError(Exception):
@@ -55,6 +63,45 @@ class ExistingFileError(CoveyError, FileExistsError):
 
 class MissingExtraError(CoveyError, ModuleNotFoundError):
     """An optional package is not installed."""
+
+
+def option(name: str, value: object = None) -> str:
+    """How a message names an option, perhaps with a value: as its reader would write it.
+
+    The spelling is chosen while the message is made, so finished text, which may quote the user's
+    data, is never searched or rewritten.
+
+    >>> option("missing"), option("one_vs_rest", "no")
+    ('missing=', "one_vs_rest='no'")
+    >>> with spelling_options(as_flags=True):
+    ...     option("missing"), option("one_vs_rest", "no")
+    ('--missing', '--one-vs-rest no')
+    """
+    as_flags, renamed = _SPELLING.get()
+    name = renamed.get(name, name)
+    if not as_flags:
+        return f"{name}={'' if value is None else repr(value)}"
+    flag = "--" + name.replace("_", "-")
+    text = ",".join(value) if isinstance(value, list) else str(value)
+    return flag if value is None else f"{flag} {shlex.quote(text)}"
+
+
+@contextlib.contextmanager
+def spelling_options(*, as_flags: bool = False, **renamed: str) -> Iterator[None]:
+    """Within it `option` writes a command's flags, or a caller's own names for some options."""
+    outer_flags, outer_renamed = _SPELLING.get()
+    token = _SPELLING.set((as_flags or outer_flags, {**outer_renamed, **renamed}))
+    try:
+        yield
+    finally:
+        _SPELLING.reset(token)
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called covey."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(lambda file: file.startswith(_PACKAGE), files)
+    warnings.warn(message, stacklevel=1 + len(list(inside)))
 
 
 def add_context(error: BaseException, text: str) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import abc
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ class ClientData(Lasting, abc.ABC):
     >>> list(clients.dataset("b")), str(clients.element_type)
     (['b', 'b'], 'str')
     """
+
+    _read_with: Mapping[str, Any] = MappingProxyType({})  # options of `read_table`, if it made them
 
     def __init__(self, client_ids: Iterable[str]) -> None:
         self._ids = client_ids if isinstance(client_ids, ClientIds) else ClientIds(client_ids)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from covey.core.checks import check_integer
+from covey.core.checks import check_integer, check_number
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.permutation import mix, to_key
 from covey.core.errors import InputError, InputTypeError
@@ -32,10 +32,10 @@ def split_within_clients(
     ids, sizes = clients._ids, np.diff(clients._starts)
     test = _held_out(ids, sizes, test_fraction, seed)
     held = _test_sizes(sizes, test_fraction)
-    return (
-        InMemory.of_rows(ids, clients._table, np.flatnonzero(~test), sizes - held),
-        InMemory.of_rows(ids, clients._table, np.flatnonzero(test), held),
-    )
+    first = InMemory.of_rows(ids, clients._table, np.flatnonzero(~test), sizes - held)
+    second = InMemory.of_rows(ids, clients._table, np.flatnonzero(test), held)
+    first._read_with = second._read_with = dict(clients._read_with)
+    return first, second
 
 
 def split_across_clients(
@@ -53,7 +53,7 @@ def split_across_clients(
 class _Subset(ClientData):
     def __init__(self, source: ClientData, client_ids: Iterable[str]) -> None:
         super().__init__(client_ids)
-        self._source = source
+        self._source, self._read_with = source, dict(source._read_with)
 
     @property
     def element_type(self) -> Type:
@@ -88,8 +88,7 @@ class _Part(_Subset):
 def _check(clients: ClientData, fraction: float, seed: int) -> None:
     if not isinstance(clients, ClientData):
         raise InputTypeError(f"Expected a ClientData but got a {type(clients).__name__}.")
-    if not 0 < fraction < 1:
-        raise InputError(f"test_fraction must lie between 0 and 1, but is {fraction}.")
+    check_number("test_fraction", fraction, "(0, 1)")
     check_integer("The seed", seed)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from covey import analytics, data, learning, program
-from covey.cli import terminal
+from covey.tabular.display import Page, Share, progress_bar
 
 CLIENTS, CLIENTS_PER_ROUND, ROUNDS, BATCH = 20, 10, 60, 10
 
@@ -20,26 +20,24 @@ def run() -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> None:
-    digits, words = result["digits"], result["words"]
-    terminal.say("Federated training and evaluation", "bold")
-    terminal.say(
+    page, digits, words = Page(), result["digits"], result["words"]
+    page.say("Federated training and evaluation", "bold")
+    page.say(
         f"{digits['rows']:,} handwritten digits (UCI; Alpaydin and Kaynak, 1998) are split "
         f"unevenly among {CLIENTS} clients. In each round {CLIENTS_PER_ROUND} of them train, and "
         f"only the change in the weights leaves them. They test on {digits['test_rows']} digits "
         "that they held out."
     )
-    terminal.say()
-    rows = (
-        (s["round"], *map(terminal.Share, (s["loss"], s["accuracy"]))) for s in digits["scores"]
-    )
-    terminal.table(("round", "test loss", "test accuracy"), rows)
-    terminal.heading("Federated analytics")
-    terminal.say(f"The commonest words in Python's {words['clients']} help topics, a client each.")
-    terminal.say()
-    terminal.table(("word", "count"), words["top"])
-    terminal.heading("Next, with your own table")
-    terminal.say("covey inspect FILE --client COLUMN")
-    terminal.say("covey train FILE --client COLUMN --label COLUMN --out RUN")
+    page.say()
+    rows = ((s["round"], *map(Share, (s["loss"], s["accuracy"]))) for s in digits["scores"])
+    page.table(("round", "test loss", "test accuracy"), rows)
+    page.heading("Federated analytics")
+    page.say(f"The commonest words in Python's {words['clients']} help topics, a client each.")
+    page.say()
+    page.table(("word", "count"), words["top"])
+    page.heading("Next, with your own table")
+    page.say("covey inspect FILE --client COLUMN")
+    page.say("covey train FILE --client COLUMN --label COLUMN --out RUN")
 
 
 def _learn_digits() -> dict[str, Any]:
@@ -59,7 +57,7 @@ def _learn_digits() -> dict[str, Any]:
         input_spec=train.element_type,
     )
     scores = []
-    with terminal.progress_bar("Training", ROUNDS) as advance:
+    with progress_bar("Training", ROUNDS) as advance:
         process = learning.build_fed_avg(model, client_optimizer=optax.sgd(0.5))
         evaluate = learning.build_federated_evaluation(model)
         sampler = program.ClientIdDataSource(clients.client_ids, seed=0).iterator()

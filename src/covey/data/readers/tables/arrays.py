@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from covey.core.datasets import table
-from covey.core.errors import InputError
+from covey.core.errors import InputError, option
 from covey.core.types import STRING, TensorType
 from covey.data.readers.limits import MAX_NESTING
 from covey.data.readers.tables.source import Cell
@@ -53,7 +53,7 @@ def unnest(
         assert cell is not None
         raise InputError(
             f"{cell(0)}: a dataset cannot hold values of type {array.type}. Choose the other "
-            "columns with select=."
+            f"columns with {option('select')}."
         ) from error
 
 

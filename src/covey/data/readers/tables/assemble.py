@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.errors import InputError, InputTypeError
+from covey.core.errors import InputError, InputTypeError, option
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory
 from covey.data.readers.tables import files
@@ -44,8 +44,8 @@ def assemble(
         )
     if columns is not None and not any(source.separator for source in sources):
         raise InputError(
-            "columns= (--columns) names the columns of a CSV file without a header, but this "
-            "table has its own names. To choose among them, use select=."
+            f"{option('columns')} names the columns of a CSV file without a header, but this "
+            f"table has its own names. To choose among them, use {option('select')}."
         )
     budget = {None: MEMORY_BUDGET, True: np.inf, False: -1}[in_memory]
     schema = Schema(options)

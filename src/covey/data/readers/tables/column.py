@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from covey.core.errors import option, warn
 from covey.core.types import STRING, TensorType
 from covey.data.readers.tables import arrays, cells
 from covey.data.readers.tables.cells import Kind
-from covey.data.readers.tables.source import Cell, Source, warn
+from covey.data.readers.tables.source import Cell, Source
 
 _MARKED = (Kind.POINT, Kind.COMMA, Kind.POINT_3, Kind.COMMA_3)
 _NUMBERS = (Kind.INTEGER, Kind.PLAIN, *_MARKED)
-_KEEP_AS_TEXT = "name the column in text="
 
 
 class Column:
@@ -145,7 +145,8 @@ class Column:
             if mostly_numbers:
                 warn(
                     f"The column {self.name!r} looks like numbers but is stored as text, and so "
-                    "is read as text. Name it in numbers= or in text= to say which is meant."
+                    f"is read as text. Name it in {option('numbers')} or in {option('text')} to "
+                    "say which is meant."
                 )
             return False
         odd = [Kind.WORD, Kind.DRESSED]
@@ -160,11 +161,8 @@ class Column:
         )
         if not (self.forced or self._dtypes or mostly_numbers or a_file_has_numbers):
             return False
-        cure = (
-            "Correct it"
-            if self.forced
-            else f"If the column is text, {_KEEP_AS_TEXT}. Else correct it"
-        )
+        cure = f"If the column is text, {_as_text()}. Else correct it"
+        cure = "Correct it" if self.forced else cure
         raise offenders[0].error(
             f"is not a plain number, in a column of numbers. {cure}, or write ? if it is missing."
         )
@@ -179,7 +177,7 @@ class Column:
             dtype = np.dtype(np.float64)
         fault = self._first.get({"f": "no float", "i": "no int"}.get(dtype.kind, ""))
         if fault is not None:
-            raise fault.error(f"has more digits than {dtype} holds. To keep them, {_KEEP_AS_TEXT}.")
+            raise fault.error(f"has more digits than {dtype} holds. To keep them, {_as_text()}.")
         return dtype
 
 
@@ -200,15 +198,19 @@ def decimal_mark(columns: Sequence[Column], source: Source, given: str | None) -
         earlier, later = sorted((point, comma), key=lambda cell: cell.record)
         raise later.error(
             f"has another decimal mark than {earlier.value!r} in {earlier}. Use one mark in a "
-            f"file, or if one of these is text, {_KEEP_AS_TEXT}."
+            f"file, or if one of these is text, {_as_text()}."
         )
     if point or comma or not either:
         return "," if comma else "."
     raise either.error(
         "may have a decimal mark or a mark between thousands. Say which the file's decimal mark "
-        "is with decimal='.' or decimal=','."
+        f"is with {option('decimal', '.')} or {option('decimal', ',')}."
     )
 
 
 def _count_numbers(counts: Counter[Kind]) -> int:
     return sum(counts[kind] for kind in (*_NUMBERS, Kind.DRESSED))
+
+
+def _as_text() -> str:
+    return f"name the column in {option('text')}"

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, option
 from covey.data.readers.limits import MAX_ROW_BYTES, MAX_TITLE_ROWS
 from covey.data.readers.tables import engine, source
 from covey.data.readers.tables.layout import find_layout, records
@@ -96,7 +96,7 @@ class Delimited(Source):
                 'it, and write a quote inside a quoted cell as "".'
             )
         cells = len(next(records(text.splitlines(keepends=True), self.layout.separator), []))
-        names = "columns= (--columns) names" if self.named else "the header has"
+        names = f"{option('columns')} names" if self.named else "the header has"
         raise InputError(
             f"{place}: {names} {len(self.layout.names)} columns, but the row has {cells}: "
             f"{reprlib.repr(text)}. Every row needs one cell for each column, and a cell that "

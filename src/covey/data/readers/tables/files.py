@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from covey.core.errors import InputError, MissingFileError
+from covey.core.errors import InputError, MissingFileError, warn
 from covey.data.readers.tables.delimited import Delimited
 from covey.data.readers.tables.names import listed
 from covey.data.readers.tables.schema import Options
-from covey.data.readers.tables.source import Source, warn
+from covey.data.readers.tables.source import Source
 from covey.data.readers.tables.typed import JsonLines, Parquet
 
 _COMPRESSED = (".gz", ".bz2", ".zst")

@@ -10,13 +10,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, option
 from covey.data.readers.limits import MAX_COLUMNS, MAX_TITLE_ROWS
 from covey.data.readers.tables.names import key
 
 _SEPARATORS = "\t;,|"  # the earlier wins a tie: a row such as 1,5;2,5 has as many of two kinds
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_NAME_COLUMNS = "name the columns, in order, with columns= (--columns)"
 
 Row = list[str]
 
@@ -85,7 +84,8 @@ def _find_header(rows: list[Row], name: str, wanted: Sequence[str]) -> int:
     if numbers and not _counts_up(numbers):
         raise InputError(
             f"{name}, row {full[0] + 1}: this should be the header, but holds the number "
-            f"{numbers[0]}. If the file has no header, or such names, {_NAME_COLUMNS}."
+            f"{numbers[0]}. If the file has no header, or such names, name the columns, in order, "
+            f"with {option('columns')}."
         )
     return full[0]
 
@@ -112,8 +112,8 @@ def _rows_above_data(rows: list[Row], name: str, columns: Sequence[str]) -> int:
         if _has(row, columns):
             if [key(cell) for cell in row if cell] != list(map(key, columns)):
                 raise InputError(
-                    f"{name}, row {at + 1}: the file has a header, and columns= (--columns) "
-                    "differs from it. Leave that option out. To choose columns, use select=."
+                    f"{name}, row {at + 1}: the file has a header, and {option('columns')} differs "
+                    f"from it. Leave that option out. To choose columns, use {option('select')}."
                 )
             return at + 1
     several = len(columns) > 1 and _usual_width(rows)[0] > 1

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, warn
 from covey.data.readers.tables import arrays
 from covey.data.readers.tables.schema import Schema
-from covey.data.readers.tables.source import Cell, Chunk, Source, warn
+from covey.data.readers.tables.source import Cell, Chunk, Source
 
 
 class Owners:

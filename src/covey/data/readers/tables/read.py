@@ -1,14 +1,24 @@
 """The public reader of tables."""
 
-from collections.abc import Iterable
-from typing import Any
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
-from covey.core.errors import InputError, InputTypeError
+from covey.core.errors import InputError, InputTypeError, option
 from covey.data.client_data import ClientData
 
 
+class ArrowStream(Protocol):
+    """A table in memory that Arrow can read, such as its own or pandas'."""
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
+
+
+TableLike = str | os.PathLike[str] | Mapping[str, Any] | ArrowStream
+
+
 def read_table(
-    table: Any,
+    table: TableLike,
     client: str | None = None,
     *,
     select: Iterable[str] | None = None,
@@ -66,18 +76,20 @@ def read_table(
         decimal,
     )
     header = None if columns is None else _names("columns", columns)
-    return assemble(table, options, header, encoding, in_memory)
+    clients = assemble(table, options, header, encoding, in_memory)
+    clients._read_with = {"client": client, "columns": header, "missing": options.missing}
+    return clients
 
 
-def _strings(option: str, given: Iterable[str]) -> list[str]:
+def _strings(name: str, given: Iterable[str]) -> list[str]:
     values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(value, str) for value in values):
-        raise InputTypeError(f"{option}= is a list of strings, not {given!r}.")
+        raise InputTypeError(f"{option(name)} is a list of strings, not {given!r}.")
     return values
 
 
-def _names(option: str, given: Iterable[str]) -> list[str]:
-    names = _strings(option, given)
+def _names(name: str, given: Iterable[str]) -> list[str]:
+    names = _strings(name, given)
     if not names or len(set(names)) < len(names):
-        raise InputError(f"{option}= needs at least one name, and none twice, but is {names}.")
+        raise InputError(f"{option(name)} needs at least one name, and none twice: {names}.")
     return names

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from covey.core.datasets.table import Table
-from covey.core.errors import InputError
+from covey.core.errors import InputError, option
 from covey.core.types import StructType
 from covey.data.readers.tables import arrays
 from covey.data.readers.tables.column import Column, decimal_mark
@@ -49,7 +49,8 @@ class Schema:
         self._named = [spellings.resolve([name])[0] for name in options.named]
         self._ignore = [spellings.resolve([name])[0] for name in options.ignore]
         if both := set(self._text) & set(self._numbers):
-            raise InputError(f"The column {listed(both)} is named in both text= and numbers=.")
+            kinds = f"{option('text')} and {option('numbers')}"
+            raise InputError(f"The column {listed(both)} is named in both {kinds}.")
         self._columns: dict[str, Column] = {}
         self._headers: dict[Source, dict[str, None]] = {}
         self._unnamed: set[str] = set()
@@ -93,7 +94,8 @@ class Schema:
             if not any(name in header for header in self._headers.values()):
                 raise self._lacks(next(iter(self._headers)), name)
         if not names:
-            rest = "those in ignore=" if self._ignore else f"{self._client!r}, the client's id"
+            ignored = f"those in {option('ignore')}"
+            rest = ignored if self._ignore else f"{self._client!r}, the client's id"
             raise InputError(f"There is no column to read besides {rest}.")
         for source, header in self._headers.items():
             for name in names:
@@ -101,7 +103,7 @@ class Schema:
                     other = next(s for s, theirs in self._headers.items() if name in theirs)
                     raise InputError(
                         f"{source.name} has no column {name!r}, which {other.name} has. Give all "
-                        "files the same columns, or name this one in ignore=."
+                        f"files the same columns, or name this one in {option('ignore')}."
                     )
         columns = list(self._columns.values())
         for column in columns:

@@ -5,11 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import io
-import itertools
 import reprlib
-import sys
-import traceback
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +13,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
-from covey.core.errors import InputError, add_context
+from covey.core.errors import InputError, add_context, option
 from covey.data.readers.limits import MAX_ROW_BYTES
 
 CHUNK_BYTES = 16 * 2**20  # about this much of a file is handled at a time
@@ -69,13 +65,6 @@ class Cell:
         return InputError(f"{self}: {reprlib.repr(self.value)} {problem}")
 
 
-def warn(message: str) -> None:
-    """Warns at the first line outside this package."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    inside = itertools.takewhile(lambda f: f.f_globals.get("__package__") == __package__, frames)
-    warnings.warn(message, stacklevel=1 + len(list(inside)))
-
-
 def rows_per_chunk(row_bytes: float) -> int:
     return int(min(max(CHUNK_BYTES / max(row_bytes, 1), 1), 2**19))
 
@@ -97,7 +86,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
 def not_encoded(place: str, encoding: str) -> InputError:
     return InputError(
         f"{place}: this is not {encoding.removesuffix('-sig')} text. Name the file's encoding, "
-        "such as cp1252 or utf-16, with encoding= (--encoding)."
+        f"such as cp1252 or utf-16, with {option('encoding')}."
     )
 
 

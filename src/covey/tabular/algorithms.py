@@ -1,30 +1,30 @@
-"""From the flags and the table's size to a learning process."""
+"""Chooses the hyperparameters from the options and the table's size, and builds the process."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from covey import aggregators, learning, privacy
-from covey.cli.options import Aggregator, Algorithm, Budget, Model, Recipe
-from covey.cli.tabular.label import Amount
-from covey.cli.tabular.table_model import TableModel
-from covey.core.errors import InputError
+from covey.core.errors import InputError, option, warn
+from covey.tabular.label import Amount
+from covey.tabular.networks import Array, Layers
+from covey.tabular.options import Budget, Recipe
+from covey.tabular.preprocessing import Preprocessing
 
 _ADAPTIVE = {
-    Algorithm.FEDADAM: (learning.fed_adam, 0.05),
-    Algorithm.FEDYOGI: (learning.fed_yogi, 0.05),
-    Algorithm.FEDADAGRAD: (learning.fed_adagrad, 0.3),
+    "fedadam": (learning.fed_adam, 0.05),
+    "fedyogi": (learning.fed_yogi, 0.05),
+    "fedadagrad": (learning.fed_adagrad, 0.3),
 }
 _PRIVATE_CLIP = 0.1
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The recipe's open choices, made. None depends on the rounds, so that a run can go on."""
+    """The hyperparameters. None depends on the number of rounds, so that a run can be extended."""
 
     clients: int
     clients_per_round: int
@@ -34,11 +34,17 @@ class Plan:
     weight_decay: float
 
 
-def plan(recipe: Recipe, model: TableModel, sizes: list[int]) -> Plan:
-    """A client of the usual size gets some tens of steps in a round, however large that is."""
+def plan(recipe: Recipe, budget: Budget, model: Preprocessing, sizes: list[int]) -> Plan:
+    """Fills in what the recipe leaves open, so that an average client takes some tens of steps."""
     if (cohort := recipe.clients_per_round or min(len(sizes), 100)) > len(sizes):
         raise InputError(
-            f"--clients-per-round is {cohort}, but only {len(sizes)} clients have training rows."
+            f"{option('clients_per_round')} is {cohort}, but only {len(sizes)} clients have "
+            "training rows."
+        )
+    if budget.delta is not None and budget.delta * len(sizes) >= 1:
+        warn(
+            f"With {len(sizes):,} clients, {option('delta', budget.delta)} allows for giving away "
+            "some client's data whole. Make it far smaller than 1/clients."
         )
     usual = sum(sizes) / len(sizes)
     batch = recipe.batch_size or min(max(2 ** round(math.log2(usual / 16)), 8), 512)
@@ -46,20 +52,23 @@ def plan(recipe: Recipe, model: TableModel, sizes: list[int]) -> Plan:
     rate = 0.1
     if isinstance(model.label, Amount):  # squared errors diverge above 2 / the largest eigenvalue
         rate = min(0.05, 1 / len(model.features))
-    decay = (1 if recipe.model is Model.LINEAR else 4) / sum(sizes)
+    decay = (1 if recipe.model == "linear" else 4) / sum(sizes)
     return Plan(len(sizes), cohort, batch, epochs, recipe.learning_rate or rate, decay)
 
 
 def build(
     recipe: Recipe, chosen: Plan, budget: Budget, model: learning.FunctionalModel
 ) -> learning.LearningProcess:
-    def rate(round_number: Any, first: float = chosen.learning_rate) -> Any:
+    def rate(round_number: Array, first: float = chosen.learning_rate) -> Array:
         return first / (1 + round_number / 20)
 
-    def client(round_number: Any) -> Any:
+    def matrices(layers: Layers) -> list[dict[str, bool]]:
+        return jax.tree.map(lambda leaf: leaf.ndim > 1, layers)
+
+    def client(round_number: Array) -> optax.GradientTransformation:
         return optax.chain(
             optax.clip_by_global_norm(5.0),
-            optax.add_decayed_weights(chosen.weight_decay, _matrices),
+            optax.add_decayed_weights(chosen.weight_decay, matrices),
             optax.sgd(rate(round_number)),
         )
 
@@ -69,25 +78,25 @@ def build(
     }
     local = {"epochs": chosen.epochs, "shuffle": True, **common}
     match recipe.algorithm:
-        case Algorithm.FEDAVG:
+        case "fedavg":
             return learning.build_fed_avg(model, client, **local)
-        case Algorithm.FEDPROX:
+        case "fedprox":
             return learning.build_fed_prox(model, client, mu=0.1, **local)
-        case Algorithm.FEDSGD:
+        case "fedsgd":
             return learning.build_fed_sgd(
                 model, lambda number: optax.chain(optax.trace(0.9), client(number)), **common
             )
-        case Algorithm.MIME_LITE:
+        case "mime-lite":
             return learning.build_mime_lite(
                 model,
                 lambda number: optax.chain(optax.ema(0.9, debias=False), client(number)),
                 **local,
             )
-        case Algorithm.SCAFFOLD:
+        case "scaffold":
             return learning.build_scaffold(model, rate, num_clients=chosen.clients, **local)
         case _:
             optimizer, first = _ADAPTIVE[recipe.algorithm]
-            first /= 1 if recipe.model is Model.LINEAR else 5
+            first /= 1 if recipe.model == "linear" else 5
             return learning.build_fed_avg(
                 model, client, lambda number: optimizer(rate(number, first)), **local
             )
@@ -102,17 +111,20 @@ def sampling(chosen: Plan, budget: Budget) -> dict[str, Any]:
 
 
 def check(recipe: Recipe, budget: Budget) -> None:
-    """Refuses flags that do not go together, before any file is read."""
-    robust, private = recipe.aggregator is not Aggregator.MEAN, budget.epsilon is not None
+    """Refuses options that do not go together, before any file is read."""
+    robust, private = recipe.aggregator != "mean", budget.epsilon is not None
+    algorithm, epsilon = option("algorithm", recipe.algorithm), option("epsilon")
     if robust and private:
-        raise InputError(f"--epsilon needs the mean, not --aggregator {recipe.aggregator}.")
-    if recipe.algorithm is Algorithm.SCAFFOLD and (robust or private):
         raise InputError(
-            "--algorithm scaffold needs the exact mean of the clients' updates, so it goes with "
-            "neither --aggregator nor --epsilon. Try --algorithm fedprox."
+            f"{epsilon} needs the mean, not {option('aggregator', recipe.aggregator)}."
         )
-    if recipe.algorithm is Algorithm.FEDSGD and recipe.epochs is not None:
-        raise InputError("--algorithm fedsgd takes no local steps. Leave out --epochs.")
+    if recipe.algorithm == "scaffold" and (robust or private):
+        raise InputError(
+            f"{algorithm} needs the exact mean of the clients' updates, so it goes with neither "
+            f"{option('aggregator')} nor {epsilon}. Try {option('algorithm', 'fedprox')}."
+        )
+    if recipe.algorithm == "fedsgd" and recipe.epochs is not None:
+        raise InputError(f"{algorithm} takes no local steps. Leave out {option('epochs')}.")
 
 
 def _aggregator(recipe: Recipe, chosen: Plan, budget: Budget) -> aggregators.Aggregator:
@@ -128,16 +140,12 @@ def _aggregator(recipe: Recipe, chosen: Plan, budget: Budget) -> aggregators.Agg
             noise_multiplier=noise, clip_norm=_PRIVATE_CLIP, clients_per_round=cohort
         )
     match recipe.aggregator:
-        case Aggregator.CLIPPED:
+        case "clipped":
             return aggregators.clipped(aggregators.mean(), aggregators.Quantile(0.5))
-        case Aggregator.MEDIAN:
+        case "median":
             return aggregators.median()
-        case Aggregator.TRIMMED_MEAN:
+        case "trimmed-mean":
             return aggregators.trimmed_mean(0.25)
-        case Aggregator.KRUM:
+        case "krum":
             return aggregators.krum(math.ceil(cohort / 5), keep=cohort)
     return aggregators.mean()
-
-
-def _matrices(layers: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.ndim(leaf) > 1, layers)

@@ -3,19 +3,18 @@ fills in for what is missing or was never seen."""
 
 import itertools
 import re
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from covey.cli.tabular import values
-from covey.cli.tabular.profile import Profile
-from covey.core.errors import InputError
+from covey.core.datasets.table import Column
+from covey.core.errors import InputError, option, warn
 from covey.data.readers.tables.names import listed
+from covey.tabular import values
+from covey.tabular.profile import Profile
 
 MOST_CATEGORIES, MOST_INPUTS = 100, 20_000
 _FARTHEST = 1e6  # deviations from the mean; it keeps float32 finite
@@ -27,7 +26,7 @@ _SHOWN = 5  # values in a warning
 
 @dataclass
 class Gaps:
-    """Cells by column. Categories are `known` or `unseen`, and `samples` are a few of those."""
+    """Counts of cells by column: missing, of a known category, of an unseen one (with samples)."""
 
     missing: Counter[str] = field(default_factory=Counter)
     known: Counter[str] = field(default_factory=Counter)
@@ -48,7 +47,7 @@ class Number:
     def width(self) -> int:
         return 1 + (self.missing_share > 0)
 
-    def encode(self, column: Any, out: np.ndarray, gaps: Gaps) -> None:
+    def encode(self, column: Column, out: np.ndarray, gaps: Gaps) -> None:
         known = np.isfinite(column)
         standard = (column - np.float64(self.mean)) / self.deviation
         out[:, 0] = np.where(known, standard.clip(-_FARTHEST, _FARTHEST), 0)
@@ -72,7 +71,7 @@ class Category:
     def _positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.categories)}
 
-    def encode(self, column: Any, out: np.ndarray, gaps: Gaps) -> None:
+    def encode(self, column: Column, out: np.ndarray, gaps: Gaps) -> None:
         names, codes = values.categories(column)
         positions = np.array([self._positions.get(name, -1) for name in names], int)[codes]
         missing = np.array([not name for name in names], bool)[codes]
@@ -89,7 +88,7 @@ class Category:
 Feature = Number | Category
 
 
-def encode(features: Sequence[Feature], columns: Mapping[str, Any], gaps: Gaps) -> np.ndarray:
+def encode(features: Sequence[Feature], columns: Mapping[str, Column], gaps: Gaps) -> np.ndarray:
     """The inputs of some rows. What had to be filled in is added to `gaps`."""
     rows = len(columns[features[0].name])
     inputs, start = np.zeros((rows, sum(f.width for f in features)), np.float32), 0
@@ -99,17 +98,23 @@ def encode(features: Sequence[Feature], columns: Mapping[str, Any], gaps: Gaps) 
     return inputs
 
 
+def filled_in(*gaps: Gaps) -> dict[str, dict[str, int]]:
+    return {
+        "missing_cells": dict(sum((each.missing for each in gaps), Counter[str]())),
+        "unseen_cells": dict(sum((each.unseen for each in gaps), Counter[str]())),
+    }
+
+
 def warn_of_unseen(features: Sequence[Feature], gaps: Gaps) -> None:
-    """A few new categories are routine. So many mean that the column is written another way."""
+    """Warns where half a column's values are new: it is probably written another way."""
     for feature in features:
         unseen, known = gaps.unseen[feature.name], gaps.known[feature.name]
         if isinstance(feature, Category) and unseen >= max(known, 1):
-            warnings.warn(
+            warn(
                 f"In the column {feature.name!r}, the model does not know {unseen:,} of "
                 f"{unseen + known:,} values, such as {listed(gaps.samples[feature.name])}, and "
                 f"can make no use of them. It expects "
-                f"{listed(filter(None, feature.categories), _SHOWN)}. Write them as in training.",
-                stacklevel=1,
+                f"{listed(filter(None, feature.categories), _SHOWN)}. Write them as in training."
             )
 
 
@@ -124,7 +129,7 @@ def choose(profiles: Sequence[Profile], wanted: set[str]) -> tuple[list[Feature]
     if (width := sum(feature.width for feature in features)) > MOST_INPUTS:
         raise InputError(
             f"The columns make {width:,} inputs, and the limit is {MOST_INPUTS:,}. Choose fewer "
-            "with --select or --ignore."
+            f"with {option('select')} or {option('ignore')}."
         )
     return features, left_out
 
@@ -138,20 +143,22 @@ def feature_for(column: Profile, wanted: bool) -> Feature | str:
         return "empty"
     if column.numbers is not None:
         if _ID.search(column.name) and not wanted:
-            return "ids, by the name; --numeric overrules that"
+            return f"ids, by the name; {option('numeric')} overrules that"
         if _INDEX.fullmatch(column.name) and not wanted:
-            return "no name, like the row numbers that pandas saves; --numeric overrules that"
+            why = "no name, like the row numbers that pandas saves"
+            return f"{why}; {option('numeric')} overrules that"
         if column.numbers.min == column.numbers.max and not column.missing:
             return "only one value"
         if column.scale is None:
-            return "numbers too large or small to square; rescale them, or see --missing"
+            return f"numbers too large or small to square; rescale them, or see {option('missing')}"
         return Number(column.name, *column.scale, column.missing / rows)
     if column.distinct == 1 and not column.missing:
         return "only one value"
     commonest = dict(itertools.islice(column.categories.items(), MOST_CATEGORIES))
     repeated = {name: count for name, count in commonest.items() if count > 1}
     if 2 * sum(repeated.values()) < column.count and not wanted:
-        return "values that rarely repeat, like ids or free text; --categorical overrules that"
+        why = "values that rarely repeat, like ids or free text"
+        return f"{why}; {option('categorical')} overrules that"
     column.warn_of_lookalikes()
     counts = commonest | ({"": column.missing} if column.missing else {})
     names, total = sorted(counts), sum(counts.values())

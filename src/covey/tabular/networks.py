@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,16 +11,19 @@ import numpy as np
 import optax
 
 from covey import learning
-from covey.cli.options import Model
-from covey.cli.tabular.label import UNKNOWN, Amount, Classes, Label
+from covey.data import ClientData
+from covey.program.store import records
+from covey.tabular.label import UNKNOWN, Amount, Classes, Label
+from covey.tabular.options import Network
 
-Layers = list[dict[str, Any]]
+Array = jax.Array | np.ndarray
+Layers = list[dict[str, Array]]
 
-_HIDDEN = {Model.LINEAR: (), Model.MLP: (128, 64)}
+_HIDDEN = {"linear": (), "mlp": (128, 64)}
 _LOSS_OF_UNKNOWN = -math.log(1e-7)  # the model gives a class that it never saw no chance at all
 
 
-def initial_layers(kind: Model, inputs: int, outputs: int, seed: int) -> Layers:
+def initial_layers(kind: Network, inputs: int, outputs: int, seed: int) -> Layers:
     """The last layer starts at zero, so that training starts from an even guess."""
     rng = np.random.default_rng(seed)
     shapes = list(itertools.pairwise((inputs, *_HIDDEN[kind], outputs)))
@@ -30,14 +34,14 @@ def initial_layers(kind: Model, inputs: int, outputs: int, seed: int) -> Layers:
     ]
 
 
-def forward(layers: Layers, x: Any) -> Any:
+def forward(layers: Layers, x: Array) -> Array:
     for layer in layers[:-1]:
         x = jax.nn.relu(x @ layer["w"] + layer["b"])
     return x @ layers[-1]["w"] + layers[-1]["b"]
 
 
 def model(layers: Layers, label: Label, *, for_test: bool) -> learning.FunctionalModel:
-    """With `for_test` it also measures the baseline, which ignores the inputs."""
+    """The model to train or to score. With `for_test` it also measures the baseline."""
     if isinstance(label, Classes):
         loss, metrics, y = _cross_entropy, _of_classes(label), "int32"
     else:
@@ -51,12 +55,25 @@ def model(layers: Layers, label: Label, *, for_test: bool) -> learning.Functiona
     )
 
 
-def _cross_entropy(output: Any, y: Any) -> Any:
+def batched(test: ClientData) -> ClientData:
+    return test.preprocess(lambda rows: rows.batch(64))
+
+
+def score(layers: Layers, label: Label, test: ClientData) -> dict[str, Any]:
+    """The metrics on these examples, `overall` and for each of the `clients`."""
+    evaluation = learning.build_federated_evaluation(
+        model(layers, label, for_test=True), metrics_aggregator=learning.finalize_per_client
+    )
+    found = records.plain(evaluation(layers, batched(test).datasets())["eval"])
+    return {**found, "clients": dict(zip(test.client_ids, found["clients"], strict=True))}
+
+
+def _cross_entropy(output: Array, y: Array) -> Array:
     known = optax.softmax_cross_entropy_with_integer_labels(output, jnp.maximum(y, 0))
     return jnp.where(y == UNKNOWN, _LOSS_OF_UNKNOWN, known)
 
 
-def _half_square(output: Any, y: Any) -> Any:
+def _half_square(output: Array, y: Array) -> Array:
     return optax.l2_loss(output[:, 0], y)
 
 
@@ -71,7 +88,7 @@ def _of_classes(label: Classes) -> dict[str, Any]:
 def _of_amounts(label: Amount) -> dict[str, Any]:
     """Errors in the label's own unit."""
 
-    def mean_error(power: int, guess: Any) -> learning.Metric:
+    def mean_error(power: int, guess: Callable[[Array], Array | int]) -> learning.Metric:
         return learning.Metric(
             lambda output, y: (jnp.abs(guess(output) - y) ** power, jnp.ones(y.shape, jnp.int32)),
             lambda sums: label.deviation * (sums[0] / sums[1]) ** (1 / power),

@@ -1,20 +1,20 @@
 """The statistics of columns, by a federated computation: no row leaves its client."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from covey import analytics
-from covey.cli.tabular import values
 from covey.core.datasets.dataset import Dataset
-from covey.core.errors import InputError
+from covey.core.datasets.table import Column
+from covey.core.errors import InputError, warn
 from covey.data import ClientData
+from covey.tabular import values
 
 MOST_CLASSES = 1000
 
@@ -22,7 +22,8 @@ MOST_CLASSES = 1000
 @dataclass(frozen=True)
 class Profile:
     """`count` cells have a value. `categories` counts each, commonest first: all those of text,
-    and of a label's numbers all if there are at most `MOST_CLASSES`."""
+    and of a label's numbers all if there are at most `MOST_CLASSES`. `written` has the commonest
+    way in which each is written."""
 
     name: str
     kind: Literal["numbers", "text", "other"]
@@ -30,6 +31,7 @@ class Profile:
     missing: int = 0
     numbers: analytics.NumberSummary | None = None
     categories: dict[str, int] = field(default_factory=dict)
+    written: dict[str, str] = field(default_factory=dict)
 
     @property
     def distinct(self) -> int:
@@ -40,10 +42,9 @@ class Profile:
         seen: dict[str, str] = {}
         for value in self.categories:
             if (first := seen.setdefault(value.casefold().rstrip("."), value)) != value:
-                warnings.warn(
+                warn(
                     f"In the column {self.name!r}, {first!r} and {value!r} count as different "
-                    "values. If they are one, spell them the same.",
-                    stacklevel=1,
+                    "values. If they are one, spell them the same."
                 )
                 return
 
@@ -102,7 +103,7 @@ def of_label(clients: ClientData, name: str) -> Profile:
 
 
 def _kinds(clients: ClientData) -> dict[str, str]:
-    def kind(column: Any) -> str:
+    def kind(column: Column) -> str:
         if isinstance(column, np.ndarray):
             return "numbers" if column.ndim == 1 and column.dtype != object else "other"
         return "text" if column.type == pa.large_string() else "other"
@@ -111,11 +112,11 @@ def _kinds(clients: ClientData) -> dict[str, str]:
     return {name: kind(column) for name, column in first.columns().items()}
 
 
-def _tidy(column: Any) -> Any:
+def _tidy(column: Column) -> Column:
     return values.numbers(column) if isinstance(column, np.ndarray) else column
 
 
-def _as_names(column: Any) -> Any:
+def _as_names(column: Column) -> Column:
     names, codes = values.categories(column)
     return pa.array(names, pa.large_string()).take(codes)
 
@@ -128,6 +129,7 @@ def _profile(name: str, found: analytics.NumberSummary | analytics.TextSummary |
     counts: Counter[str] = Counter()
     for value, count in found.counts.items():
         counts[values.category(value)] += count
+    written = {values.category(v): v for v in sorted(found.counts, key=found.counts.__getitem__)}
     missing = found.missing + counts.pop("", 0)
     ordered = dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
-    return Profile(name, "text", counts.total(), missing, None, ordered)
+    return Profile(name, "text", counts.total(), missing, None, ordered, written)

@@ -1,18 +1,20 @@
 """What a model predicts: one of some classes, or a number."""
 
+import json
 import re
-import shlex
-import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from covey.cli.options import Target, Task
-from covey.cli.tabular import values
-from covey.cli.tabular.profile import MOST_CLASSES, Profile
-from covey.core.errors import InputError
+from covey.core.datasets.table import Column
+from covey.core.errors import InputError, option, warn
+from covey.core.types import STRING
 from covey.data.readers.tables.names import listed
+from covey.tabular import values
+from covey.tabular.options import Target, Task
+from covey.tabular.profile import MOST_CLASSES, Profile
 
 FEW = 20  # so many different whole numbers are taken for classes
 UNKNOWN = -1
@@ -22,8 +24,8 @@ _PLACEHOLDER = re.compile(r"[-._?\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}]+|#[A-Z/0]
 
 @dataclass(frozen=True)
 class Classes:
-    """`numeric` says that the column is read as numbers. With `rest`, the second of two classes
-    stands for all values but the first."""
+    """A label of classes. `numeric` says that the column is read as numbers. With `rest`, the
+    second of two classes stands for all values but the first."""
 
     name: str
     classes: list[str]
@@ -35,7 +37,7 @@ class Classes:
     def width(self) -> int:
         return len(self.classes)
 
-    def encode(self, column: Any) -> np.ndarray:
+    def encode(self, column: Column) -> np.ndarray:
         names, codes = values.categories(column)
         positions = {name: position for position, name in enumerate(self.classes)}
         other = 1 if self.rest else UNKNOWN
@@ -45,10 +47,37 @@ class Classes:
         counts = np.bincount(encoded[encoded != UNKNOWN])
         return {self.classes[at]: int(counts[at]) for at in np.flatnonzero(counts)}
 
+    def about(self) -> dict[str, Any]:
+        found = {"classes": self.classes, "baseline": self.classes[self.commonest]}
+        return {"label": self.name, "task": "classes", **found}
+
+    def spelling(self, column: Profile, dtype: np.dtype) -> dict[str, Any]:
+        """How the table writes the classes, as JSON for `own_values`."""
+        if dtype != STRING:
+            return {"dtype": dtype.name}
+        return {"dtype": "str", "text": [column.written.get(name, name) for name in self.classes]}
+
+    def own_values(self, spelling: Mapping[str, Any]) -> np.ndarray:
+        """The classes as the table has them. Without a `spelling`, their names decide the type."""
+        names = self.classes[:1] if self.rest else self.classes
+        dtype, truths = spelling.get("dtype"), {"false", "true"}.issuperset(names)
+        if dtype == "str" or not (dtype or truths or self.numeric):
+            return np.array(spelling.get("text", self.classes), object)
+        own = np.array([json.loads(name) for name in names], dtype)
+        return np.array([own.item(), self.classes[1]], object) if self.rest else own
+
+    def warn_if_all_are_the_rest(self, counts: Iterable[Mapping[str, int]]) -> None:
+        """With `rest` no class is unknown, so this is the only sign of another spelling."""
+        if self.rest and not any(self.classes[0] in own for own in counts):
+            warn(
+                f"The label {self.name!r} is never {self.classes[0]!r} in these rows, so all "
+                f"count as {self.classes[1]!r}. Check that it is written as in training."
+            )
+
 
 @dataclass(frozen=True)
 class Amount:
-    """The model predicts the standardised value."""
+    """A label of numbers. The model predicts the standardised value."""
 
     name: str
     mean: float
@@ -56,16 +85,20 @@ class Amount:
 
     width = 1
     numeric = True
+    classes = ()
 
-    def encode(self, column: Any) -> np.ndarray:
+    def encode(self, column: Column) -> np.ndarray:
         return ((column - np.float64(self.mean)) / self.deviation).astype(np.float32)
+
+    def about(self) -> dict[str, Any]:
+        return {"label": self.name, "task": "numbers", "baseline": self.mean}
 
 
 Label = Classes | Amount
 
 
 def choose(column: Profile, target: Target) -> Label:
-    """It warns if the label's values could have been meant otherwise."""
+    """The label as classes or as a number, with a warning where it could be meant otherwise."""
     name = f"The label {column.name!r}"
     if column.kind == "other":
         raise InputError(f"{name} holds lists or bytes. Choose a column of classes or numbers.")
@@ -77,14 +110,13 @@ def choose(column: Profile, target: Target) -> Label:
         )
     column.warn_of_lookalikes()
     if blanks := list(filter(_PLACEHOLDER.fullmatch, column.categories)):
-        warnings.warn(
+        warn(
             f"{name} has {listed(blanks)}, which counts as a value like any other. If it stands "
-            f"for a missing one, pass --missing {shlex.quote(','.join(blanks))}",
-            stacklevel=1,
+            f"for a missing one, pass {option('missing', blanks)}"
         )
     if target.one_vs_rest is not None:
         return _against_rest(column, values.category(target.one_vs_rest))
-    if (target.task or _guess_task(column)) is Task.NUMBERS:
+    if (target.task or _guess_task(column)) == "numbers":
         if column.kind == "text":
             raise InputError(
                 f"{name} holds text, such as {listed(column.categories, 3)}, not numbers."
@@ -93,10 +125,10 @@ def choose(column: Profile, target: Target) -> Label:
             raise InputError(f"{name} has numbers too large or small to square. Rescale them.")
         return Amount(column.name, *column.scale)
     if column.distinct > min(MOST_CLASSES, max(FEW, column.count // 2)):
-        cure = "Pass --task numbers" if column.kind == "numbers" else "Choose another"
+        cure = f"Pass {option('task', 'numbers')}" if column.kind == "numbers" else "Choose another"
         raise InputError(
             f"{name} has {_how_many(column)} different values in {column.count:,} training rows, "
-            f"too many for classes. {cure}, or make two classes with --one-vs-rest VALUE."
+            f"too many for classes. {cure}, or make two classes with {option('one_vs_rest')}."
         )
     classes = _in_order(column)
     commonest = classes.index(next(iter(column.categories)))
@@ -105,15 +137,15 @@ def choose(column: Profile, target: Target) -> Label:
 
 def _guess_task(column: Profile) -> Task:
     if column.kind == "text" or column.distinct <= 2:
-        return Task.CLASSES
+        return "classes"
     if not all(float(value).is_integer() for value in column.categories):
-        return Task.NUMBERS
+        return "numbers"
     few = column.distinct <= FEW
-    taken, other = (Task.CLASSES, Task.NUMBERS) if few else (Task.NUMBERS, Task.CLASSES)
-    warnings.warn(
+    taken: Task = "classes" if few else "numbers"
+    other = "numbers" if few else "classes"
+    warn(
         f"The label {column.name!r} has {_how_many(column)} different whole numbers, and is taken "
-        f"as {taken}. If that is wrong, pass --task {other}.",
-        stacklevel=1,
+        f"as {taken}. If that is wrong, pass {option('task', other)}."
     )
     return taken
 
@@ -125,8 +157,8 @@ def _in_order(column: Profile) -> list[str]:
 def _against_rest(column: Profile, value: str) -> Classes:
     if value not in column.categories:
         raise InputError(
-            f"--one-vs-rest names {value!r}, which the label {column.name!r} never is in the "
-            f"training rows. It is {listed(_in_order(column), 10)}."
+            f"{option('one_vs_rest')} names {value!r}, which the label {column.name!r} never is in "
+            f"the training rows. It is {listed(_in_order(column), 10)}."
         )
     commonest = int(2 * column.categories[value] < column.count)
     return Classes(column.name, [value, f"not {value}"], commonest, _is_numeric(column), rest=True)

@@ -1,1 +1,0 @@
-"""Models of tables: from the statistics of their columns to predictions."""

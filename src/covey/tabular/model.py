@@ -1,0 +1,137 @@
+"""A trained model of a table: it predicts, and is tested at the clients."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from covey import program
+from covey.core.errors import InputError, RunError, warn
+from covey.data import ClientData, split_within_clients
+from covey.data.readers.tables.names import listed
+from covey.program.store.folder import Folder
+from covey.tabular import features, networks
+from covey.tabular.label import Classes
+from covey.tabular.options import Format, as_names, with_keywords
+from covey.tabular.predictions import Predictions
+from covey.tabular.preprocessing import Preprocessing, hashed
+from covey.tabular.reading import Data
+from covey.tabular.results import Evaluation, Training
+
+NOTES = ("trained_rows", "classes")  # what a run's folder holds besides settings and weights
+
+
+class Model:
+    """What `train` and `load` return. Its methods take a table as `read_table` does, or clients.
+
+    Attributes:
+        label: The name of the column that it predicts.
+        features: The names of the columns that it needs.
+        classes: An array of the label's own values, or None if it predicts numbers.
+        results: What `train` found, with the scores on held-out rows. None after `load`.
+        run: The `program.Run`, with the weights and each round's metrics.
+    """
+
+    def __init__(self, run: program.Run, notes: Mapping[str, Mapping[str, Any]]) -> None:
+        self._preprocessing = steps = Preprocessing.of(run)
+        if run.weights is None:
+            raise RunError(f"The run in {run.directory} has no weights yet. Train it again.")
+        self._trained_rows = notes["trained_rows"].get("clients")
+        self.run, self.label = run, steps.label.name
+        self.features = [feature.name for feature in steps.features]
+        self.classes = None
+        if isinstance(steps.label, Classes):
+            self.classes = steps.label.own_values(notes["classes"])
+        self.results: Training | None = None
+
+    def __repr__(self) -> str:
+        brief = f"Model of {self.label!r} from {listed(self.features, 10)}"
+        return repr(self.results) if self.results else f"{brief}, in {self.run.directory}"
+
+    @with_keywords
+    def predict(self, data: Data, *, form: Format) -> np.ndarray:
+        """The likeliest of `classes`, or the number, for each row in the table's order."""
+        return self.predictions(data, **vars(form)).arrays()[0]
+
+    @with_keywords
+    def predict_proba(self, data: Data, *, form: Format) -> np.ndarray:
+        """Probabilities, with a row for each of the table's and a column for each of `classes`."""
+        if self.classes is None:
+            raise InputError(f"The model of {self.label!r} has no classes. Use predict.")
+        return self.predictions(data, **vars(form)).arrays()[1]
+
+    @with_keywords
+    def predictions(self, data: Data, *, keep: Iterable[str] = (), form: Format) -> Predictions:
+        """The table that `covey predict` writes, with copies of the columns in `keep`."""
+        steps, layers = self._preprocessing, self.run.weights
+        return Predictions(steps, layers, self.classes, data, form, as_names(keep))
+
+    @with_keywords
+    def evaluate(
+        self, data: Data, *, client: str | None = None, all_rows: bool = False, form: Format
+    ) -> Evaluation:
+        """Scores the model, overall and by client, as `covey evaluate` does.
+
+        Of a client that brings the very rows it trained on, only the held-out ones are scored,
+        unless `all_rows` is set. `client` is as in training unless given, and "" is no column.
+        """
+        steps, label = self._preprocessing, self._preprocessing.label
+        if client is None and not isinstance(data, ClientData):
+            client = steps.flags["client"]
+        clients = steps.read(data, client or None, form, label=True, keep=[])
+        rows, scored = self._rows_to_score(clients, all_rows)
+        test, counts = steps.examples(rows)
+        if test is None:
+            raise InputError("The table has no row with a label that the model was not trained on.")
+        steps.warn_of_labels(counts.unlabelled, counts)
+        if isinstance(label, Classes):
+            label.warn_if_all_are_the_rest(counts.labels.values())
+        features.warn_of_unseen(steps.features, counts.gaps)
+        return Evaluation(
+            run=self.run.directory and str(self.run.directory),
+            rounds=self.run.weights_round,
+            **label.about(),
+            scored=scored,
+            rows={"test": counts.rows, "without_label": counts.unlabelled},
+            **features.filled_in(counts.gaps),
+            **networks.score(self.run.weights, label, test),
+        )
+
+    def report(self, out: str | os.PathLike[str] | None = None) -> Path:
+        """Writes the run as one HTML file, by default in its folder, and returns the path."""
+        if self.run.directory is None:
+            raise RunError("A report is made from a run's folder. Pass out= to train.")
+        return program.report(self.run.directory, out)
+
+    def _rows_to_score(self, clients: ClientData, all_rows: bool) -> tuple[ClientData, str]:
+        """Also returns how they relate to the rows of training."""
+        steps, ids = self._preprocessing, clients.client_ids
+        train, held_out = split_within_clients(
+            clients, steps.flags["test_fraction"], seed=steps.flags["seed"]
+        )
+        trained = self._trained_rows or dict.fromkeys(ids)  # with no note, anyone may have trained
+        same = {
+            name: trained[name] == hashed(steps.encode(train.dataset(name), features.Gaps()))
+            for name in ids
+            if name in trained
+        }
+        scored = "held-out" if any(same.values()) else "new"
+        if changed := [name for name in same if not same[name]]:
+            scored = "perhaps trained on"
+            warn(
+                f"The rows of {listed(changed, 5)} differ from the table of training, so all are "
+                "scored. If the model was trained on some of them, the result is too good."
+            )
+        if all_rows and any(same.values()):
+            warn("The model was trained on most of these rows: the result is too good.")
+            return clients, "trained on"
+        return ClientData.from_function(
+            ids, lambda name: (held_out if same.get(name) else clients).dataset(name)
+        ), scored
+
+
+def load(run: str | os.PathLike[str]) -> Model:
+    """The model in a folder that `train(out=...)` or `covey train` wrote."""
+    return Model(program.open_run(run), {name: Folder(run).read_note(name) for name in NOTES})

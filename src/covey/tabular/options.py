@@ -1,0 +1,148 @@
+"""The options, with their defaults and limits. Each is a keyword here and a flag of the command."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Literal, TypeVar, get_args
+
+from covey.core.checks import check_integer, check_number
+from covey.core.errors import InputError, InputTypeError, option
+
+Returned = TypeVar("Returned")
+Task = Literal["classes", "numbers"]
+Network = Literal["linear", "mlp"]
+Algorithm = Literal[
+    "fedavg", "fedadam", "fedyogi", "fedadagrad", "fedsgd", "fedprox", "mime-lite", "scaffold"
+]
+Aggregator = Literal["mean", "clipped", "median", "trimmed-mean", "krum"]
+
+_CHOICES = {"task": Task, "model": Network, "algorithm": Algorithm, "aggregator": Aggregator}
+_MOST = {"rounds": 10**9, "clients_per_round": 10**9, "batch_size": 10**9, "epochs": 1000}
+_INTERVALS = {
+    "epsilon": "(0, inf)",
+    "delta": "(0, 1)",
+    "learning_rate": "(0, 1000)",
+    "test_fraction": "(0, 1)",
+}
+
+
+class Group:
+    """Options that belong together. They are checked, and made plain enough to store as JSON."""
+
+    def __post_init__(self: Any) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            if name in _CHOICES and value not in (choices := get_args(_CHOICES[name])):
+                raise InputError(f"{option(name)} is one of {', '.join(choices)}, not {value!r}.")
+            if field.type == list[str] | None:
+                value = as_names(value) or None
+            elif name in _INTERVALS:
+                value = check_number(option(name), value, _INTERVALS[name])
+            elif name in _MOST or name == "seed":
+                least = 0 if name == "seed" else 1
+                value = check_integer(option(name), value, least, _MOST.get(name, math.inf))
+            else:
+                value = str(value)
+            setattr(self, name, value)
+
+
+@dataclass
+class Format(Group):
+    """How a file is written."""
+
+    columns: list[str] | None = None
+    encoding: str = "utf-8"
+    decimal: Literal[".", ","] | None = None
+
+
+@dataclass
+class Columns(Group):
+    """Which columns to use, and what they hold."""
+
+    select: list[str] | None = None
+    ignore: list[str] | None = None
+    categorical: list[str] | None = None
+    numeric: list[str] | None = None
+    missing: list[str] | None = None
+
+
+@dataclass
+class Budget(Group):
+    """The budget of differential privacy, if there is one."""
+
+    epsilon: float | None = None
+    delta: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.epsilon is None) != (self.delta is None):
+            raise InputError(f"Give both, such as {option('epsilon', 3)} {option('delta', 1e-6)}.")
+
+
+@dataclass
+class Target(Group):
+    """Whether the label holds classes or numbers."""
+
+    task: Task | None = None
+    one_vs_rest: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.one_vs_rest is not None and self.task == "numbers":
+            raise InputError(
+                f"{option('one_vs_rest')} makes two classes. Leave out {option('task', 'numbers')}."
+            )
+
+
+@dataclass
+class Recipe(Group):
+    """What to learn, and how. What is None is chosen from the table."""
+
+    label: str
+    model: Network = "linear"
+    rounds: int = 100
+    clients_per_round: int | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    algorithm: Algorithm = "fedavg"
+    aggregator: Aggregator = "mean"
+    test_fraction: float = 0.2
+    seed: int = 0
+
+
+def as_names(given: object) -> list[str]:
+    """One value or several, as a list of text."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    return list(map(str, given if several else [given]))  # type: ignore[call-overload]
+
+
+def keywords(group: type) -> list[inspect.Parameter]:
+    return [p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(group).parameters.values()]
+
+
+def with_keywords(function: Callable[..., Returned]) -> Callable[..., Returned]:
+    """Lets callers give, in place of each parameter that is a group, its options as keywords."""
+    signature = inspect.signature(function)
+    own = signature.parameters.values()
+    groups = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    flat = [each for p in own for each in (keywords(groups[p.name]) if p.name in groups else [p])]
+    public = vars(function)["__signature__"] = signature.replace(parameters=flat)
+
+    @functools.wraps(function)
+    def regroup(*args: Any, **options: Any) -> Returned:
+        try:
+            given = public.bind(*args, **options).arguments
+        except TypeError as error:
+            takes = ", ".join(name for name in public.parameters if name != "self")
+            raise InputTypeError(f"{function.__name__}: {error}. It takes {takes}.") from None
+        for name, group in groups.items():
+            own = {f.name: given.pop(f.name) for f in fields(group) if f.name in given}
+            given[name] = group(**own)
+        return function(**given)
+
+    return regroup

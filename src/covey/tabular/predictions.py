@@ -1,0 +1,138 @@
+"""A model's predictions for a table, made a batch at a time so that any table fits in memory."""
+
+import csv
+import io
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from covey.core.errors import InputError, option, warn
+from covey.program.store import records
+from covey.program.store.logs import csv_cell
+from covey.tabular import features, networks, reading
+from covey.tabular.display import Page
+from covey.tabular.label import Amount
+from covey.tabular.options import Format
+from covey.tabular.preprocessing import Preprocessing
+from covey.tabular.results import Result, gap_notes
+
+_CELLS = 2**22  # inputs that are held at a time
+_NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+
+class Predictions(Result):
+    """A row under `header` for each row of a table, in its order."""
+
+    def __init__(
+        self,
+        steps: Preprocessing,
+        layers: networks.Layers,
+        classes: np.ndarray | None,
+        data: reading.Data,
+        form: Format,
+        keep: list[str],
+    ) -> None:
+        self._steps, self._layers, self._classes = steps, layers, classes
+        self._files = steps.read(data, None, form, label=False, keep=keep)
+        self._keep = [reading.spelled(reading.column_types(self._files), name) for name in keep]
+        self._path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+        self._several = self._path.is_dir() if self._path else len(self._files) > 1
+        self._gaps = features.Gaps()
+        self.header = ["file" if self._path else "client"] * self._several
+        self.header += ["row", *self._keep, "prediction"]
+        self.header += [f"probability of {name}" for name in steps.label.classes]
+        if twice := [name for name, count in Counter(self.header).items() if count > 1]:
+            raise InputError(
+                f"The result would have two columns {twice[0]!r}. Change {option('keep')}."
+            )
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        """The rows as the command writes them: classes by name, and numbers rounded."""
+        label = self._steps.label
+        for leading, best, chances in self._batches():
+            if isinstance(label, Amount):
+                predicted = _rounded(best, label.deviation)
+            else:
+                predicted = [label.classes[at] for at in best]
+            yield from zip(*leading, predicted, *_rounded(chances.T, 1), strict=True)
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """The predictions in the label's own values, and the probabilities, not rounded."""
+        parts = zip(*(batch[1:] for batch in self._batches()), strict=True)
+        best, chances = map(np.concatenate, parts)
+        for _, note in self.notes():
+            warn(note)
+        return best if self._classes is None else self._classes[best], chances
+
+    def lines(self, as_json: bool = False) -> Iterator[str]:
+        """The table as CSV, or as a JSON list of objects."""
+        if as_json:
+            for index, row in enumerate(self):
+                found = records.to_json(dict(zip(self.header, row, strict=True)))
+                yield (",\n" if index else "[") + found
+            yield "]\n"
+            return
+        writer = csv.writer(line := io.StringIO())  # its CRLF makes it quote both characters
+        for cells in itertools.chain([self.header], self):
+            writer.writerow(map(_cell, cells))
+            yield line.getvalue()[:-2] + "\n"
+            line.truncate(line.seek(0))
+
+    def write(self, out: str | os.PathLike[str], as_json: bool = False) -> None:
+        """Saves `lines` in a file."""
+        out, table = Path(out), [self._path, *self._path.glob("*")] if self._path else []
+        if out.exists() and any(map(out.samefile, table)):
+            raise InputError(f"Writing {out} would overwrite the table. Choose another file.")
+        with out.open("w", encoding="utf-8", newline="") as file:
+            file.writelines(self.lines(as_json))
+
+    def notes(self) -> list[tuple[str, str]]:
+        return gap_notes(features.filled_in(self._gaps))
+
+    def show(self, page: Page) -> None:
+        first = list(itertools.islice(self, 11))
+        page.table(self.header, first[:10])
+        if len(first) > 10:
+            page.say("These are the first rows; to_pandas() has them all.")
+
+    def _records(self) -> Iterator[dict[str, Any]]:
+        own = dict(zip(self._steps.label.classes, np.ravel(self._classes), strict=False))
+        for row in self:
+            record = dict(zip(self.header, row, strict=True))
+            yield record | {"prediction": own.get(record["prediction"], record["prediction"])}
+
+    def _batches(self) -> Iterator[tuple[list[Any], np.ndarray, np.ndarray]]:
+        """The columns before the prediction, the number or the class's position, the chances."""
+        self._gaps, label = features.Gaps(), self._steps.label
+        size = max(_CELLS // max(len(self._layers[0]["w"]), label.width, 128), 1)
+        for name, dataset in zip(self._files.client_ids, self._files.datasets(), strict=True):
+            for start in range(0, len(dataset), size):
+                rows = dataset.skip(start).take(size)
+                columns = rows.columns()
+                leading: list[Any] = [[name] * len(rows)] * self._several
+                leading += [range(start + 1, start + len(rows) + 1)]
+                leading += [map(records.plain, columns[kept].tolist()) for kept in self._keep]
+                inputs = features.encode(self._steps.features, columns, self._gaps)
+                output = np.asarray(networks.forward(self._layers, inputs))
+                if isinstance(label, Amount):
+                    amounts = output[:, 0].astype(np.float64) * label.deviation + label.mean
+                    yield leading, amounts, output[:, :0]
+                else:
+                    yield leading, output.argmax(-1), np.asarray(jax.nn.softmax(output))
+        features.warn_of_unseen(self._steps.features, self._gaps)
+
+
+def _cell(value: object) -> object:
+    return value if isinstance(value, str) and _NUMBER.fullmatch(value) else csv_cell(value)
+
+
+def _rounded(numbers: np.ndarray, scale: float) -> list[Any]:
+    """To a millionth of the scale, which is all that float32 knows."""
+    return numbers.astype(np.float64).round(6 - int(np.floor(np.log10(scale)))).tolist()

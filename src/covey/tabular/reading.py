@@ -1,0 +1,143 @@
+"""Makes clients of whatever the caller gave: a file, a table in memory, or clients."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.table import Column, Table
+from covey.core.errors import InputError, InputTypeError, option, spelling_options
+from covey.core.types import STRING, StructType, TensorType
+from covey.data import ClientData, read_table
+from covey.data.readers.tables import arrays
+from covey.data.readers.tables.names import key, listed
+from covey.data.readers.tables.read import TableLike
+from covey.tabular import values
+from covey.tabular.options import Columns, Format
+
+Data = TableLike | ClientData
+
+
+def read(
+    data: Data,
+    client: str | None,
+    form: Format,
+    columns: Columns,
+    needed: Sequence[str] = (),
+    verbatim: Sequence[str] = (),
+) -> ClientData:
+    """The columns `needed` are read whatever is selected, and those `verbatim` as written."""
+    ignore, text, missing = columns.ignore or [], columns.categorical or [], columns.missing or []
+    if clash := [name for name in needed if key(name) in map(key, ignore)]:
+        raise InputError(
+            f"The column {listed(clash)} is needed. Take it out of {option('ignore')}."
+        )
+    if isinstance(client, str) and key(client) in map(key, needed):
+        raise InputError(f"The column {client!r} holds the clients' ids, and cannot be used twice.")
+    select = list(columns.select or ())
+    select += [name for name in needed if select and key(name) not in map(key, select)]
+    if isinstance(data, ClientData):
+        if client is not None or form != Format():
+            raise InputError(
+                "The data has been read already. Give client=, columns=, encoding= and decimal= "
+                "to read_table, or pass the table itself."
+            )
+        return _chosen(data, select, ignore, text, columns.numeric or [], missing)
+    with spelling_options(text="categorical", numbers="numeric"):
+        clients = read_table(
+            data,
+            client,
+            select=select or None,
+            ignore=ignore,
+            text=[*text, *verbatim],
+            numbers=columns.numeric or (),
+            missing=missing,
+            **vars(form),
+        )
+    if not (missing and text):
+        return clients
+    # `read_table` leaves the columns that it was told are text exactly as they are written.
+    return _converted(clients, {n: n for n in column_types(clients)}, text, missing, text)
+
+
+def is_path(data: Data) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def asked_for(clients: ClientData, columns: Columns) -> set[str]:
+    """The columns that the user named, and so does not want left out."""
+    named = [*(columns.select or ()), *(columns.numeric or ()), *(columns.categorical or ())]
+    keys = set(map(key, named))
+    return {name for name in column_types(clients) if key(name) in keys}
+
+
+def spelled(names: Collection[str], name: str) -> str:
+    """The one of these columns that `name` means."""
+    if matches := [name] if name in names else [n for n in names if key(n) == key(name)]:
+        return matches[0]
+    raise InputError(f"The table has no column {name!r}. Its columns are {listed(names)}.")
+
+
+def column_types(clients: ClientData) -> dict[str, TensorType]:
+    row = clients.element_type
+    items = list(row.items()) if isinstance(row, StructType) else []
+    types = {name: leaf for name, leaf in items if name and isinstance(leaf, TensorType)}
+    if not types or len(types) < len(items):
+        raise InputTypeError(f"The clients' elements must be rows of named columns, not {row}.")
+    return types
+
+
+def _chosen(
+    clients: ClientData,
+    select: list[str],
+    ignore: list[str],
+    text: list[str],
+    numbers: list[str],
+    missing: list[str],
+) -> ClientData:
+    """Does to clients what these options of `read_table` do to a table."""
+    types = column_types(clients)
+    if words := [name for name in numbers if types[spelled(types, name)].dtype == STRING]:
+        raise InputError(
+            f"The column {listed(words)} holds text. Name it in numbers= of read_table."
+        )
+    ignored = {spelled(types, name) for name in ignore}
+    names = {name: spelled(types, name) for name in select} or {name: name for name in types}
+    kept = {name: source for name, source in names.items() if source not in ignored}
+    if not kept:
+        raise InputError(f"There is no column to read besides those in {option('ignore')}.")
+    if not (select or ignore or text or missing):
+        return clients
+    return _converted(clients, kept, text, missing, kept.values())
+
+
+def _converted(
+    clients: ClientData,
+    names: Mapping[str, str],
+    text: Iterable[str],
+    missing: Sequence[str],
+    blanked: Iterable[str],
+) -> ClientData:
+    """The columns `names`, each from its source: `text` as text, `blanked` without `missing`."""
+    types = column_types(clients)
+    as_text, blank = (
+        {spelled(types, name) for name in some} for some in (text, blanked if missing else ())
+    )
+
+    def convert(name: str, column: Column) -> tuple[Column, TensorType]:
+        if types[name].shape != ():
+            return column, types[name]
+        if name in as_text and isinstance(column, np.ndarray):
+            column = arrays.as_text(pa.array(column))
+        if name in blank:
+            column = values.without(column, missing)
+        return column, TensorType(column.dtype if isinstance(column, np.ndarray) else STRING)
+
+    def of_client(rows: Dataset) -> Dataset:
+        found = rows.columns()
+        columns, leaves = zip(*(convert(at, found[at]) for at in names.values()), strict=True)
+        return Dataset(Table(columns, StructType(dict(zip(names, leaves, strict=True)))))
+
+    return clients.preprocess(of_client)

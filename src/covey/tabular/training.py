@@ -1,0 +1,223 @@
+"""Training: splits the rows, finds the preprocessing, runs the rounds, and tests the model."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from covey import learning, program, runtime
+from covey.core.errors import InputError, RunError, option, warn
+from covey.data import ClientData, split_across_clients, split_within_clients
+from covey.data.readers.tables.names import listed
+from covey.program.store import settings
+from covey.program.store.folder import Folder
+from covey.tabular import algorithms, features, label, networks, profile, reading, values
+from covey.tabular.display import progress_bar
+from covey.tabular.model import Model
+from covey.tabular.options import Budget, Columns, Format, Group, Recipe, Target, with_keywords
+from covey.tabular.preprocessing import Preprocessing
+from covey.tabular.results import Training
+
+_UNPROTECTED = (
+    "the preprocessing statistics stored with the model: means, deviations, categories, classes "
+    "and fill-in values",
+    "the batch size, epochs, rate and weight decay, which were chosen from the table's size",
+    "the test results, and each client's id, size and label counts, here and in the report",
+)
+
+
+@with_keywords
+def train(
+    data: reading.Data,
+    *,
+    client: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    recipe: Recipe,
+    target: Target,
+    budget: Budget,
+    form: Format,
+    columns: Columns,
+    ray: str | None = None,
+    progress: bool = False,
+) -> Model:
+    """Trains a model of the column `label` from the others, and tests it on held-out rows.
+
+    `data` is clients, or a table as `read_table` takes it with the ids in the column `client`.
+    With a folder `out` the model is stored, and the same call resumes. `progress` shows bars on a
+    terminal. The other keywords are the flags of `covey train`, which docs/command.md explains.
+    """
+    algorithms.check(recipe, budget)
+    origin = {"client": client, "columns": form.columns}
+    if isinstance(data, ClientData):  # later tables must be read as these clients were
+        origin = {name: data._read_with.get(name) for name in origin}
+        columns.missing = [*data._read_with.get("missing", ()), *(columns.missing or ())] or None
+    flags = _lasting(origin, columns, recipe, target, budget)
+    done = 0 if out is None else _rounds_done(Path(out), flags)
+    with contextlib.nullcontext() if ray is None else runtime.ray(ray):
+        with progress_bar("Reading the table") if progress else contextlib.nullcontext():
+            clients = reading.read(data, client, form, columns, needed=[recipe.label])
+            train_rows, test_rows = _split(clients, recipe)
+            name = reading.spelled(reading.column_types(clients), recipe.label)
+            column = profile.of_label(train_rows, name)
+            predicted = label.choose(column, target)
+            inputs, left_out = _choose_features(train_rows, name, columns)
+            steps = Preprocessing(flags, predicted, inputs)
+            train_data, counts = steps.examples(train_rows)
+            test_data, test_counts = steps.examples(test_rows)
+        assert train_data is not None
+        if test_data is None:
+            raise InputError(
+                f"No row with a label is left to test on. Raise {option('test_fraction')}."
+            )
+        if origin["client"] is None and len(clients) == 1:
+            warn(
+                f"All rows belong to one client, {clients.client_ids[0]!r}, so nothing is "
+                f"federated. Name the column of client ids with {option('client')}, or give a "
+                "folder with a file for each."
+            )
+        unlabelled = counts.unlabelled + test_counts.unlabelled
+        steps.warn_of_labels(unlabelled, test_counts)
+        notes: dict[str, dict[str, Any]] = {"trained_rows": {"clients": counts.digests}}
+        if isinstance(predicted, label.Classes):
+            notes["classes"] = predicted.spelling(column, _label_type(data, clients, name, columns))
+        plan = algorithms.plan(recipe, budget, steps, list(counts.sizes.values()))
+        run = _run(steps, plan, train_data, test_data, recipe, budget, out, notes, progress)
+        scores = networks.score(run.weights, predicted, test_data)
+    if out is not None:
+        run.attach_evaluation(scores["overall"], scores["clients"])
+        run.attach_data_summary(counts.sizes, counts.labels)
+    _warn_of_result(run, scores["overall"], budget)
+    model = Model(run, notes)
+    model.results = Training(
+        run=out and str(out),
+        rounds=len(run.history),
+        resumed_after=done,
+        **predicted.about(),
+        features=model.features,
+        left_out=left_out,
+        rows={"train": counts.rows, "test": test_counts.rows, "without_label": unlabelled},
+        **features.filled_in(counts.gaps, test_counts.gaps),
+        settings={key: flags[key] for key in ("model", "algorithm", "aggregator")} | vars(plan),
+        **scores,
+        privacy=dataclasses.asdict(run.privacy) if run.privacy else False,
+    )
+    return model
+
+
+def _run(
+    steps: Preprocessing,
+    plan: algorithms.Plan,
+    train_data: ClientData,
+    test_data: ClientData,
+    recipe: Recipe,
+    budget: Budget,
+    out: str | os.PathLike[str] | None,
+    notes: dict[str, dict[str, Any]],
+    progress: bool,
+) -> program.Run:
+    inputs = sum(feature.width for feature in steps.features)
+    layers = networks.initial_layers(recipe.model, inputs, steps.label.width, recipe.seed)
+    network = networks.model(layers, steps.label, for_test=False)
+
+    @functools.cache  # the folder takes no file of ours until `program.train` has made it a run's
+    def write_notes() -> None:
+        if out is not None:
+            for name, note in notes.items():
+                Folder(out).write_note(name, note)
+
+    run = program.train(
+        algorithms.build(recipe, plan, budget, network),
+        train_data.preprocess(lambda rows: rows.batch(plan.batch_size)),
+        rounds=recipe.rounds,
+        **algorithms.sampling(plan, budget),
+        seed=recipe.seed if budget.epsilon is None else None,  # private cohorts are a secret
+        evaluate=learning.build_federated_evaluation(network),
+        eval_data=networks.batched(test_data),
+        evaluate_every=min(math.ceil(plan.clients / plan.clients_per_round), 10),
+        **vars(budget),
+        unprotected=_UNPROTECTED,
+        directory=out,
+        settings=steps.to_json(),
+        callback=lambda _: write_notes(),
+        progress=progress,
+    )
+    write_notes()
+    return run
+
+
+def _lasting(origin: dict[str, Any], *groups: Group) -> dict[str, Any]:
+    """The options that must stay the same when a run resumes."""
+    flags = origin | {name: value for group in groups for name, value in vars(group).items()}
+    if flags["epsilon"] is None:  # else the noise depends on them
+        del flags["rounds"]
+    return flags
+
+
+def _rounds_done(out: Path, flags: dict[str, Any]) -> int:
+    """Refuses other options than the run's by their names, and before the table is read."""
+    if not Folder(out).weights.exists():
+        return 0
+    run = program.open_run(out)
+    stored, given = (
+        {option(name): value for name, value in each.items()}
+        for each in (Preprocessing.of(run).flags, flags)
+    )
+    if changed := list(settings.differences(stored, given)):
+        raise RunError(
+            f"The run in {out} began with other options: {'; '.join(changed)}. "
+            "Repeat its options, or train in another folder."
+        )
+    return run.weights_round
+
+
+def _split(clients: ClientData, recipe: Recipe) -> tuple[ClientData, ClientData]:
+    if any(len(rows) > 1 for rows in clients.datasets()):
+        return split_within_clients(clients, recipe.test_fraction, seed=recipe.seed)
+    if len(clients) == 1:
+        raise InputError("The table has one row, which is too few to train and to test on.")
+    warn("Every client has one row, so whole clients are held out.")
+    return split_across_clients(clients, recipe.test_fraction, seed=recipe.seed)
+
+
+def _choose_features(
+    rows: ClientData, name: str, columns: Columns
+) -> tuple[list[features.Feature], dict[str, str]]:
+    """The features, from the rows that have the label `name`, and why other columns are none."""
+    others = [column for column in reading.column_types(rows) if column != name]
+    profiles = profile.of_columns(rows.preprocess(lambda r: values.labelled(r, name)), others)
+    chosen, left_out = features.choose(profiles, reading.asked_for(rows, columns))
+    for why in dict.fromkeys(left_out.values()):
+        warn(f"Left out: {listed((c for c in left_out if left_out[c] == why), 10)} ({why}).")
+    return chosen, left_out
+
+
+def _label_type(data: reading.Data, clients: ClientData, name: str, columns: Columns) -> np.dtype:
+    """The type of the label in the caller's own data, before any option converted it."""
+    if not reading.is_path(data) and (columns.categorical or columns.missing):
+        with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
+            clients = reading.read(data, None, Format(), Columns(select=[name]))
+    return reading.column_types(clients)[name].dtype
+
+
+def _warn_of_result(run: program.Run, scores: dict[str, float], budget: Budget) -> None:
+    if rejected := sum(record.get("rejected", 0) for record in run.history):
+        warn(
+            f"{rejected:,} updates were not finite, and were left out. "
+            f"Lower {option('learning_rate')}."
+        )
+    if "rmse" in scores:
+        useful = scores["rmse"] < scores["baseline_rmse"]
+    else:  # where one class is rare, a useful model may rank well and still never predict it
+        useful = scores["accuracy"] > scores["baseline_accuracy"] or scores.get("auc", 0) > 0.7
+    if not useful:
+        others = f"{option('rounds')} or {option('model')}"
+        cause = f"The columns may say little about the label; or try other {others}."
+        if budget.epsilon is not None:
+            cause = "The noise hides whole clients, so it takes hundreds of them in a round."
+        warn(f"The model is no better than the baseline. {cause}")
