@@ -17,8 +17,10 @@ import typer.main
 from covey.cli.commands import app
 
 LISTING = Path(__file__).with_name("surface.txt")
-MODULES = "aggregators analytics compiler data learning learning.metrics privacy program runtime"
-MADE_FOR_YOU = {"ClientData", "Dataset", "Local", "MapReduceForm", "Run", "Value"}
+MODULES = """
+    aggregators analytics compiler data learning learning.metrics privacy program runtime tabular
+"""
+MADE_FOR_YOU = {"ClientData", "Dataset", "Local", "MapReduceForm", "Model", "Run", "Value"}
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 

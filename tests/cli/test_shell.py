@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from covey import InputError, federated_computation, federated_map, python_computation, tabular
 from covey.cli import demo
 from covey.tabular import describing
 
@@ -70,6 +71,25 @@ def test_the_readers_messages_name_flags(covey, write, tmp_path):
     table = write(tmp_path / "t.csv", {"age": [1, 2, "old", 4]})
     covey("stats", table).refuses("row 4", "'old'", "--categorical")
     assert covey("stats", table, "--categorical age --json").json["columns"]["age"]["distinct"] == 4
+
+
+def test_users_text_is_never_taken_for_an_option(covey, write, tmp_path):
+    table = write(tmp_path / "t.csv", {"missing=?": ["-", "a", "a", "b"], "text=": [1, 2, 3, 4]})
+    covey("inspect", table, "--client nope").refuses("'missing=?', 'text='")
+    warned = covey("inspect", table, "--label missing=?").err
+    assert "The label 'missing=?'" in warned and warned.endswith("pass --missing -\n")
+    with pytest.warns(UserWarning, match=r"pass missing=\['-'\]"):  # the command's spelling is gone
+        tabular.inspect(table, label="missing=?")
+
+
+def test_a_mistake_found_at_a_client_is_still_a_mistake(covey, monkeypatch):
+    @python_computation("int32", returns="int32")
+    def refuse(x):
+        raise InputError("This client's data is of no use.")
+
+    at_clients = federated_computation("{int32}@CLIENTS")(lambda x: federated_map(refuse, x))
+    monkeypatch.setattr(describing, "stats", lambda *_, **__: at_clients(list(range(40))))
+    covey("stats t.csv").refuses("of no use")
 
 
 def test_a_bug_keeps_its_traceback_and_a_full_disk_does_not(covey, monkeypatch):

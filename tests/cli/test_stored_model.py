@@ -1,6 +1,7 @@
 """A run in version 1 of the format, which every later covey must be able to use.
 
-model_v1/run is what `covey train table.csv FLAGS run --rounds 3` wrote. Never make it anew.
+model_v1/run is what `covey train table.csv FLAGS run --rounds 3` wrote. The weights beside it are
+what the same release reached when it resumed with `--rounds 5`. Never make either anew.
 """
 
 import csv
@@ -11,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+
+from covey import data, tabular
 
 FLAGS = "--client site --label outcome --algorithm fedadam --json --out"
 TABLE = Path(__file__).parent / "model_v1/table.csv"
@@ -48,12 +51,27 @@ def test_it_evaluates_its_held_out_rows_as_it_did_then(covey, run):
     assert found["overall"] == pytest.approx(then, abs=1e-5)
 
 
-def test_it_resumes_to_the_weights_of_a_run_that_never_stopped(covey, run, tmp_path):
-    found = covey("train", TABLE, FLAGS, run, "--rounds 5").json
+def assert_resumed(run, found):
     assert (found["resumed_after"], found["rounds"]) == (3, 5)
-    assert covey("train", TABLE, FLAGS, tmp_path / "new", "--rounds 5").code == 0
-    for resumed, whole in zip(weights(run), weights(tmp_path / "new"), strict=True):
-        assert resumed == pytest.approx(whole, abs=1e-4)
+    then = load_file(TABLE.with_name("weights_after_5_rounds.safetensors"))
+    for array in load_file(run / "weights.safetensors").values():
+        [expected] = [old for old in then.values() if old.shape == array.shape]
+        assert array == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_command_resumes_it_to_the_weights_of_then(covey, run):
+    assert_resumed(run, covey("train", TABLE, FLAGS, run, "--rounds 5").json)
+
+
+def test_the_library_opens_it_and_resumes_it_to_the_weights_of_then(covey, run):
+    model = tabular.load(run)
+    assert model.classes.tolist() == ["sick", "well"] and "'outcome'" in repr(model)
+    rows = covey("predict", run, TABLE).rows
+    assert model.predict(TABLE).tolist() == [row["prediction"] for row in rows]
+    assert model.evaluate(TABLE)["scored"] == "held-out"
+    clients = data.read_table(TABLE, "site")
+    model = tabular.train(clients, label="outcome", algorithm="fedadam", rounds=5, out=run)
+    assert_resumed(run, model.results)
 
 
 def test_values_written_another_way_are_shown_beside_those_expected(covey, write, run, tmp_path):

@@ -63,7 +63,7 @@ class Classes:
         dtype, truths = spelling.get("dtype"), {"false", "true"}.issuperset(names)
         if dtype == "str" or not (dtype or truths or self.numeric):
             return np.array(spelling.get("text", self.classes), object)
-        own = np.array([json.loads(name) for name in names], dtype)
+        own = np.array([json.loads(name.replace("inf", "Infinity")) for name in names], dtype)
         return np.array([own.item(), self.classes[1]], object) if self.rest else own
 
     def warn_if_all_are_the_rest(self, counts: Iterable[Mapping[str, int]]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal, TypeVar, get_args
 
-from covey.core.checks import check_integer, check_number
+from covey.core.checks import check_choice, check_integer, check_number
 from covey.core.errors import InputError, InputTypeError, option
 
 Returned = TypeVar("Returned")
@@ -36,8 +36,8 @@ class Group:
             name, value = field.name, getattr(self, field.name)
             if value is None and field.default is None:
                 continue
-            if name in _CHOICES and value not in (choices := get_args(_CHOICES[name])):
-                raise InputError(f"{option(name)} is one of {', '.join(choices)}, not {value!r}.")
+            if name in _CHOICES:
+                check_choice(option(name), value, get_args(_CHOICES[name]))
             if field.type == list[str] | None:
                 value = as_names(value) or None
             elif name in _INTERVALS:

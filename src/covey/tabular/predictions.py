@@ -94,6 +94,7 @@ class Predictions(Result):
             file.writelines(self.lines(as_json))
 
     def notes(self) -> list[tuple[str, str]]:
+        """What was filled in, once all rows have been read."""
         return gap_notes(features.filled_in(self._gaps))
 
     def show(self, page: Page) -> None:
@@ -107,10 +108,12 @@ class Predictions(Result):
         for row in self:
             record = dict(zip(self.header, row, strict=True))
             yield record | {"prediction": own.get(record["prediction"], record["prediction"])}
+        for _, note in self.notes():
+            warn(note)
 
     def _batches(self) -> Iterator[tuple[list[Any], np.ndarray, np.ndarray]]:
         """The columns before the prediction, the number or the class's position, the chances."""
-        self._gaps, label = features.Gaps(), self._steps.label
+        gaps, label = features.Gaps(), self._steps.label
         size = max(_CELLS // max(len(self._layers[0]["w"]), label.width, 128), 1)
         for name, dataset in zip(self._files.client_ids, self._files.datasets(), strict=True):
             for start in range(0, len(dataset), size):
@@ -119,14 +122,15 @@ class Predictions(Result):
                 leading: list[Any] = [[name] * len(rows)] * self._several
                 leading += [range(start + 1, start + len(rows) + 1)]
                 leading += [map(records.plain, columns[kept].tolist()) for kept in self._keep]
-                inputs = features.encode(self._steps.features, columns, self._gaps)
+                inputs = features.encode(self._steps.features, columns, gaps)
                 output = np.asarray(networks.forward(self._layers, inputs))
                 if isinstance(label, Amount):
                     amounts = output[:, 0].astype(np.float64) * label.deviation + label.mean
                     yield leading, amounts, output[:, :0]
                 else:
                     yield leading, output.argmax(-1), np.asarray(jax.nn.softmax(output))
-        features.warn_of_unseen(self._steps.features, self._gaps)
+        self._gaps = gaps
+        features.warn_of_unseen(self._steps.features, gaps)
 
 
 def _cell(value: object) -> object:

@@ -85,7 +85,7 @@ def train(
         steps.warn_of_labels(unlabelled, test_counts)
         notes: dict[str, dict[str, Any]] = {"trained_rows": {"clients": counts.digests}}
         if isinstance(predicted, label.Classes):
-            notes["classes"] = predicted.spelling(column, _label_type(data, clients, name, columns))
+            notes["classes"] = predicted.spelling(column, _label_type(data, clients, name))
         plan = algorithms.plan(recipe, budget, steps, list(counts.sizes.values()))
         run = _run(steps, plan, train_data, test_data, recipe, budget, out, notes, progress)
         scores = networks.score(run.weights, predicted, test_data)
@@ -197,9 +197,9 @@ def _choose_features(
     return chosen, left_out
 
 
-def _label_type(data: reading.Data, clients: ClientData, name: str, columns: Columns) -> np.dtype:
+def _label_type(data: reading.Data, clients: ClientData, name: str) -> np.dtype:
     """The type of the label in the caller's own data, before any option converted it."""
-    if not reading.is_path(data) and (columns.categorical or columns.missing):
+    if not reading.is_path(data):
         with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
             clients = reading.read(data, None, Format(), Columns(select=[name]))
     return reading.column_types(clients)[name].dtype
