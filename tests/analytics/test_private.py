@@ -112,8 +112,8 @@ def test_noise_is_new_each_time_unless_seeded():
     [
         (lambda rows: analytics.count(rows, by="x", privacy=privacy()), "List them with groups="),
         (lambda rows: analytics.moments(rows, privacy=privacy()), "need bounds="),
-        (lambda rows: analytics.count(rows, privacy=1.0), "takes analytics.Privacy"),
-        (lambda rows: analytics.private_heavy_hitters(rows, privacy=None), "takes analytics"),
+        (lambda rows: analytics.count(rows, privacy=1.0), "must be analytics.Privacy"),
+        (lambda rows: analytics.private_heavy_hitters(rows, privacy=None), "must be analytics"),
         (lambda _: privacy(epsilon=0), "epsilon must lie in"),
         (lambda _: privacy(delta=1), "delta must lie in"),
         (lambda _: privacy(per_client=0), "at least 1"),

@@ -4,7 +4,8 @@ import math
 import pytest
 
 from covey import privacy
-from covey.privacy import FixedSize, Gaussian, HandPicked, Poisson, Tree, ledger, spent
+from covey.privacy import FixedSize, Gaussian, HandPicked, Poisson, Tree, spent
+from covey.privacy import guarantees as ledger
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from program.runs import chain, letters
 
 from covey.privacy.mechanisms import Gaussian
 from covey.program import RunError, open_run, report, train
-from covey.program.report import axes, charts
+from covey.program.report import charts
 
 SCRIPT = '"><script>alert(1)</script>'
 
@@ -128,7 +128,7 @@ def test_any_values_are_drawn_inside_the_frame():
         for tag, attributes in page.tags + bars.tags:
             if tag == "polyline":
                 heights = [float(point.split(",")[1]) for point in attributes["points"].split()]
-                assert axes.TOP <= min(heights) <= max(heights) <= axes.BOTTOM
+                assert charts.TOP <= min(heights) <= max(heights) <= charts.BOTTOM
             if tag == "rect":
-                assert axes.LEFT <= float(attributes["x"]) < axes.RIGHT
+                assert charts.LEFT <= float(attributes["x"]) < charts.RIGHT
         assert len(page.text["text"]) <= 18

@@ -15,8 +15,7 @@ from program import runs
 from program.runs import assert_same, bits, chain, letters
 
 from covey import learning
-from covey.program import RunError, open_run, report, train
-from covey.program.store import journal
+from covey.program import RunError, journal, open_run, report, train
 
 VERSION_1 = Path(__file__).with_name("run_v1")
 

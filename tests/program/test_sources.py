@@ -14,8 +14,8 @@ from covey.program import (
     DatasetDataSource,
     DatasetDataSourceIterator,
     FederatedDataSource,
-    draws,
-    framing,
+    randomness,
+    source_bytes,
 )
 
 IDS = ["a", "bb", "é"]
@@ -95,7 +95,7 @@ def test_cut_and_corrupt_bytes_are_refused():
         whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :]
         for at, bit in itertools.product(range(len(whole)), range(8))
     ]
-    others = [whole + b"x", b"\xff" * 16, framing.pack([]), framing.pack([b"\xff"])]
+    others = [whole + b"x", b"\xff" * 16, source_bytes.pack([]), source_bytes.pack([b"\xff"])]
     for damaged in cut + flipped + others:
         with pytest.raises(ValueError):
             ClientIdDataSourceIterator.from_bytes(damaged)
@@ -117,18 +117,18 @@ def test_every_ordered_pair_is_as_likely_whatever_came_before():
 
 
 def test_poisson_sampling_takes_each_client_independently():
-    key, trials = draws.key_for(0), 5000
-    streams = (draws.words(key, "cohort", number) for number in range(trials))
-    seen = Counter(tuple(draws.each_with_chance(stream, 4, 0.3)) for stream in streams)
+    key, trials = randomness.key_for(0), 5000
+    streams = (randomness.stream_for(key, "cohort", number) for number in range(trials))
+    seen = Counter(tuple(randomness.each_with_chance(stream, range(4), 0.3)) for stream in streams)
     expected = {subset: trials * 0.3 ** len(subset) * 0.7 ** (4 - len(subset)) for subset in seen}
     assert len(seen) == 16
     assert sum((seen[s] - mean) ** 2 / mean for s, mean in expected.items()) < 37.7
 
 
 def test_a_draw_does_no_work_for_clients_that_it_leaves_out():
-    population, stream = 10**15, draws.words(draws.key_for(0), "cohort", 1)
-    assert len(set(draws.choose(stream, population, 100))) == 100
-    assert 60 < len(draws.each_with_chance(stream, population, 100 / population)) < 140
+    population, stream = 10**15, randomness.stream_for(randomness.key_for(0), "cohort", 1)
+    assert len(set(randomness.choose(stream, range(population), 100))) == 100
+    assert 60 < len(randomness.each_with_chance(stream, range(population), 100 / population)) < 140
 
 
 DATASETS = {

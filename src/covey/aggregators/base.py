@@ -4,17 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from covey import (
-    CLIENTS,
-    SERVER,
-    FederatedType,
-    Type,
-    Value,
-    federated_computation,
-    federated_value,
-    federated_zip,
-    to_type,
-)
+import covey
+from covey import CLIENTS, SERVER, FederatedType, Type, Value
 from covey.privacy import Gaussian, Tree
 from covey.templates import MeasuredProcess, MeasuredProcessOutput
 
@@ -39,11 +30,11 @@ class Aggregator:
 
     def create(self, value_type: Any) -> MeasuredProcess:
         """A process that aggregates values of one type: `next(state, values, weights)`."""
-        member = to_type(value_type)
-        initialize = federated_computation(lambda: self.init(member))
+        member = covey.to_type(value_type)
+        initialize = covey.federated_computation(lambda: self.init(member))
         takes = FederatedType(member, CLIENTS), FederatedType("float32", CLIENTS)
 
-        @federated_computation(initialize.type_signature.result, *takes)
+        @covey.federated_computation(initialize.type_signature.result, *takes)
         def aggregate(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
             return MeasuredProcessOutput(*map(at_server, self.update(state, value, weight)))
 
@@ -56,4 +47,4 @@ class Aggregator:
 def at_server(values: Any) -> Value:
     """One value at the server, from a container of them that may be empty."""
     empty = isinstance(values, dict | tuple) and not values
-    return federated_value(values, SERVER) if empty else federated_zip(values)
+    return covey.federated_value(values, SERVER) if empty else covey.federated_zip(values)

@@ -12,16 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from covey import (
-    StructType,
-    Type,
-    Value,
-    federated_broadcast,
-    federated_map,
-    federated_sum,
-    federated_zip,
-    python_computation,
-)
+import covey
+from covey import StructType, Type, Value
 from covey.aggregators.base import Aggregator, at_server
 from covey.aggregators.common import ONE, conclude, member_type, starting, vectors_of
 from covey.core.checks import check_instance, check_number
@@ -100,7 +92,9 @@ def _limited(verb: str, inner: Aggregator, max_norm: float | Quantile) -> Aggreg
 
     def init(value_type: Type) -> Value:
         estimate = starting(first_estimate(max_norm))(value_type)
-        return federated_zip({"estimate": estimate, "inner": at_server(inner.init(value_type))})
+        return covey.federated_zip(
+            {"estimate": estimate, "inner": at_server(inner.init(value_type))}
+        )
 
     def adapt(estimate: Any, total: Any) -> Any:
         found = {verb: int(total["over"]), "rejected": int(total["rejected"])}
@@ -124,18 +118,18 @@ def _limited(verb: str, inner: Aggregator, max_norm: float | Quantile) -> Aggreg
             weight = jnp.where(jnp.isnan(norm), 0, weight)
             return vectors.from_tensors(tensors), weight, {**counts, "clients": ONE}
 
-        sent = federated_broadcast(state["estimate"])
-        value, weight, upload = federated_map(limit_norm, (value, weight, sent))
+        sent = covey.federated_broadcast(state["estimate"])
+        value, weight, upload = covey.federated_map(limit_norm, (value, weight, sent))
         after, result, measurements = inner.update(state["inner"], value, weight)
         estimate = state["estimate"]
         if inner.mechanism is None:  # else these counts, which have no noise, stay at the clients
-            types: dict[str, Any] = {verb: "int32", "rejected": "int32", f"{verb}_above": "float32"}
-            total = federated_sum(upload)
+            types = {verb: "int32", "rejected": "int32", f"{verb}_above": "float32"}
+            total = covey.federated_sum(upload)
             estimate, _, own = conclude(
-                adapt, estimate, total, upload=upload, result=StructType([]), **types
+                adapt, estimate, total, upload=upload, result=StructType([]), measures=types
             )
             measurements = _joined(own, measurements)
-        state = federated_zip({"estimate": estimate, "inner": at_server(after)})
+        state = covey.federated_zip({"estimate": estimate, "inner": at_server(after)})
         return MeasuredProcessOutput(state, result, measurements)
 
     return Aggregator(init, update, f"{verb}({inner}, max_norm={max_norm})", inner.mechanism)
@@ -152,8 +146,8 @@ def _joined(own: dict[str, Value], inner: dict[str, Value]) -> dict[str, Value]:
         del joined["bytes_uploaded"]
     for name, measured in inner.items():
         if name in ("bytes_uploaded", "rejected"):
-            step = python_computation(add, returns=member_type(own[name]))
-            joined[name] = federated_map(step, (own[name], measured))
+            step = covey.python_computation(add, returns=member_type(own[name]))
+            joined[name] = covey.federated_map(step, (own[name], measured))
         else:
             joined[f"inner_{name}" if name in own else name] = measured
     return joined

@@ -5,22 +5,15 @@ The server's part is NumPy: it needs no compiling, and counts bytes in 64 bits w
 stay in 32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey import (
-    SERVER,
-    Type,
-    Value,
-    federated_map,
-    federated_value,
-    federated_zip,
-    python_computation,
-)
+import covey
+from covey import SERVER, Type, Value
 from covey.aggregators.vectors import Array, Vectors
 from covey.core.checks import check_integer
 from covey.templates import MeasuredProcessOutput
@@ -33,14 +26,14 @@ def starting(state: Any = ()) -> Callable[[Type], Value]:
 
     def init(value_type: Type) -> Value:
         Vectors(value_type)
-        return federated_value(state, SERVER)
+        return covey.federated_value(state, SERVER)
 
     return init
 
 
 def member_type(value: Value) -> Type:
     """The type that a placed value, or a struct of them, has in its place."""
-    return federated_zip(value).type_signature.parts[0]
+    return covey.federated_zip(value).type_signature.parts[0]
 
 
 def vectors_of(value: Value) -> Vectors:
@@ -59,21 +52,21 @@ def conclude(
     *,
     upload: Value,
     result: Type,
+    measures: Mapping[str, Type | str] | None = None,
     pure: bool = True,
-    **measured: Type | str,
 ) -> MeasuredProcessOutput:
     """The server's step: calls `finish(state, total) -> (state, result, measurements)` in NumPy,
-    and adds `bytes_uploaded`. The remaining keywords give the types of the measurements."""
+    and adds `bytes_uploaded`. `measures` has the types of the other measurements."""
     size = bytes_of(upload)
-    measured["bytes_uploaded"] = "int64"
+    measured = {**(measures or {}), "bytes_uploaded": "int64"}
 
     def aggregate(state: Any, total: Any) -> Any:
         state, result, found = finish(state, total)
         return state, result, {**found, "bytes_uploaded": int(total["clients"]) * size}
 
     returns = member_type(state), result, measured
-    step = python_computation(aggregate, returns=returns, pure=pure)
-    state, combined, found = federated_map(step, (state, total))
+    step = covey.python_computation(aggregate, returns=returns, pure=pure)
+    state, combined, found = covey.federated_map(step, (state, total))
     return MeasuredProcessOutput(state, combined, {name: found[name] for name in measured})
 
 

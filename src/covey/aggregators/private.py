@@ -15,17 +15,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from covey import (
-    SERVER,
-    Type,
-    Value,
-    federated_broadcast,
-    federated_eval,
-    federated_map,
-    federated_sum,
-    federated_zip,
-    python_computation,
-)
+import covey
+from covey import SERVER, Type, Value
 from covey.aggregators import common
 from covey.aggregators.base import Aggregator
 from covey.aggregators.clipping import Quantile, check_norm, first_estimate, limit_of
@@ -91,14 +82,16 @@ def private_tree_mean(
     norm = check_norm("clip_norm", clip_norm)
     mechanism, settings = _describe(Tree, noise_multiplier, norm, clients_per_round, seed)
 
-    @python_computation(returns="uint32[4]", pure=False)
+    @covey.python_computation(returns="uint32[4]", pure=False)
     def new_key() -> np.ndarray:
         return np.random.SeedSequence(seed).generate_state(4)
 
     def init(value_type: Type) -> Value:
         start = common.starting({"round": 0, "estimate": ()})(value_type)
-        key = federated_eval(new_key, SERVER)
-        return federated_zip({"round": start["round"], "estimate": start["estimate"], "key": key})
+        key = covey.federated_eval(new_key, SERVER)
+        return covey.federated_zip(
+            {"round": start["round"], "estimate": start["estimate"], "key": key}
+        )
 
     def noise(state: Any, size: int) -> np.ndarray:
         """Round t finishes one node. It takes the place of one node at each level below it."""
@@ -145,11 +138,13 @@ def _noisy_mean(
             found = {"clip_norm": limit, "noise_std": on_sum * limit / cohort}
             return {**state, "round": state["round"] + 1, "estimate": estimate}, result, found
 
-        upload = federated_map(clip, (value, weight, federated_broadcast(state["estimate"])))
-        total = federated_sum(upload)
-        types: dict[str, Any] = {"clip_norm": "float32", "noise_std": "float32"}
+        upload = covey.federated_map(
+            clip, (value, weight, covey.federated_broadcast(state["estimate"]))
+        )
+        total = covey.federated_sum(upload)
+        types = {"clip_norm": "float32", "noise_std": "float32"}
         return common.conclude(
-            add_noise, state, total, upload=upload, result=vectors.type, pure=False, **types
+            add_noise, state, total, upload=upload, result=vectors.type, pure=False, measures=types
         )
 
     return update

@@ -10,16 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey import (
-    StructType,
-    TensorType,
-    Type,
-    Value,
-    federated_aggregate,
-    federated_broadcast,
-    federated_index,
-    federated_map,
-)
+import covey
+from covey import StructType, TensorType, Type, Value
 from covey.aggregators import common
 from covey.aggregators.base import Aggregator
 from covey.core.checks import check_integer
@@ -64,16 +56,18 @@ def sample(size: int, *, seed: int = 0) -> Aggregator:
             found = {"sample": vectors.from_vector(rows)}
             return round_number + 1, vectors.from_vector(mean), found
 
-        upload = federated_map(draw, (value, weight, federated_broadcast(state), federated_index()))
+        upload = covey.federated_map(
+            draw, (value, weight, covey.federated_broadcast(state), covey.federated_index())
+        )
         zero = {
             "priorities": np.zeros(size, np.uint32),
             "rows": np.zeros((size, vectors.size), vectors.dtype),
             "clients": np.int32(0),
         }
-        held = federated_aggregate(upload, zero, keep, merge, lambda held: held)
-        stacked = _stacked(vectors.type)
+        held = covey.federated_aggregate(upload, zero, keep, merge, lambda held: held)
+        types = {"sample": _stacked(vectors.type)}
         return common.conclude(
-            finish, state, held, upload=upload, result=vectors.type, sample=stacked
+            finish, state, held, upload=upload, result=vectors.type, measures=types
         )
 
     return Aggregator(common.starting(0), update, f"sample({size}, seed={seed})")

@@ -119,8 +119,8 @@ def gathering(name: str, combine: Callable[[np.ndarray], np.ndarray]) -> Aggrega
         zero = {"blocks": (no_rows,) * _BLOCKS, "rejected": 0, "clients": 0}
         report = python_computation(held, returns=held)(lambda held: held)
         total = federated_aggregate(upload, zero, hold, join, report)
-        types: dict[str, Any] = {"voters": "int32", "rejected": "int32"}
-        return conclude(finish, state, total, upload=upload, result=vectors.type, **types)
+        types = {"voters": "int32", "rejected": "int32"}
+        return conclude(finish, state, total, upload=upload, result=vectors.type, measures=types)
 
     return Aggregator(starting(), update, name)
 

@@ -9,13 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from covey import (
-    Value,
-    federated_broadcast,
-    federated_index,
-    federated_map,
-    federated_secure_sum_bitwidth,
-)
+import covey
+from covey import Value
 from covey.aggregators import common
 from covey.aggregators.base import Aggregator
 from covey.core.checks import check_integer, check_number
@@ -65,10 +60,12 @@ def _secure(name: str, bound: float, bits: int, seed: int) -> Aggregator:
             found = {key: total[key] for key in ("clamped", "rejected")}
             return round_number + 1, vectors.from_vector(levels * (bound / middle / count)), found
 
-        given = value, weight, federated_broadcast(state), federated_index()
-        upload = federated_map(encode, given)
-        total = federated_secure_sum_bitwidth(upload, bits)
-        types: dict[str, Any] = {"clamped": "int32", "rejected": "int32"}
-        return common.conclude(decode, state, total, upload=upload, result=vectors.type, **types)
+        given = value, weight, covey.federated_broadcast(state), covey.federated_index()
+        upload = covey.federated_map(encode, given)
+        total = covey.federated_secure_sum_bitwidth(upload, bits)
+        types = {"clamped": "int32", "rejected": "int32"}
+        return common.conclude(
+            decode, state, total, upload=upload, result=vectors.type, measures=types
+        )
 
     return Aggregator(common.starting(0), update, f"{name}({bound}, bits={bits}, seed={seed})")

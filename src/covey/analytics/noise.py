@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.checks import check_integer, check_number
-from covey.core.errors import InputTypeError
+from covey.core.checks import check_instance, check_integer, check_number
 from covey.privacy import noise_multiplier
 
 
@@ -38,11 +37,8 @@ class Privacy:
         return noise_multiplier(epsilon=self.epsilon, delta=self.delta)
 
 
-def check_privacy(privacy: Any) -> None:
-    if not isinstance(privacy, Privacy):
-        raise InputTypeError(
-            f"privacy= takes analytics.Privacy(epsilon=, delta=, per_client=), not {privacy!r}."
-        )
+def check_privacy(privacy: object) -> None:
+    check_instance("privacy=", privacy, Privacy, "analytics.Privacy(epsilon=, delta=, per_client=)")
 
 
 def gaussian(stddev: float, seed: int | None) -> Callable[[np.ndarray], np.ndarray]:

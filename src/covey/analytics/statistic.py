@@ -7,14 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from covey import (
-    Dataset,
-    SequenceType,
-    Value,
-    from_leaves,
-    leaves_of,
-    to_type,
-)
+from covey import Dataset, SequenceType, Value, from_leaves, leaves_of, to_type
 from covey.analytics import sparse
 from covey.analytics.columns import Column, Groups
 from covey.analytics.noise import Privacy, check_privacy, gaussian
@@ -88,7 +81,7 @@ class Statistic:
             return apply(f"finish_{self.name}", finish, gives, total, pure=privacy is None)
 
         def plain(answer: Any) -> Any:
-            return from_leaves((leaf.tolist() for leaf in leaves_of(answer, result)), result)
+            return from_leaves((np.asarray(x).tolist() for x in leaves_of(answer, result)), result)
 
         def present(answer: Any) -> Any:
             return plain(answer) if by is None else {grouping.label(g): plain(a) for g, a in answer}

@@ -50,37 +50,40 @@ class Summary:
     columns: dict[str, NumberSummary | TextSummary]
 
 
+_Cells = Iterator[tuple[tuple[str, Column], NumberSummary | TextSummary]]  # by group and column
+
+
 def summarize(clients: Clients, *, by: str | None = None) -> Any:
     """The `Summary` of all columns, or a dict of it for each value of the column `by`.
 
     It is not private. The entries of a column of vectors or lists are pooled.
     """
-    survey: _Survey
+    steps: _Summarizer
 
     def summary(data: Value) -> Any:
-        nonlocal survey
-        survey = _Survey(data, by)
-        numbers = f"<str,float64[?,{len(survey.numbers)},7]>"
-        sizes = sparse.aggregate_by_key(apply("sizes", survey.sizes, "<str,int64[?,2]>", data))
-        texts = sparse.aggregate_by_key(apply("texts", survey.texts, sparse.COUNTS, data))
-        if not survey.numbers:
+        nonlocal steps
+        steps = _Summarizer(data, by)
+        numbers = f"<str,float64[?,{len(steps.numbers)},7]>"
+        sizes = sparse.aggregate_by_key(apply("sizes", steps.sizes, "<str,int64[?,2]>", data))
+        texts = sparse.aggregate_by_key(apply("texts", steps.texts, sparse.COUNTS, data))
+        if not steps.numbers:
             return sizes, texts
         moments = sparse.aggregate_by_key(
-            apply("moments", survey.moments, numbers, data), variance.merge
+            apply("moments", steps.moments, numbers, data), variance.merge
         )
         sketches = apply(
-            "sketch", survey.sketch, quantile_sketch.TYPE, data, federated_broadcast(moments)
+            "sketch", steps.sketch, quantile_sketch.TYPE, data, federated_broadcast(moments)
         )
         return sizes, texts, moments, sparse.aggregate_by_key(sketches, quantile_sketch.merge)
 
     def present(totals: Any) -> Any:
-        summaries = survey.finish(*totals)
+        summaries = steps.finish(*totals)
         return summaries[None] if by is None else summaries
 
     return ask(clients, summary, present)
 
 
-class _Survey:
+class _Summarizer:
     """What the clients send for `summarize`, and how the totals are read.
 
     A cell is one column of numbers in one group, and is numbered `group * columns + column`.
@@ -98,16 +101,16 @@ class _Survey:
         return sparse.pack(keys), np.column_stack([rows > 0, rows])
 
     def texts(self, dataset: Dataset) -> sparse.Keyed:
-        """A key is the group, the column's position and the value, as the inside of a JSON list."""
+        """Counts each text. Its key is its group's, the column's position and itself, in JSON."""
         groups, codes = self.groups.split(dataset)
-        keys: list[str] = []
+        quoted, keys = list(map(json.dumps, groups)), []
         counts = [np.zeros(0, np.int64)]
         for position, column in enumerate(self.text):
             values, places = distinct(column.read(dataset))
             pairs = column.repeat(dataset, codes) * len(values) + places
             pairs, found = np.unique(pairs, return_counts=True)
             for group, value in (divmod(pair, len(values)) for pair in pairs.tolist()):
-                keys.append(f"{groups[group]},{position},{json.dumps(values[value])}")
+                keys.append(f"{quoted[group]},{position},{json.dumps(values[value])}")
             counts.append(found)
         return sparse.pack(keys), np.concatenate(counts)
 
@@ -156,25 +159,20 @@ class _Survey:
     def finish(
         self, sizes: sparse.Keyed, texts: sparse.Keyed, *numbers: sparse.Keyed
     ) -> dict[Any, Summary]:
+        """Each group's summary, from the totals at the server."""
         counted = dict(zip(sparse.unpack(sizes[0]), sizes[1].tolist(), strict=True))
         found = dict(self._text_summaries(texts))
-        cells = dict(self._number_summaries(*numbers)) if numbers else {}
+        found.update(self._number_summaries(*numbers) if numbers else ())
         summaries = {}
         for key in self.groups.in_order(counted):
-            label = self.groups.label(json.loads(key))
-            columns = {
-                column.name: found.get((label, column), TextSummary(0, 0, {}))
-                if column.kind == "text"
-                else cells.get((label, column), _NO_NUMBERS)
-                for column in self.columns
-            }
+            columns = {c.name: found.get((key, c)) or _empty(c) for c in self.columns}
             clients, rows = counted.get(key, (0, 0))
-            summaries[label] = Summary(clients, rows, columns)
+            summaries[self.groups.label(json.loads(key))] = Summary(clients, rows, columns)
         return summaries
 
-    def _text_summaries(self, texts: sparse.Keyed) -> Iterator[tuple[Any, TextSummary]]:
-        cells: dict[tuple[Any, int], list[tuple[int, str]]] = {}
-        flat = json.loads(f"[{','.join(sparse.unpack(texts[0]))}]", parse_constant=_constant)
+    def _text_summaries(self, texts: sparse.Keyed) -> _Cells:
+        cells: dict[tuple[str, int], list[tuple[int, str]]] = {}
+        flat = json.loads(f"[{','.join(sparse.unpack(texts[0]))}]")
         for at, count in enumerate(texts[1].tolist()):
             group, position, value = flat[3 * at : 3 * at + 3]
             cells.setdefault((group, position), []).append((-count, value))
@@ -183,28 +181,21 @@ class _Survey:
             missing = counts.pop("", 0)
             yield (group, self.text[position]), TextSummary(sum(counts.values()), missing, counts)
 
-    def _number_summaries(
-        self, moments: sparse.Keyed, sketches: sparse.Keyed
-    ) -> Iterator[tuple[Any, NumberSummary]]:
-        labels = [self.groups.label(json.loads(key)) for key in sparse.unpack(moments[0])]
-        rows = moments[1].reshape(-1, 7)
+    def _number_summaries(self, moments: sparse.Keyed, sketches: sparse.Keyed) -> _Cells:
+        keys, rows = sparse.unpack(moments[0]), moments[1].reshape(-1, 7)
         for cell, (quartiles, histogram) in enumerate(quantile_sketch.read(sketches, len(rows))):
             group, position = divmod(cell, len(self.numbers))
             found = variance.finish(rows[cell])
             edges = quantile_sketch.edges(found.min, found.max)
             summary = NumberSummary(*found, quartiles, histogram if edges else [], edges)
-            yield (labels[group], self.numbers[position]), summary
+            yield (keys[group], self.numbers[position]), summary
 
 
-_NO_NUMBERS = NumberSummary(
-    0, 0, 0.0, math.nan, math.nan, math.nan, math.nan, [math.nan] * 3, [], []
-)
+def _empty(column: Column) -> NumberSummary | TextSummary:
+    if column.kind == "text":
+        return TextSummary(0, 0, {})
+    return NumberSummary(0, 0, 0.0, math.nan, math.nan, math.nan, math.nan, [math.nan] * 3, [], [])
 
 
 def _entries(column: Column) -> int:
     return math.prod(column.type.dims) if column.type.has_known_shape else 1
-
-
-def _constant(name: str) -> float | None:
-    """The group of NaN is labelled None."""
-    return None if name == "NaN" else float(name)

@@ -1,7 +1,7 @@
 """What private aggregation costs, by the accountants of `dp-accounting` (the `privacy` extra)."""
 
 from covey.privacy.gaussian import epsilon, noise_multiplier
-from covey.privacy.ledger import FixedSize, Guarantee, HandPicked, Poisson, noise_for, spent
+from covey.privacy.guarantees import FixedSize, Guarantee, HandPicked, Poisson, noise_for, spent
 from covey.privacy.mechanisms import Gaussian, Tree
 
 __all__ = [

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.checks import check_integer, check_number, require
+from covey.core.checks import check_choice, check_integer, check_number, require
 from covey.core.errors import InputError
 
 
@@ -32,22 +32,21 @@ def epsilon(
     noise = check_number("noise_multiplier", noise_multiplier, "[0, inf)")
     rate = check_number("sampling_rate", sampling_rate, "[0, 1]")
     rounds, delta = check_integer("rounds", rounds), check_number("delta", delta, "(0, 1)")
-    if accountant not in ("rdp", "pld"):
-        raise InputError(f"accountant must be 'rdp' or 'pld', not {accountant!r}.")
+    check_choice("accountant", accountant, ("rdp", "pld"))
     if rate == 0 or rounds == 0:
         return 0.0
     if noise == 0:
         return math.inf
-    if accountant == "rdp":
-        return _from_renyi(rounds * _renyi(noise, rate), delta)
+    bound = _from_renyi(rounds * _renyi(noise, rate), delta)
+    if accountant == "rdp" or bound > 1e6:
+        return bound
     dp = _library()
     event = dp.GaussianDpEvent(noise)
     event = dp.PoissonSampledDpEvent(rate, event) if rate < 1 else event
     # The grid of privacy losses is rounded against us, so a coarser one is still a bound. It
     # grows with epsilon, or little noise would take gigabytes.
-    rough = _from_renyi(rounds * _renyi(noise, rate), delta)
-    pld = dp.pld.PLDAccountant(value_discretization_interval=1e-4 * max(1.0, rough / 10))
-    return rough if rough > 1e6 else float(pld.compose(event, rounds).get_epsilon(delta))
+    pld = dp.pld.PLDAccountant(value_discretization_interval=1e-4 * max(1.0, bound / 10))
+    return float(pld.compose(event, rounds).get_epsilon(delta))
 
 
 def noise_multiplier(

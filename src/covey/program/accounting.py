@@ -1,29 +1,34 @@
 """The privacy that a run has spent, from the aggregator and the sampler that it really uses."""
 
 import dataclasses
-import numbers
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
+from covey.core.checks import check_number
 from covey.core.errors import InputError
-from covey.privacy import ledger
+from covey.privacy import guarantees
+from covey.privacy.mechanisms import Mechanism
 from covey.program.sampling import Sampler
 
 
 @dataclasses.dataclass(frozen=True)
 class Accountant:
-    """`unprotected` names what the process and the run release beside the aggregator's results."""
+    """Tells the privacy guarantee of a run after any number of rounds.
 
-    mechanism: Any
+    `unprotected` names what the process and the run release beside the aggregator's results.
+    """
+
+    mechanism: Mechanism
     sampler: Sampler
     delta: float
     budget: float | None
     unprotected: Sequence[str]
 
-    def spent(self, rounds: int, repeated: int = 0) -> ledger.Guarantee:
-        """`repeated` rounds were logged, lost in a crash, and run again."""
-        found = ledger.spent(self.mechanism, self.sampler.accounted_as(rounds), rounds, self.delta)
+    def spent(self, rounds: int, repeated: int = 0) -> guarantees.Guarantee:
+        """The guarantee after `rounds` rounds, of which `repeated` were lost and run again."""
+        found = guarantees.spent(
+            self.mechanism, self.sampler.accounted_as(rounds), rounds, self.delta
+        )
         names = [*found.unprotected, *self.unprotected]
         if repeated:
             names.append(
@@ -33,14 +38,14 @@ class Accountant:
 
 
 def accountant_for(
-    process: Any,
+    process: object,
     sampler: Sampler,
     population: int,
     budget: float | None,
     delta: float | None,
     unprotected: Sequence[str],
 ) -> Accountant | None:
-    """None for a process that is not private."""
+    """The accountant of a run, or None if its process is not private."""
     aggregator = getattr(process, "aggregator", None)
     mechanism = getattr(aggregator, "mechanism", None)
     if mechanism is None:
@@ -50,8 +55,7 @@ def accountant_for(
             f"epsilon and delta need a private aggregator, but this process has {aggregator}. "
             "Build it with aggregator=covey.aggregators.private_mean(...)."
         )
-    if budget is not None and not (isinstance(budget, numbers.Real) and budget > 0):
-        raise InputError(f"epsilon is a budget above 0, not {budget!r}.")
+    budget = None if budget is None else check_number("epsilon", budget, "(0, inf]")
     divisor, expected = mechanism.clients_per_round, sampler.expected_size
     if divisor and expected and not 0.5 <= expected / divisor <= 2:
         warnings.warn(
@@ -59,12 +63,8 @@ def accountant_for(
             f"which scales each update by {expected / divisor:.2g}. Make the two agree.",
             stacklevel=3,
         )
-    accountant = Accountant(
-        mechanism,
-        sampler,
-        min(1e-5, 0.1 / population) if delta is None else delta,
-        None if budget is None else float(budget),
-        [*getattr(process, "unprotected", ()), *unprotected],
-    )
+    delta = min(1e-5, 0.1 / population) if delta is None else delta
+    unprotected = [*getattr(process, "unprotected", ()), *unprotected]
+    accountant = Accountant(mechanism, sampler, delta, budget, unprotected)
     accountant.spent(0)  # refuses now what no bound covers
     return accountant

@@ -1,4 +1,4 @@
-"""The rounds of a run, one after another."""
+"""The loop of rounds: sample, train, evaluate, log, save, and decide whether to stop."""
 
 import contextlib
 import dataclasses
@@ -10,8 +10,8 @@ from covey.core.errors import InputError, InputTypeError
 from covey.data.client_data import ClientData
 from covey.program import sampling, stopping
 from covey.program.accounting import Accountant
+from covey.program.journal import Journal, Progress
 from covey.program.store import records
-from covey.program.store.journal import Journal, Progress
 from covey.program.store.logs import Log
 from covey.program.store.records import Record
 
@@ -20,6 +20,8 @@ NO_PAIR = "To be trained, a process's next must return the pair (state, metrics)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loop:
+    """Runs the rounds that `train` was asked for. The fields are its checked arguments."""
+
     process: Any
     weights_of: Callable[[Any], Any]
     data: ClientData
@@ -100,7 +102,7 @@ class Loop:
             record["eval"] = _evaluation(self.evaluate(self.weights_of(state)))
         best, rule = progress.best, self.early_stopping
         if rule and (evaluated or self.evaluate is None or not rule.metric.startswith("eval/")):
-            best = stopping.judged(rule, best, record, self.weights_of(state))
+            best = stopping.updated_best(rule, best, record, self.weights_of(state))
         if clients:
             clients["client_ids"] = list(cohort)
         return Progress(number, state, progress.key, best), record, clients

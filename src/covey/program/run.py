@@ -1,4 +1,4 @@
-"""What a run leaves behind."""
+"""`Run`, the result of training, and `open_run`, which reads one from its folder."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import InputTypeError, RunError
-from covey.privacy.ledger import Guarantee
+from covey.privacy.guarantees import Guarantee
 from covey.program.store import records
 from covey.program.store.folder import Folder
 from covey.program.store.logs import PathLike

@@ -1,7 +1,5 @@
 """Sources of cohorts, for programs that write their own loop."""
 
-from __future__ import annotations
-
 import abc
 import copy
 import struct
@@ -9,15 +7,16 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+from covey.core.checks import check_integer
 from covey.core.datasets.cohort import Cohort
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError
 from covey.core.types import CLIENTS, FederatedType, SequenceType
 from covey.core.values import to_dataset
 from covey.data.ids import as_ids
-from covey.program import dataset_bytes, draws, framing
+from covey.program import randomness, source_bytes
 
-_RANDOM_STATE = struct.Struct(f">4sH?{draws.KEY_BYTES}sQ")  # mark, version, seeded, key, calls
+_RANDOM_STATE = struct.Struct(f">4sH?{randomness.KEY_BYTES}sQ")  # mark, version, seeded, key, calls
 _MARK, _VERSION = b"covy", 1
 
 
@@ -67,7 +66,7 @@ class _Uniform(FederatedDataSourceIterator):
         if not len(population):
             raise InputError("There are no clients to choose from. At least one is needed.")
         self._population = population
-        self._key = draws.key_for(seed)
+        self._key = randomness.key_for(seed)
         self._seeded = seed is not None
         self._calls = 0
 
@@ -81,21 +80,21 @@ class _Uniform(FederatedDataSourceIterator):
         """The population, as the constructor takes it."""
 
     def select(self, k: int | None = None) -> list[Any]:
-        size = len(self._population)
-        if k is None or not 0 <= draws.whole_number("k", k) <= size:
-            raise InputError(f"Select between 0 and all {size} clients, not k={k}.")
+        if k is None:
+            raise InputError("Say how many clients to select: select(k).")
+        k = check_integer("The number of clients to select, k,", k, 0, len(self._population))
         self._calls += 1
-        stream = draws.words(self._key, "cohort", self._calls)
-        return [self._population[position] for position in draws.choose(stream, size, int(k))]
+        stream = randomness.stream_for(self._key, "cohort", self._calls)
+        return randomness.choose(stream, self._population, k)
 
     def to_bytes(self) -> bytes:
-        body = framing.pack(self._encoded())
+        body = source_bytes.pack(self._encoded())
         body += _RANDOM_STATE.pack(_MARK, _VERSION, self._seeded, self._key, self._calls)
         return body + zlib.crc32(body).to_bytes(4)
 
     @classmethod
     def from_bytes(cls, buffer: bytes) -> Self:
-        members, rest = framing.unpack(buffer)
+        members, rest = source_bytes.unpack(buffer)
         if not rest:  # as TFF writes it, with no random state
             return cls(cls._decoded(members), seed=None)
         if rest[:4] == _MARK and (version := int.from_bytes(rest[4:6])) > _VERSION:
@@ -157,11 +156,11 @@ class DatasetDataSourceIterator(_Uniform):
         return FederatedType(SequenceType(self._population[0].element_type), CLIENTS)
 
     def _encoded(self) -> Iterable[bytes]:
-        return map(dataset_bytes.dump, self._population)
+        return map(source_bytes.dump_dataset, self._population)
 
     @staticmethod
     def _decoded(members: list[bytes]) -> list[Dataset]:
-        return list(map(dataset_bytes.load, members))
+        return list(map(source_bytes.load_dataset, members))
 
 
 class _UniformSource(FederatedDataSource):
@@ -174,7 +173,7 @@ class _UniformSource(FederatedDataSource):
     def iterator(self) -> FederatedDataSourceIterator:
         iterator = copy.copy(self._start)
         if not iterator._seeded:
-            iterator._key = draws.key_for(None)
+            iterator._key = randomness.key_for(None)
         return iterator
 
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
+from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError
-from covey.program.draws import whole_number
 from covey.program.store import records
 
 
@@ -33,18 +33,17 @@ class EarlyStopping:
     min_delta: float = 0.0
 
     def __post_init__(self) -> None:
-        whole_number("patience", self.patience, least=1)
+        check_integer("patience", self.patience, least=1)
         if self.mode is None and self.metric.endswith("loss"):
             object.__setattr__(self, "mode", "min")
         if self.mode not in ("min", "max"):
             raise InputError(
                 f'Say whether {self.metric} is better when low, mode="min", or high, mode="max".'
             )
-        if not self.min_delta >= 0:
-            raise InputError(f"min_delta must be at least 0, not {self.min_delta}.")
+        check_number("min_delta", self.min_delta, "[0, inf]")
 
 
-def judged(rule: EarlyStopping, best: Best, record: records.Record, weights: Any) -> Best:
+def updated_best(rule: EarlyStopping, best: Best, record: records.Record, weights: Any) -> Best:
     """`best` after a round that should have measured the rule's metric."""
     measured = records.numbers(record)
     if rule.metric not in measured:
@@ -52,8 +51,7 @@ def judged(rule: EarlyStopping, best: Best, record: records.Record, weights: Any
             f"Early stopping watches {rule.metric!r}, but the metrics are {', '.join(measured)}."
         )
     value, sign = measured[rule.metric], 1 if rule.mode == "max" else -1
-    if math.isfinite(value) and (
-        best.value is None or sign * (value - best.value) > rule.min_delta
-    ):
+    improves = best.value is None or sign * (value - best.value) > rule.min_delta
+    if improves and math.isfinite(value):
         return Best(record["round"], value, weights)
     return best._replace(waited=best.waited + 1)

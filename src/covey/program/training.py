@@ -1,26 +1,26 @@
-"""`train`: checks what it is given, and sets up the loop."""
+"""`train`: checks its arguments, opens the run's folder and logs, and starts the loop of rounds."""
 
 import contextlib
 import dataclasses
 import datetime
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.computation import Computation
 from covey.core.errors import InputError, InputTypeError
 from covey.core.types import StructType
 from covey.core.values import type_of
 from covey.data.client_data import ClientData
-from covey.learning.process import LearningProcess
-from covey.program import draws, progress_bar, sampling
+from covey.learning import LearningProcess
+from covey.program import randomness, sampling
 from covey.program.accounting import accountant_for
+from covey.program.journal import Journal, Progress, Schedule
 from covey.program.loop import NO_PAIR, Loop
 from covey.program.run import Run
 from covey.program.stopping import Best, EarlyStopping
-from covey.program.store import logs, trees
+from covey.program.store import layout, logs
 from covey.program.store.folder import Folder
-from covey.program.store.journal import Journal, Progress, Schedule
 from covey.program.store.settings import as_json
 from covey.templates import IterativeProcess
 
@@ -71,9 +71,24 @@ def train(
     Each round's metrics go to the .jsonl and .csv files in `log`, to the folder `tensorboard`,
     and to `callback`. `progress` shows a bar if standard error is a terminal.
     """
-    rounds = draws.whole_number("rounds", rounds, least=1)
-    evaluate_every = draws.whole_number("evaluate_every", evaluate_every, least=1)
-    _check(process, data, dropout, evaluate, eval_data, callback, early_stopping, unprotected)
+    rounds = check_integer("rounds", rounds, least=1)
+    evaluate_every = check_integer("evaluate_every", evaluate_every, least=1)
+    dropout = check_number("dropout", dropout, "[0, 1)")
+    _check_process(process)
+    for name, given in (("data", data), ("eval_data", data if eval_data is None else eval_data)):
+        if not isinstance(given, ClientData):
+            raise InputTypeError(
+                f"{name} must be a ClientData, not a {type(given).__name__}. See covey.data."
+            )
+    if eval_data is not None and evaluate is None:
+        raise InputError("eval_data needs evaluate=learning.build_federated_evaluation(model).")
+    for name, function in (("evaluate", evaluate), ("callback", callback)):
+        if function is not None and not callable(function):
+            raise InputTypeError(f"{name} must be a function, not {function!r}.")
+    if early_stopping is not None:
+        check_instance("early_stopping", early_stopping, EarlyStopping, "an EarlyStopping(...)")
+    if isinstance(unprotected, str):
+        raise InputTypeError(f"unprotected is a list of names. Write [{unprotected!r}].")
     sampler = sampling.sampler_for(data._ids, rounds, clients_per_round, sampling_rate, cohorts)
     released = {
         "the number of clients, and of those in each round": True,
@@ -87,14 +102,14 @@ def train(
     left_out = [*(name for name, is_so in released.items() if is_so), *unprotected]
     accountant = accountant_for(process, sampler, len(data), epsilon, delta, left_out)
     seed = 0 if seed is None and accountant is None else seed
-    key, schedule, paths = draws.key_for(seed), Schedule(checkpoint_every), logs.checked(log)
+    key, schedule, paths = randomness.key_for(seed), Schedule(checkpoint_every), logs.checked(log)
     loop = Loop(
         process=process,
         weights_of=getattr(process, "get_model_weights", lambda state: state),
         data=data,
         rounds=rounds,
         sampler=sampler,
-        dropout=float(dropout),
+        dropout=dropout,
         evaluate=_on(eval_data, evaluate),
         evaluate_every=evaluate_every,
         early_stopping=early_stopping,
@@ -108,14 +123,14 @@ def train(
         journal, history = None, list[dict[str, Any]]()
         if directory is not None:
             folder = Folder(directory)
-            layout = trees.StateLayout(reached.state, getattr(process, "client_state", None))
+            names = layout.StateLayout(reached.state, getattr(process, "client_state", None))
             stack.enter_context(folder.claimed(described))
-            journal = Journal(folder, schedule, layout, loop.weights_of, sampler, accountant)
+            journal = Journal(folder, schedule, names, loop.weights_of, sampler, accountant)
             reached, history = journal.resume(reached, rounds)
             paths = [path for path in paths if path != folder.metrics.resolve()]
         sinks = [history.append, *stack.enter_context(logs.opened(paths, tensorboard, history))]
         if progress:
-            sinks.append(stack.enter_context(progress_bar.shown(reached.round, rounds)))
+            sinks.append(stack.enter_context(logs.progress_bar(reached.round, rounds)))
         reached, stopped = loop.run(reached, journal, sinks)
 
     weights, weights_round = reached.weights(loop.weights_of)
@@ -132,16 +147,7 @@ def train(
     )
 
 
-def _check(
-    process: Any,
-    data: Any,
-    dropout: Any,
-    evaluate: Any,
-    eval_data: Any,
-    callback: Any,
-    early_stopping: Any,
-    unprotected: Any,
-) -> None:
+def _check_process(process: object) -> None:
     if not all(callable(getattr(process, name, None)) for name in ("initialize", "next")):
         raise InputTypeError(
             f"Expected a process, as from learning.build_fed_avg, not {process!r}."
@@ -150,26 +156,10 @@ def _check(
         result = process.next.type_signature.result
         if not isinstance(result, StructType) or process.state_type.is_assignable_from(result):
             raise InputTypeError(f"{NO_PAIR} This one returns {result}.")
-    if not isinstance(data, ClientData):
-        raise InputTypeError(
-            f"data must be a ClientData, not a {type(data).__name__}. See covey.data."
-        )
-    if not isinstance(eval_data, ClientData | None):
-        raise InputTypeError(f"eval_data must be a ClientData, not a {type(eval_data).__name__}.")
-    if not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) < 1:
-        raise InputError(f"dropout is a chance of at least 0 and below 1, not {dropout!r}.")
-    if eval_data is not None and evaluate is None:
-        raise InputError("eval_data needs evaluate=learning.build_federated_evaluation(model).")
-    for name, function in (("evaluate", evaluate), ("callback", callback)):
-        if function is not None and not callable(function):
-            raise InputTypeError(f"{name} must be a function, not {function!r}.")
-    if not isinstance(early_stopping, EarlyStopping | None):
-        raise InputTypeError(f"Expected early_stopping=EarlyStopping(...), not {early_stopping!r}.")
-    if isinstance(unprotected, str):
-        raise InputTypeError(f"unprotected is a list of names. Write [{unprotected!r}].")
 
 
 def _on(data: ClientData | None, evaluate: Any) -> Callable[[Any], Any] | None:
+    """`evaluate` as a function of the weights alone."""
     return evaluate if data is None else lambda weights: evaluate(weights, data.datasets())
 
 

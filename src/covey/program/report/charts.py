@@ -1,17 +1,95 @@
-"""Charts as inline SVG, whose size does not grow with the rounds or the clients."""
+"""Charts and their axes as inline SVG, whose size does not grow with the rounds or the clients."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from covey.program.report import axes
 from covey.program.report.markup import Markup, counted, legend, number, tag
 
+WIDTH, HEIGHT = 480, 230
+LEFT, RIGHT, TOP, BOTTOM = 52.0, 462.0, 10.0, 190.0
 Series = Sequence[tuple[int, float]]  # rounds and values
 
 _MOST_POINTS, _MOST_DOTS, _BINS = 200, 30, 30
 _LARGEST = 1e300  # the arithmetic of an axis would overflow
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+    ticks: Sequence[float]
+    logarithmic: bool = False
+
+    def x(self, value: Any) -> Any:
+        return LEFT + (RIGHT - LEFT) * self._share(value)
+
+    def y(self, value: Any) -> Any:
+        return BOTTOM + (TOP - BOTTOM) * self._share(value)
+
+    def label(self, tick: float) -> str:
+        """Short, but with the digits that tell it from its neighbours."""
+        reach = abs(tick) if self.logarithmic else max(abs(self.low), abs(self.high))
+        if tick and not 1e-3 <= reach < 1e12:
+            return f"{tick:.6g}"
+        for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+            if tick and reach >= unit * (1 if self.logarithmic else 10):
+                return f"{tick / unit:.8g}{suffix}"
+        return f"{tick:,.8g}"
+
+    def _share(self, value: Any) -> Any:
+        warp: Any = np.log if self.logarithmic else np.asarray
+        return (warp(value) - warp(self.low)) / (warp(self.high) - warp(self.low))
+
+
+def linear(low: float, high: float, *, whole: bool = False, exact: bool = False) -> Scale:
+    """It ends on ticks unless `exact`. With `whole`, the ticks are whole numbers."""
+    if high - low <= 1e-7 * max(abs(low), abs(high), 1e-200):
+        margin = max(abs(low) / 10, 1.0 if whole else 1e-3)
+        low, high = low - margin * (low != 0), high + margin
+    power = 10.0 ** math.floor(math.log10((high - low) / 6))
+    step = next(power * m for m in (1, 2, 5, 10) if power * m >= (high - low) / 6)
+    step = max(step, 1.0) if whole else step
+    first, last = math.floor(low / step + 1e-6), math.ceil(high / step - 1e-6)
+    ticks = [place * step for place in range(first, last + 1)]
+    if exact:
+        return Scale(low, high, [tick for tick in ticks if low <= tick <= high])
+    return Scale(ticks[0], ticks[-1], ticks)
+
+
+def fitting(low: float, high: float, *, whole: bool = False) -> Scale:
+    """Logarithmic where positive values span more than two orders of magnitude."""
+    if not 0 < 100 * low < high:
+        return linear(low, high, whole=whole)
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    powers = range(first, last + 1, math.ceil((last - first) / 6))
+    return Scale(10.0**first, 10.0**last, [10.0**power for power in powers], logarithmic=True)
+
+
+def _figure(
+    title: str, x: Scale, y: Scale, x_name: str, marks: Any, *, key: Any = None, remark: str = ""
+) -> Markup:
+    frame = []
+    for tick in y.ticks:
+        at = float(y.y(tick))
+        frame.append(tag("line", x1=LEFT, x2=RIGHT, y1=at, y2=at, class_="rule"))
+        frame.append(tag("text", y.label(tick), x=LEFT - 7, y=at + 4, text_anchor="end"))
+    for tick in x.ticks:
+        at = float(x.x(tick))
+        frame.append(tag("line", x1=at, x2=at, y1=BOTTOM, y2=BOTTOM + 4, class_="rule"))
+        frame.append(tag("text", x.label(tick), x=at, y=BOTTOM + 17, text_anchor="middle"))
+    x_name += " (log scale)" * x.logarithmic
+    frame.append(tag("text", x_name, x=(LEFT + RIGHT) / 2, y=HEIGHT - 5, text_anchor="middle"))
+    box = f"0 0 {WIDTH} {HEIGHT}"
+    return tag(
+        "figure",
+        tag("figcaption", tag("b", title), " (log scale)" * y.logarithmic, key),
+        tag("svg", frame, marks, viewBox=box, role="img", aria_label=title),
+        tag("p", remark, class_="note") if remark else None,
+    )
 
 
 def curves(title: str, series: Mapping[str, Series], marked: int | None = None) -> Markup | None:
@@ -22,24 +100,24 @@ def curves(title: str, series: Mapping[str, Series], marked: int | None = None) 
     if not drawable.any():
         return None
     values = every[drawable, 1]
-    x = axes.linear(0, every[:, 0].max(), whole=True, exact=True)
-    y = axes.fitting(values.min(), values.max(), whole=bool((values % 1 == 0).all()))
+    x = linear(0, every[:, 0].max(), whole=True, exact=True)
+    y = fitting(values.min(), values.max(), whole=bool((values % 1 == 0).all()))
     colours = {name: "c1" if name == "eval" else "c0" for name in series}
     marks = [_curve(points[name], x, y, colour) for name, colour in colours.items()]
     remarks = []
     if marked:
         at = float(x.x(marked))
-        marks.append(tag("line", x1=at, x2=at, y1=axes.TOP, y2=axes.BOTTOM, class_="marked"))
+        marks.append(tag("line", x1=at, x2=at, y1=TOP, y2=BOTTOM, class_="marked"))
         remarks.append(f"Dashed: round {marked:,}, whose weights were kept.")
     if max(map(len, points.values())) > _MOST_POINTS:
         remarks.append("Line: the mean of nearby rounds. Band: their range.")
     if not drawable.all():
         remarks.append(f"Left out as not finite: {counted(int((~drawable).sum()), 'value')}.")
     key = legend(colours.items()) if any(colours) else None
-    return axes.figure(title, x, y, "round", marks, key=key, remark=" ".join(remarks))
+    return _figure(title, x, y, "round", marks, key=key, remark=" ".join(remarks))
 
 
-def _curve(points: np.ndarray, x: axes.Scale, y: axes.Scale, colour: str) -> Markup:
+def _curve(points: np.ndarray, x: Scale, y: Scale, colour: str) -> Markup:
     points = points[abs(points[:, 1]) < _LARGEST]
     groups = np.array_split(points, min(len(points), _MOST_POINTS)) if len(points) else []
     across = [x.x(group[:, 0].mean()) for group in groups]
@@ -63,23 +141,23 @@ def histogram(title: str, x_name: str, values: Sequence[float], remark: str = ""
     if not found.size:
         return None
     whole = bool((found % 1 == 0).all())
-    x = axes.fitting(found.min(), found.max(), whole=whole)
+    x = fitting(found.min(), found.max(), whole=whole)
     if x.logarithmic:
         edges = np.geomspace(x.low, x.high, _BINS + 1)
     elif whole and x.high < 2**50:  # bins of equally many whole numbers, or some would stand out
         width = math.ceil((x.high - x.low + 1) / _BINS)
         edges = np.arange(x.low, x.high + width + 1, width) - 0.5
-        x = axes.Scale(edges[0], edges[-1], x.ticks)
+        x = Scale(edges[0], edges[-1], x.ticks)
     else:
         edges = np.linspace(x.low, x.high, _BINS + 1)
     counts = np.histogram(found.clip(edges[0], edges[-1]), edges)[0].tolist()
-    y = axes.linear(0, max(counts), whole=True)
+    y = linear(0, max(counts), whole=True)
     bars = []
     for count, start, stop in zip(counts, edges, edges[1:], strict=False):
         if count:
             tip = tag("title", f"{number(start)} to {number(stop)}: {counted(count, 'client')}")
-            height = max(axes.BOTTOM - float(y.y(count)), 1.5)  # one client in 100,000 still shows
+            height = max(BOTTOM - float(y.y(count)), 1.5)  # one client in 100,000 still shows
             left, right = float(x.x(start)) + 0.5, float(x.x(stop)) - 0.5
-            box = {"x": left, "y": axes.BOTTOM - height, "width": right - left, "height": height}
+            box = {"x": left, "y": BOTTOM - height, "width": right - left, "height": height}
             bars.append(tag("rect", tip, **box))
-    return axes.figure(title, x, y, x_name, tag("g", bars, class_="c0"), remark=remark)
+    return _figure(title, x, y, x_name, tag("g", bars, class_="c0"), remark=remark)

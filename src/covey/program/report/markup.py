@@ -1,4 +1,4 @@
-"""HTML in which a string is text unless this module made it."""
+"""Builds HTML. Every string is escaped, unless it is `Markup` that this module made."""
 
 import html
 import math

@@ -7,17 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import InputError
-from covey.program.report import over_clients, over_rounds
-from covey.program.report.markup import (
-    Markup,
-    counted,
-    join,
-    note,
-    number,
-    section,
-    tag,
-    tiles,
-)
+from covey.program.report import client_sections, round_sections
+from covey.program.report.markup import Markup, counted, join, note, number, section, tag, tiles
 from covey.program.run import Run, open_run
 from covey.program.store import files, records
 from covey.program.store.folder import Folder
@@ -50,18 +41,20 @@ def report(directory: PathLike, output: PathLike | None = None, *, title: str = 
     evaluation, data = folder.read_note("evaluation"), folder.read_note("data")
     if evaluation.get("round") != run.weights_round:
         evaluation = {}
-    series = over_rounds.series_of(run.history)
+    series = round_sections.series_of(run.history)
     budget = folder.read_note("status").get("budget")
     title = title or f"Run {folder.path.resolve().name}"
     body = tag(
         "main",
         tag("h1", title),
         _summary(run, records.lenient(evaluation.get("overall", {}))),
-        over_rounds.learning(series, run.weights_round if _kept_best(run) else None),
-        over_clients.results(evaluation.get("clients", {})),
-        over_clients.data(data.get("sizes", {}), data.get("label_counts", {})),
-        over_rounds.participation(series, len(run.history)),
-        over_rounds.privacy(run.privacy, budget, series, bool(data or evaluation.get("clients"))),
+        round_sections.learning(series, run.weights_round if _kept_best(run) else None),
+        client_sections.results(evaluation.get("clients", {})),
+        client_sections.data(data.get("sizes", {}), data.get("label_counts", {})),
+        round_sections.participation(series, len(run.history)),
+        round_sections.privacy(
+            run.privacy, budget, series, bool(data or evaluation.get("clients"))
+        ),
         _settings(readable(run.settings)),
     )
     style = Markup(resources.files(__package__).joinpath("style.css").read_text("utf-8"))

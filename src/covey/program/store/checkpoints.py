@@ -1,4 +1,4 @@
-"""The last few checkpoints of a run: each a safetensors file, and JSON that vouches for it."""
+"""The last few checkpoints of a run: each a safetensors file, and JSON with its checksum."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ from covey.program.store import files, tensor_file
 
 VERSION = 1
 _KEPT = 3
+_SUFFIXES = ".json", ".safetensors"  # in the order of removal
 
 
 class Checkpoints:
@@ -20,7 +21,8 @@ class Checkpoints:
 
     def rounds(self) -> list[int]:
         """The rounds of which a file is there, whole or not, newest first."""
-        return sorted({int(path.stem) for path in self._files()}, reverse=True)
+        stems = {path.stem for path in self._directory.glob("*.*") if path.suffix in _SUFFIXES}
+        return sorted({int(stem) for stem in stems if stem.isdecimal()}, reverse=True)
 
     def save(self, round_number: int, values: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         """`facts` is JSON. Its file is written last, and so completes the checkpoint."""
@@ -59,7 +61,7 @@ class Checkpoints:
 
     def remove(self, rounds: list[int]) -> None:
         for round_number in rounds:
-            for suffix in (".json", ".safetensors"):
+            for suffix in _SUFFIXES:
                 self._path(round_number, suffix).unlink(missing_ok=True)
 
     def _load(self, round_number: int) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -73,10 +75,6 @@ class Checkpoints:
 
     def _path(self, round_number: int, suffix: str) -> Path:
         return self._directory / f"{round_number:08d}{suffix}"
-
-    def _files(self) -> list[Path]:
-        named = (path for path in self._directory.glob("*.*") if path.stem.isdecimal())
-        return [path for path in named if path.suffix in (".json", ".safetensors")]
 
 
 def _checksum(tensors: bytes, facts: Mapping[str, Any]) -> str:

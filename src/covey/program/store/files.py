@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Atomic, durable writes: a crash cannot leave a file half written."""
 
 import contextlib
 import os
@@ -38,7 +38,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def _naming(path: Path) -> Iterator[None]:
-    """The error for a full disk does not say which."""
+    """Adds the path to an OSError, because the one for a full disk names no file."""
     try:
         yield
     except OSError as error:

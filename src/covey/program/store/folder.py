@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import RunError
-from covey.program.store import files, records, settings, tensor_file, trees
+from covey.program.store import files, layout, records, settings, tensor_file
 from covey.program.store.checkpoints import Checkpoints
 from covey.program.store.logs import PathLike
 from covey.program.store.records import Record
 
 _FORMAT, _VERSION = "covey run", 1
 _RUN, _LOCK = "run.json", "run.lock"
+_UNFINISHED_RUN = f"{_RUN}.*{files.UNFINISHED}"
 
 
 class Folder:
+    """Reads and writes a run's folder. A note is a small JSON file in it, such as `status`."""
+
     def __init__(self, directory: PathLike) -> None:
         self.path = Path(directory)
         self.metrics = self.path / "metrics.jsonl"
@@ -89,9 +92,9 @@ class Folder:
         return [logged.get(number, {"round": number}) for number in numbers]
 
     def write_weights(self, weights: Any, round_number: int) -> None:
-        header = {"version": _VERSION, "round": round_number, "tree": trees.describe(weights)}
+        header = {"version": _VERSION, "round": round_number, "tree": layout.describe(weights)}
         files.write(
-            self.weights, tensor_file.dump(trees.Layout(weights).take_apart(weights), header)
+            self.weights, tensor_file.dump(layout.Layout(weights).take_apart(weights), header)
         )
 
     def read_weights(self) -> tuple[Any, int]:
@@ -100,7 +103,7 @@ class Folder:
             return None, 0
         try:
             values, header = tensor_file.load(self.weights.read_bytes())
-            return trees.fill(header["tree"], values), header["round"]
+            return layout.fill(header["tree"], values), header["round"]
         except (ValueError, KeyError, TypeError) as error:
             raise RunError(
                 f"{self.weights} is damaged ({error}). Resume the run to write it again."
@@ -124,9 +127,7 @@ class Folder:
             raise RunError(f"{self.path} is a file. A run needs a new or empty folder.")
         elif self.path.exists():
             for entry in self.path.iterdir():
-                if entry.name not in (_LOCK, _RUN) and not entry.match(
-                    f"{_RUN}.*{files.UNFINISHED}"
-                ):
+                if entry.name not in (_LOCK, _RUN) and not entry.match(_UNFINISHED_RUN):
                     raise RunError(
                         f"{self.path} is not the folder of a run, and holds {entry.name}. "
                         "Choose a new or empty folder."

@@ -1,6 +1,6 @@
-"""Copies of a run's metrics: JSON Lines, CSV and TensorBoard.
+"""Where each round's metrics go: JSON Lines, CSV, TensorBoard and the progress bar.
 
-Each starts by writing the whole history anew, so it has every round once wherever a crash left it.
+A file is first written anew from the history, so it has every round once even after a crash.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from covey.program.store.records import Record
 
 Log = Callable[[Record], None]
 PathLike = str | os.PathLike[str]
+_SHOWN = ("train/loss", "eval/loss", "eval/accuracy", "epsilon")
 
 
 class JsonLines:
@@ -116,3 +117,31 @@ def opened(
         for record in history:
             add_scalars(record)
         yield [*logs, add_scalars]
+
+
+@contextlib.contextmanager
+def progress_bar(done: int, rounds: int) -> Iterator[Log]:
+    """A log that draws a bar on standard error, if that is a terminal."""
+    from rich import console, progress, table
+
+    screen = console.Console(stderr=True)
+    columns = (
+        progress.TextColumn("round"),
+        progress.MofNCompleteColumn(table_column=table.Column(min_width=2 * len(str(rounds)) + 1)),
+        progress.BarColumn(bar_width=10),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.description}"),
+    )
+    visible = screen.is_terminal or screen.is_jupyter
+    latest: dict[str, float] = {}
+    with progress.Progress(
+        *columns, console=screen, disable=not visible, refresh_per_second=4, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("", total=rounds, completed=done)
+
+        def advance(record: Record) -> None:
+            latest.update(records.numbers(record))
+            text = "  ".join(f"{name} {latest[name]:.4g}" for name in _SHOWN if name in latest)
+            bar.update(task, completed=record["round"], description=text)
+
+        yield advance

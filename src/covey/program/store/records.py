@@ -58,6 +58,7 @@ def numbers(record: Mapping[str, Any]) -> dict[str, float]:
 
 
 def strict(value: Any) -> Any:
+    """`value` as JSON allows it: NaN becomes None, and an infinity text."""
     if isinstance(value, dict):
         return {key: strict(child) for key, child in value.items()}
     if isinstance(value, list):
@@ -68,6 +69,7 @@ def strict(value: Any) -> Any:
 
 
 def lenient(value: Any) -> Any:
+    """The inverse of `strict`."""
     if isinstance(value, dict):
         return {key: lenient(child) for key, child in value.items()}
     if isinstance(value, list):

@@ -65,7 +65,7 @@ def _split(process: Any) -> tuple[dict[str, Any], dict[str, str]]:
 
 def _same(one: Any, other: Any, tolerance: float) -> bool:
     if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_same(one[k], other[k], tolerance) for k in one)
+        return all(_same(one.get(key), other.get(key), tolerance) for key in one | other)
     if isinstance(one, list) and isinstance(other, list):
         pairs = zip(one, other, strict=False)
         return len(one) == len(other) and all(_same(a, b, tolerance) for a, b in pairs)

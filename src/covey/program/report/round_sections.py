@@ -1,24 +1,14 @@
-"""The sections that come from a run's history."""
+"""The report's sections about rounds: curves, participation and privacy."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from covey.privacy.ledger import Guarantee
-from covey.program.report import charts
+from covey.privacy.guarantees import Guarantee
+from covey.program.report import charts, markup
 from covey.program.report.charts import Series
-from covey.program.report.markup import (
-    Markup,
-    byte_size,
-    counted,
-    grid,
-    note,
-    number,
-    section,
-    tag,
-    tiles,
-)
+from covey.program.report.markup import Markup, counted, note, number, section, tag, tiles
 from covey.program.store import records
 
 BYTES = "aggregator/bytes_uploaded"
@@ -50,7 +40,7 @@ def learning(series: Mapping[str, Series], kept: int | None) -> Markup | None:
     names = list(by_metric)
     return section(
         "Curves",
-        grid(charts.curves(name, by_metric[name], kept) for name in names[:_MOST_CHARTS]),
+        markup.grid(charts.curves(name, by_metric[name], kept) for name in names[:_MOST_CHARTS]),
         note(f"{counted(more, 'more metric')}: see metrics.jsonl.")
         if (more := len(names) - _MOST_CHARTS) > 0
         else None,
@@ -65,9 +55,9 @@ def participation(series: Mapping[str, Series], rounds: int) -> Markup | None:
     facts = [("clients a round", f"{joined / rounds:,.1f}".removesuffix(".0"))]
     if sent:
         facts += [
-            ("uploaded in all", byte_size(sent)),
-            ("a round", byte_size(sent / rounds)),
-            ("by one client in a round", byte_size(sent / joined)),
+            ("uploaded in all", markup.byte_size(sent)),
+            ("a round", markup.byte_size(sent / rounds)),
+            ("by one client in a round", markup.byte_size(sent / joined)),
         ]
     troubles = {"dropped": "dropouts", "rejected": "rejected updates", "skipped": "skipped rounds"}
     facts += [(text, number(n)) for name, text in troubles.items() if (n := total(series, name))]
@@ -78,7 +68,7 @@ def participation(series: Mapping[str, Series], rounds: int) -> Markup | None:
     ]
     figures = [charts.curves(name, {"": series[name]}) for name in varying[:_MOST_CHARTS]]
     title = "Participation and bytes sent" if sent else "Participation"
-    return section(title, tiles(facts), grid(figures))
+    return section(title, tiles(facts), markup.grid(figures))
 
 
 def privacy(
@@ -99,4 +89,4 @@ def privacy(
         tag("ul", [tag("li", name) for name in left_out]),
     )
     curve = charts.curves("epsilon", {"": series.get("epsilon", [])})
-    return section("Privacy", tiles(facts), grid([text, curve]))
+    return section("Privacy", tiles(facts), markup.grid([text, curve]))

@@ -1,4 +1,4 @@
-"""The sections about clients: a row for each if they are few, and distributions if not."""
+"""The report's sections about clients: a row for each if they are few, else distributions."""
 
 import math
 from collections import Counter
@@ -7,20 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.program.report import charts
-from covey.program.report.markup import (
-    Markup,
-    bar,
-    counted,
-    grid,
-    legend,
-    note,
-    number,
-    section,
-    table,
-    tag,
-    tiles,
-)
+from covey.program.report import charts, markup
+from covey.program.report.markup import Markup, counted, note, number, section, tag, tiles
 from covey.program.store import records
 
 _FEW, _WORST, _COLOURS, _MOST_METRICS = 20, 10, 10, 8
@@ -56,7 +44,7 @@ def results(by_client: Mapping[str, Mapping[str, Any]]) -> Markup | None:
     def cells(client_id: str) -> list[Any]:
         row = rows[client_id]
         share = row.get(ranked_by, 0) / (1 if ranked_by == "accuracy" else longest or 1)
-        drawn = bar([(min(share, 1), "c1", "")])
+        drawn = markup.bar([(min(share, 1), "c1", "")])
         return [tag("bdi", client_id), drawn, *(number(row.get(name)) for name in columns)]
 
     order = "highest" if _RANKINGS.get(ranked_by, 1) < 0 else "lowest"
@@ -65,7 +53,7 @@ def results(by_client: Mapping[str, Mapping[str, Any]]) -> Markup | None:
         "Results by client",
         None if few else _spread(values),
         tag("h3", heading if few else f"The {_WORST} clients with the {order} {ranked_by}"),
-        table(["client", "", *columns], map(cells, listed)),
+        markup.table(["client", "", *columns], map(cells, listed)),
         note(f"Left out for want of examples: {counted(empty, 'client')}.")
         if (empty := len(every) - len(rows))
         else None,
@@ -79,8 +67,10 @@ def _spread(values: Mapping[str, list[float]]) -> list[Markup | None]:
             quantiles = np.quantile(finite, list(_QUANTILES.values()))
             rows.append([name, number(len(finite)), *map(number, quantiles)])
     return [
-        grid(charts.histogram(f"clients by {name}", name, found) for name, found in values.items()),
-        table(["metric", "clients", *_QUANTILES], rows),
+        markup.grid(
+            charts.histogram(f"clients by {name}", name, found) for name, found in values.items()
+        ),
+        markup.table(["metric", "clients", *_QUANTILES], rows),
     ]
 
 
@@ -98,7 +88,7 @@ def data(sizes: Mapping[str, int], labels: Mapping[str, Mapping[str, int]]) -> M
     largest = max(sizes.values())
 
     def cells(name: str) -> list[Any]:
-        row = [tag("bdi", name), bar([(sizes[name] / (largest or 1), "grey", "")])]
+        row = [tag("bdi", name), markup.bar([(sizes[name] / (largest or 1), "grey", "")])]
         skewed = f"{skews[name]:.2f}" if name in skews else None
         mixed = [_mix(labels.get(name, {}), colours), skewed] if mix else []
         return [*row, number(sizes[name]), *mixed]
@@ -126,10 +116,10 @@ def data(sizes: Mapping[str, int], labels: Mapping[str, Mapping[str, int]]) -> M
     return section(
         "Sizes and label skew" if mix else "Sizes",
         tiles(facts),
-        grid(figures),
+        markup.grid(figures),
         tag("h3", heading),
-        table(["client", "", "examples", *["labels", "skew"] * bool(mix)], rows),
-        [note(legend([*colours.items(), *others])), note(_SKEW)] if mix else None,
+        markup.table(["client", "", "examples", *["labels", "skew"] * bool(mix)], rows),
+        [note(markup.legend([*colours.items(), *others])), note(_SKEW)] if mix else None,
     )
 
 
@@ -143,4 +133,6 @@ def _mix(counts: Mapping[str, int], colours: Mapping[str, str]) -> Markup:
     size = sum(counts.values()) or 1
     parts = [(counts.get(label, 0), colour, label) for label, colour in colours.items()]
     parts.append((sum(counts.values()) - sum(part[0] for part in parts), "grey", "others"))
-    return bar((count / size, colour, f"{label}: {count:,}") for count, colour, label in parts)
+    return markup.bar(
+        (count / size, colour, f"{label}: {count:,}") for count, colour, label in parts
+    )

@@ -1,4 +1,4 @@
-"""Takes states and weights apart into named values, and puts them together again."""
+"""Flattens states and weights into the named values of a tensor file, and rebuilds them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from covey.core import structs
 from covey.core.containers import split
 from covey.core.types import Type
-from covey.learning.process import StateWithClients
+from covey.learning import StateWithClients
 
 
 class Layout:
@@ -32,7 +32,8 @@ class Layout:
 
 
 class StateLayout:
-    """Clients' own states are stacked, so their number does not multiply the tensors."""
+    """The `Layout` of a process's state. The clients' own states are stacked into one tensor for
+    each leaf, so that their number does not multiply the tensors."""
 
     def __init__(self, state: Any, client_state: Any) -> None:
         self._client = None if client_state is None else Layout(client_state, "clients")

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from covey.core.checks import check_integer
 from covey.core.errors import RunError
 from covey.program.accounting import Accountant
-from covey.program.draws import whole_number
 from covey.program.sampling import Sampler
 from covey.program.stopping import Best
-from covey.program.store import files, logs, records, trees
+from covey.program.store import files, layout, logs, records
 from covey.program.store.folder import Folder
 from covey.program.store.records import Record
 
@@ -38,7 +38,7 @@ class Schedule:
 
     def __init__(self, every: int | datetime.timedelta | None) -> None:
         if not isinstance(every, datetime.timedelta | None):
-            whole_number("checkpoint_every", every, least=1)
+            check_integer("checkpoint_every", every, least=1)
         self._every = every
         self.saved(time.monotonic())
 
@@ -57,11 +57,11 @@ class Schedule:
 
 @dataclasses.dataclass
 class Journal:
-    """`repeated` counts the rounds that were logged, lost and run again."""
+    """Checkpoints a run and resumes it. `repeated` counts rounds that were lost and run again."""
 
     folder: Folder
     schedule: Schedule
-    layout: trees.StateLayout
+    state_layout: layout.StateLayout
     weights_of: Callable[[Any], Any]
     sampler: Sampler
     accountant: Accountant | None
@@ -90,12 +90,9 @@ class Journal:
         self.folder.checkpoints.remove(
             [n for n in self.folder.checkpoints.rounds() if n > self._saved]
         )
-        self._log = logs.JsonLines(self.folder.metrics, history)
+        self.log = logs.JsonLines(self.folder.metrics, history)
         self._checkpoint(progress)
         return progress, history
-
-    def log(self, record: Record) -> None:
-        self._log(record)
 
     def save_if_due(self, progress: Progress) -> None:
         if self.schedule.is_due(progress.round):
@@ -111,7 +108,7 @@ class Journal:
         if progress.round == self._saved:
             return
         files.sync(self.folder.metrics)  # no checkpoint may outlive the metrics of its rounds
-        values, best = self.layout.take_apart(progress.state), progress.best
+        values, best = self.state_layout.take_apart(progress.state), progress.best
         if best.round:
             values |= self._best_layout(progress).take_apart(best.weights)
         facts = {
@@ -130,7 +127,7 @@ class Journal:
             )
         best = Best(**facts["best"])
         try:
-            state = self.layout.put_together(values)
+            state = self.state_layout.put_together(values)
             if best.round:
                 best = best._replace(weights=self._best_layout(start).put_together(values))
         except KeyError as error:
@@ -139,8 +136,8 @@ class Journal:
             ) from None
         return Progress(facts["round"], state, bytes.fromhex(facts["sampler_key"]), best)
 
-    def _best_layout(self, progress: Progress) -> trees.Layout:
-        return trees.Layout(self.weights_of(progress.state), "best")
+    def _best_layout(self, progress: Progress) -> layout.Layout:
+        return layout.Layout(self.weights_of(progress.state), "best")
 
     def _publish(self, progress: Progress, stopped: str | None) -> None:
         """Writes what `open_run` reads."""
