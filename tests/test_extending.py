@@ -140,3 +140,9 @@ def test_other_types_than_keys_and_rows_are_refused(type_):
 def test_sums_by_key_are_exact_or_refused():
     with pytest.raises(covey.FederatedTypeError, match="int64 or float64"):
         by_key([("a\n", [100]), ("a\n", [100])], "<str,int8[?]>")
+
+
+@pytest.mark.parametrize("data", [{"x": [1.0]}, "text", 3])
+def test_a_client_that_is_no_sequence_is_refused(data):
+    with pytest.raises(covey.FederatedTypeError, match="Expected a sequence but got"):
+        GEOMETRIC_MEAN([data])

@@ -227,7 +227,11 @@ def test_questions_share_one_pass_and_agree_on_both_runtimes(table):
         (analytics.count, {"groups": ["a"]}, "Name that column with by="),
         (analytics.count, {"by": "g", "groups": ["a", "a"]}, "twice"),
         (analytics.count, {"by": "g", "groups": "ab"}, "is a list"),
-        (analytics.count, {"by": "g", "groups": [1]}, "in groups="),
+        (
+            analytics.count,
+            {"by": "g", "groups": [1]},
+            "groups= lists values of the column .g., which holds str",
+        ),
         (analytics.count, {"by": "v"}, "one value a row"),
         (analytics.moments, {"column": "g"}, "holds text, not numbers"),
         (analytics.moments, {"bounds": (1, 1)}, "low below high"),

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from covey import Dataset, FederatedType, SequenceType, Type, Value, leaf_names, leaves_of
-from covey.core.errors import FederatedTypeError, InputError, InputTypeError, add_context
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 
 
 def row_type(data: Value) -> Type:
@@ -150,8 +150,8 @@ def _keyed(listed: Iterable[Any], column: Column) -> dict[str, Any]:
         try:
             (value,) = Dataset.from_elements([np.nan if group is None else group], column.type)
         except FederatedTypeError as error:
-            add_context(error, f"  in groups=, which lists values of the column {column.name!r}")
-            raise
+            wanted = f"values of the column {column.name!r}, which holds {column.type}"
+            raise FederatedTypeError(f"groups= lists {wanted}, but has {group!r}.") from error
         key = _key(value if isinstance(value, str) else value.item())
         if key in keyed:
             raise InputError(f"groups= has {group!r} twice. List each group once.")

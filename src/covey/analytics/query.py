@@ -5,7 +5,7 @@ from typing import Any
 
 import covey
 from covey import CLIENTS, Dataset, FederatedType, SequenceType, Type, Value
-from covey.core.errors import InputTypeError
+from covey.core.errors import FederatedTypeError, InputTypeError
 from covey.data import ClientData
 
 # Whose data a question is about. Inside a `federated_computation` it is `{T*}@CLIENTS`.
@@ -60,9 +60,12 @@ def _datasets(clients: Any) -> tuple[Iterable[Any], Type]:
 
 
 def _typed(data: Any) -> Any:
-    """One client's elements as a Dataset. What has no type is left for the computation to check."""
+    """One client's elements as a Dataset. An empty list has no type, and stays as it is."""
+    if isinstance(data, Dataset) or (isinstance(data, list) and not data):
+        return data
     if hasattr(data, "element_spec"):  # a tf.data.Dataset
         return Dataset.from_elements(data.as_numpy_iterator(), data.element_spec)
-    if isinstance(data, Dataset | str | bytes | Mapping) or not isinstance(data, Iterable):
-        return data
-    return data if isinstance(data, list) and not data else Dataset.from_elements(data)
+    if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
+        cure = "Pass a list of elements, or columns as Dataset.from_tensor_slices(columns)."
+        raise FederatedTypeError(f"Expected a sequence but got a {type(data).__name__}. {cure}")
+    return Dataset.from_elements(data)
