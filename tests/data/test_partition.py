@@ -133,7 +133,7 @@ def test_a_split_across_clients():
     assert test.client_ids != data.split_across_clients(clients, 0.25, seed=1)[1].client_ids
     with pytest.raises(KeyError):
         train.dataset(test.client_ids[0])
-    with pytest.raises(ValueError, match="between 0 and 1"):
+    with pytest.raises(ValueError, match=r"must lie in \(0, 1\)"):
         data.split_across_clients(clients, 20)
     with pytest.raises(ValueError, match="One client"):
         data.split_across_clients(data.partition_iid(table(5), 1))

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from covey.data import read_table
-from covey.data.readers.tables import assemble, source
+from covey.data.readers.tables import loading, source
 
 CLEAN = 'site,age,weight,note\n007,61,71.5,n/a\no\'neil,45,,"a, b"\n007,50,1234.5,é\n7,38,-2.25,?\n'
 WANT = {
@@ -335,7 +335,7 @@ def test_doubts_are_warnings_at_the_callers_line(write, tmp_path):
 def test_random_tables_come_back_as_they_were_written(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(source, "CHUNK_BYTES", rng.choice([500, 2**20]))
-    monkeypatch.setattr(assemble, "MEMORY_BUDGET", [2000, 2**30][seed % 2])
+    monkeypatch.setattr(loading, "MEMORY_BUDGET", [2000, 2**30][seed % 2])
     separator, mark = rng.choice([",.", ";,", "\t.", "\t,", "|."])
     want = {}
     with (tmp_path / "t.csv").open("w", newline="", encoding="utf-8") as file:

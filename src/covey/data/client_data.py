@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from covey.core import structs
+from covey.core.checks import require
 from covey.core.datasets import elements
 from covey.core.datasets.cohort import Cohort, Lasting
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table
-from covey.core.errors import InputTypeError, add_context
-from covey.core.types import SequenceType, Type
+from covey.core.errors import FederatedTypeError, InputTypeError, add_context
+from covey.core.types import STRING, SequenceType, Type
 from covey.core.values import to_dataset
-from covey.data import digest, tf_bridge
+from covey.data import digest
 from covey.data.ids import ClientIds
-from covey.data.structure import require_type
 
 
 class ClientData(Lasting, abc.ABC):
@@ -45,7 +46,7 @@ class ClientData(Lasting, abc.ABC):
         It returns a `Dataset`, a `tf.data.Dataset` or a list of elements. Give `element_type`
         where shapes differ between clients, or to have the data cast.
         """
-        return _FromFunction(client_ids, make_dataset, element_type)
+        return _Computed(client_ids, make_dataset, element_type)
 
     @property
     def client_ids(self) -> list[str]:
@@ -86,23 +87,23 @@ class ClientData(Lasting, abc.ABC):
 
     def create_tf_dataset_for_client(self, client_id: str) -> Any:
         """One client's data as a `tf.data.Dataset`."""
-        return tf_bridge.dataset(self.dataset(client_id).__iter__, self.element_type)
+        return _tf_dataset(self.dataset(client_id).__iter__, self.element_type)
 
     def create_tf_dataset_from_all_clients(self, seed: int | None = None) -> Any:
         """All clients' elements as a `tf.data.Dataset`. With a seed, the clients are shuffled."""
         order = None if seed is None else np.random.default_rng(seed).permutation(len(self))
         cohort = self.datasets(None if order is None else [self._ids[i] for i in order])
-        return tf_bridge.dataset(lambda: itertools.chain.from_iterable(cohort), self.element_type)
+        return _tf_dataset(lambda: itertools.chain.from_iterable(cohort), self.element_type)
 
     @property
     def output_types(self) -> Any:
         """The TensorFlow dtypes of an element."""
-        return tf_bridge.dtypes(self.element_type)
+        return structs.build((s.dtype for s in _tf_specs(self.element_type)), self.element_type)
 
     @property
     def output_shapes(self) -> Any:
         """The TensorFlow shapes of an element."""
-        return tf_bridge.shapes(self.element_type)
+        return structs.build((s.shape for s in _tf_specs(self.element_type)), self.element_type)
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -118,7 +119,7 @@ class ClientData(Lasting, abc.ABC):
         return None
 
     def _fingerprint(self) -> dict[str, str]:
-        """What differs when the data does. The keys are fit to be shown to a user.
+        """A summary by which a resumed run notices other data. Its keys appear in messages.
 
         It covers all data in memory, and files up to 256 MB; of larger files, their size and 64
         samples. Of a user's function it sees only the result for the first client that has data.
@@ -142,15 +143,14 @@ class ClientData(Lasting, abc.ABC):
 
 
 class _Computed(ClientData):
-    """Data from a user's function. Unless it is declared, its type is the first one seen."""
+    """Data that a user's function makes from each client's id. Its type is the one declared, or
+    else that of the first dataset with elements."""
 
     def __init__(
         self, client_ids: Iterable[str], function: Callable[[Any], Any], element_type: Any
     ) -> None:
         if not callable(function):
-            raise InputTypeError(
-                f"Expected a function that returns a dataset, but got {function!r}."
-            )
+            raise InputTypeError(f"Expected a function that returns a dataset, not {function!r}.")
         super().__init__(client_ids)
         self._function = function
         self._declared = None if element_type is None else SequenceType(element_type).element
@@ -162,9 +162,9 @@ class _Computed(ClientData):
             return self._declared
         return self._sample().element_type if self._model is None else self._model[0]
 
-    @abc.abstractmethod
     def _arguments(self, client_ids: Sequence[str]) -> Iterable[Any]:
         """What the function is given for each client."""
+        return client_ids
 
     def _load(self, client_ids: Sequence[str]) -> Iterator[Dataset]:
         row_type, unbatched = None, False  # of the last dataset that passed unchanged
@@ -201,11 +201,6 @@ class _Computed(ClientData):
         return dataset._as(self._model[0])
 
 
-class _FromFunction(_Computed):
-    def _arguments(self, client_ids: Sequence[str]) -> Iterable[Any]:
-        return client_ids
-
-
 class _Preprocessed(_Computed):
     def __init__(self, source: ClientData, function: Callable[[Any], Any], element_type: Any):
         super().__init__(source._ids, function, element_type)
@@ -220,3 +215,45 @@ class _Preprocessed(_Computed):
     @functools.cached_property
     def _digest(self) -> str:
         return digest.of_json([self._source._digest, digest.of_dataset(self._sample())])
+
+
+def require_type(dataset: Dataset, client_id: str, want: Type, model_id: str, cure: str) -> None:
+    """Refuses a dataset whose type is not `want`, which is that of the client `model_id`.
+
+    Fields may come in another order. An empty dataset fits every type.
+    """
+    if len(dataset) and (problem := _difference(dataset.element_type, want)):
+        raise FederatedTypeError(
+            f"The data of client {client_id!r} differs from that of client {model_id!r}: "
+            f"{problem}. {cure}"
+        )
+
+
+def _difference(got: Type, want: Type) -> str | None:
+    found, wanted = (dict(zip(structs.paths(t), t.tensors, strict=True)) for t in (got, want))
+    if "" in found.keys() ^ wanted.keys():
+        return f"its elements are {got}, not {want}"
+    missing = [f"it lacks the field {name!r}" for name in wanted if name not in found]
+    extra = [f"it has the extra field {name!r}" for name in found if name not in wanted]
+    if missing or extra:
+        return " and ".join(missing[:1] + extra[:1])
+    for name, leaf in wanted.items():
+        if not leaf.is_assignable_from(found[name]):
+            subject = f"its field {name!r} is" if name else "its elements are"
+            return f"{subject} {found[name]}, not {leaf}"
+    return None
+
+
+def _tf_specs(element: Type) -> list[Any]:
+    tf = require("tensorflow", extra="tensorflow")
+    return [
+        tf.TensorSpec(t.shape, "string" if t.dtype == STRING else t.dtype) for t in element.tensors
+    ]
+
+
+def _tf_dataset(make_elements: Callable[[], Iterable[Any]], element: Type) -> Any:
+    """A `tf.data.Dataset` that calls `make_elements` anew for each pass."""
+    from_generator = require("tensorflow", extra="tensorflow").data.Dataset.from_generator
+    return from_generator(
+        make_elements, output_signature=structs.build(_tf_specs(element), element)
+    )

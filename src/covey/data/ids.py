@@ -1,4 +1,4 @@
-"""Lists of client ids."""
+"""The list of a population's client ids: checked once, and searchable."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -15,9 +15,8 @@ from covey.core.errors import InputError, InputTypeError, add_context
 from covey.core.types import Type
 from covey.core.values import to_dataset
 from covey.data import digest
-from covey.data.client_data import ClientData
+from covey.data.client_data import ClientData, require_type
 from covey.data.ids import ClientIds
-from covey.data.structure import require_type
 
 
 class InMemory(ClientData):
@@ -32,7 +31,7 @@ class InMemory(ClientData):
     def of_rows(
         client_ids: Iterable[str], table: Table, rows: np.ndarray, sizes: Iterable[int]
     ) -> InMemory:
-        """Deals out copies of the given rows of `table`."""
+        """Clients that hold copies of these rows of `table`, so many each as `sizes` says."""
         columns = (_taken(column, rows) for column in table.columns)
         return InMemory(client_ids, Table(columns, table.row_type), sizes)
 
@@ -89,7 +88,7 @@ class FromTensorSlicesClientData(InMemory):
 
 
 def rows_of(value: Any) -> Dataset:
-    """A dataset of rows, or columns as one. Nothing is copied."""
+    """`value` as a dataset of rows, whether it is one or is columns. Nothing is copied."""
     if not isinstance(value, Dataset) and not hasattr(value, "element_spec"):
         return Dataset(Table.from_slices(value, copy=False))
     if (dataset := to_dataset(value))._cuts is not None:

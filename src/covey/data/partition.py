@@ -1,13 +1,12 @@
-"""Deals the rows of one dataset out to simulated clients. Every row goes to exactly one."""
+"""Partitions one dataset among simulated clients. Every row goes to exactly one."""
 
 import heapq
-import math
 from typing import Any
 
 import numpy as np
 
 from covey.core import structs
-from covey.core.checks import check_integer
+from covey.core.checks import check_integer, check_number
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError
 from covey.data.client_data import ClientData
@@ -28,8 +27,7 @@ def partition_skewed(
     data: Any, num_clients: int, *, sigma: float = 1.0, min_size: int = 1, seed: int = 0
 ) -> ClientData:
     """Random shares of `min_size` rows plus a log-normal number, all equal if `sigma` is 0."""
-    if not 0 <= sigma < math.inf:
-        raise InputError(f"sigma must be a number of at least 0, not {sigma}.")
+    sigma = check_number("sigma", sigma, "[0, inf)")
     rows, rng = _prepare(data, num_clients, min_size, seed)
     weights = _normalised(sigma * rng.standard_normal(num_clients))
     sizes = min_size + _apportion(len(rows) - min_size * num_clients, weights, rng)
@@ -45,8 +43,7 @@ def partition_dirichlet(
     rows from the largest holding of one label by one client, which keeps its labels few. Drawing
     again until all are large enough, as is often done, never ends for a small `alpha`.
     """
-    if not 0 < alpha < math.inf:
-        raise InputError(f"alpha must be a number above 0, not {alpha}.")
+    alpha = check_number("alpha", alpha)
     rows, rng = _prepare(data, num_clients, min_size, seed)
     labels = _label_numbers(rows, label)
     totals = np.bincount(labels)
@@ -95,7 +92,7 @@ def _deal(rows: Dataset, owners: np.ndarray, rng: np.random.Generator) -> Client
 
 
 def _grouped(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The rows by group, and within a group at random."""
+    """The positions of the rows, sorted by group and shuffled within each."""
     shuffled = rng.permutation(len(groups))
     return shuffled[np.argsort(groups[shuffled], kind="stable")]
 

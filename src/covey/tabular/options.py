@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar, get_args
 
 from covey.core.checks import check_choice, check_integer, check_number
@@ -129,7 +129,7 @@ def with_keywords(function: Callable[..., Returned]) -> Callable[..., Returned]:
     """Lets callers give, in place of each parameter that is a group, its options as keywords."""
     signature = inspect.signature(function)
     own = signature.parameters.values()
-    groups = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    groups = {p.name: p.annotation for p in own if p.annotation in Group.__subclasses__()}
     flat = [each for p in own for each in (keywords(groups[p.name]) if p.name in groups else [p])]
     public = vars(function)["__signature__"] = signature.replace(parameters=flat)
 

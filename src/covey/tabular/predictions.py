@@ -104,7 +104,8 @@ class Predictions(Result):
             page.say("These are the first rows; to_pandas() has them all.")
 
     def _records(self) -> Iterator[dict[str, Any]]:
-        own = dict(zip(self._steps.label.classes, np.ravel(self._classes), strict=False))
+        values = () if self._classes is None else self._classes
+        own = dict(zip(self._steps.label.classes, values, strict=True))
         for row in self:
             record = dict(zip(self.header, row, strict=True))
             yield record | {"prediction": own.get(record["prediction"], record["prediction"])}

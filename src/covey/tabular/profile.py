@@ -21,9 +21,11 @@ MOST_CLASSES = 1000
 
 @dataclass(frozen=True)
 class Profile:
-    """`count` cells have a value. `categories` counts each, commonest first: all those of text,
-    and of a label's numbers all if there are at most `MOST_CLASSES`. `written` has the commonest
-    way in which each is written."""
+    """One column's statistics, over the `count` cells that have a value.
+
+    `categories` counts each value, commonest first: for text, and for a label of up to
+    `MOST_CLASSES` different numbers. `written` has each category's commonest spelling.
+    """
 
     name: str
     kind: Literal["numbers", "text", "other"]
@@ -38,7 +40,7 @@ class Profile:
         return len(self.categories)
 
     def warn_of_lookalikes(self) -> None:
-        """Categories are never merged, but `Yes` beside `yes.` is more often a slip than not."""
+        """Warns of categories like `Yes` and `yes.`: probably a slip, but never merged."""
         seen: dict[str, str] = {}
         for value in self.categories:
             if (first := seen.setdefault(value.casefold().rstrip("."), value)) != value:

@@ -1,7 +1,8 @@
 """Makes clients of whatever the caller gave: a file, a table in memory, or clients."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -44,7 +45,7 @@ def read(
                 "The data has been read already. Give client=, columns=, encoding= and decimal= "
                 "to read_table, or pass the table itself."
             )
-        return _chosen(data, select, ignore, text, columns.numeric or [], missing)
+        return _converted(data, replace(columns, select=select), blank_all=True)
     with spelling_options(text="categorical", numbers="numeric"):
         clients = read_table(
             data,
@@ -59,7 +60,7 @@ def read(
     if not (missing and text):
         return clients
     # `read_table` leaves the columns that it was told are text exactly as they are written.
-    return _converted(clients, {n: n for n in column_types(clients)}, text, missing, text)
+    return _converted(clients, Columns(categorical=text, missing=missing), blank_all=False)
 
 
 def is_path(data: Data) -> bool:
@@ -89,49 +90,30 @@ def column_types(clients: ClientData) -> dict[str, TensorType]:
     return types
 
 
-def _chosen(
-    clients: ClientData,
-    select: list[str],
-    ignore: list[str],
-    text: list[str],
-    numbers: list[str],
-    missing: list[str],
-) -> ClientData:
-    """Does to clients what these options of `read_table` do to a table."""
-    types = column_types(clients)
-    if words := [name for name in numbers if types[spelled(types, name)].dtype == STRING]:
-        raise InputError(
-            f"The column {listed(words)} holds text. Name it in numbers= of read_table."
-        )
-    ignored = {spelled(types, name) for name in ignore}
-    names = {name: spelled(types, name) for name in select} or {name: name for name in types}
-    kept = {name: source for name, source in names.items() if source not in ignored}
-    if not kept:
-        raise InputError(f"There is no column to read besides those in {option('ignore')}.")
-    if not (select or ignore or text or missing):
+def _converted(clients: ClientData, columns: Columns, *, blank_all: bool) -> ClientData:
+    """Does to clients what these options do to a table.
+
+    The ways to write a missing value count in all columns, or only in the categorical ones.
+    """
+    types, missing = column_types(clients), columns.missing or []
+    if columns == Columns():
         return clients
-    return _converted(clients, kept, text, missing, kept.values())
-
-
-def _converted(
-    clients: ClientData,
-    names: Mapping[str, str],
-    text: Iterable[str],
-    missing: Sequence[str],
-    blanked: Iterable[str],
-) -> ClientData:
-    """The columns `names`, each from its source: `text` as text, `blanked` without `missing`."""
-    types = column_types(clients)
-    as_text, blank = (
-        {spelled(types, name) for name in some} for some in (text, blanked if missing else ())
+    as_text, numbers, ignored = (
+        {spelled(types, name) for name in some or ()}
+        for some in (columns.categorical, columns.numeric, columns.ignore)
     )
+    if words := sorted(name for name in numbers if types[name].dtype == STRING):
+        raise InputError(f"The column {listed(words)} holds text. Give read_table numbers=.")
+    sources = {name: spelled(types, name) for name in columns.select or types}
+    if not (names := {name: at for name, at in sources.items() if at not in ignored}):
+        raise InputError(f"There is no column to read besides those in {option('ignore')}.")
 
     def convert(name: str, column: Column) -> tuple[Column, TensorType]:
         if types[name].shape != ():
             return column, types[name]
         if name in as_text and isinstance(column, np.ndarray):
             column = arrays.as_text(pa.array(column))
-        if name in blank:
+        if missing and (blank_all or name in as_text):
             column = values.without(column, missing)
         return column, TensorType(column.dtype if isinstance(column, np.ndarray) else STRING)
 

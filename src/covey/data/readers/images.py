@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import os
 import unicodedata
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from covey.core.checks import check_integer, require
+from covey.core.checks import check_choice, check_integer, require
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table
-from covey.core.errors import InputError, InputTypeError
+from covey.core.errors import InputError, InputTypeError, warn
 from covey.core.types import StructType, TensorType, Type
 from covey.data import digest
 from covey.data.client_data import ClientData
@@ -42,15 +41,12 @@ def read_images(
     it they must all have one size. `y` is a position in the result's `labels`: the label folders
     of all clients in order, unless they are given, as they should be for a separate test set.
     """
-    if mode not in _CHANNELS:
-        raise InputError(f"mode= is one of {list(_CHANNELS)}, not {mode!r}.")
+    check_choice("mode=", mode, _CHANNELS)
     if size is not None:
         if np.shape(size) != (2,):
             raise InputTypeError(f"size= is (height, width), not {size!r}.")
-        size = (
-            check_integer("The height", size[0], least=1),
-            check_integer("The width", size[1], least=1),
-        )
+        height, width = (check_integer("Each side in size=", side, least=1) for side in size)
+        size = height, width
     return ImageFolders(Path(folder).expanduser().absolute(), size, mode, labels)
 
 
@@ -135,10 +131,9 @@ def _find_images(root: Path) -> dict[str, list[str]]:
     if not files:
         raise InputError(f"{root} has no folders. The layout is client/label/file.")
     if skipped:
-        warnings.warn(
+        warn(
             f"{len(skipped)} entries are not read, such as {skipped[0]}. An image lies at "
-            f"client/label/file and ends in {', '.join(_FORMATS)}.",
-            stacklevel=4,
+            f"client/label/file and ends in {', '.join(_FORMATS)}."
         )
     return files
 

@@ -1,8 +1,7 @@
-"""Between Arrow's arrays and a dataset's columns. A column of lists is one of tensors."""
+"""Converts Arrow's arrays to a dataset's columns. Lists become tensors."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,20 +12,22 @@ from covey.core.errors import InputError, option
 from covey.core.types import STRING, TensorType
 from covey.data.readers.limits import MAX_NESTING
 from covey.data.readers.tables.source import Cell
-from covey.data.readers.tables.typed import too_deep
+from covey.data.readers.tables.typed_formats import too_deep
 
 Shape = tuple[int | None, ...]
 
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
 
 def unnest(
-    array: Any, cell: Callable[[int], Cell] | None
-) -> tuple[Any, Shape, Callable[[int], int]]:
+    array: pa.Array, cell: Callable[[int], Cell] | None
+) -> tuple[pa.Array, Shape, Callable[[int], int]]:
     """The values inside any lists, the shape of a row, and the row that a value belongs to.
 
     The values are numbers, large strings, large binaries or nulls. Unless `cell` is None, what
     no dataset can hold is refused there.
     """
-    levels: list[Any] = []
+    levels: list[pa.Array] = []
     shape: list[int | None] = []
 
     def row(at: int) -> int:
@@ -34,7 +35,7 @@ def unnest(
             at = int(np.searchsorted(np.cumsum(_lengths(level)), at, side="right"))
         return at
 
-    while _is_list(array.type):
+    while isinstance(array.type, _LISTS) and not pa.types.is_map(array.type):
         lengths = _lengths(array)
         uneven = np.flatnonzero(lengths != lengths[:1])
         if cell and len(levels) == MAX_NESTING:
@@ -61,7 +62,7 @@ def no_list(cell: Cell) -> InputError:
     return InputError(f"{cell}: the list is missing. Write an empty list, or leave the row out.")
 
 
-def nest(values: Any, original: Any, leaf: TensorType) -> Any:
+def nest(values: pa.Array, original: pa.Array, leaf: TensorType) -> pa.Array:
     """Groups a column's values by row again, in lists of one level."""
     if not leaf.shape:
         return values
@@ -69,7 +70,7 @@ def nest(values: Any, original: Any, leaf: TensorType) -> Any:
     return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(sizes)]), values)
 
 
-def to_column(chunks: list[Any], leaf: TensorType) -> table.Column:
+def to_column(chunks: list[pa.Array], leaf: TensorType) -> table.Column:
     """Copies arrays made by `nest` into one column. Nulls become NaN."""
     if leaf.dtype == STRING and not leaf.shape:
         return pa.concat_arrays(chunks)
@@ -85,7 +86,7 @@ def to_column(chunks: list[Any], leaf: TensorType) -> table.Column:
     )
 
 
-def as_text(values: Any) -> Any:
+def as_text(values: pa.Array) -> pa.Array:
     """Any values as text. What is missing becomes the empty string."""
     if pa.types.is_floating(values.type):
         values = pc.if_else(pc.is_nan(values), None, values)
@@ -95,11 +96,11 @@ def as_text(values: Any) -> Any:
     return values.cast(pa.large_string()).fill_null("")
 
 
-def dtype_of(type_: Any) -> np.dtype:
+def dtype_of(type_: pa.DataType) -> np.dtype:
     return pa.nulls(0, type_).to_numpy(zero_copy_only=False).dtype
 
 
-def _simplified(array: Any) -> Any:
+def _simplified(array: pa.Array) -> pa.Array:
     is_ = pa.types
     if is_.is_dictionary(array.type):
         return _simplified(array.dictionary_decode())
@@ -107,22 +108,11 @@ def _simplified(array: Any) -> Any:
         return array.cast(pa.large_string()).cast(pa.float64() if array.type.scale else pa.int64())
     if is_.is_float16(array.type):
         return array.cast(pa.float32())
-    if any(
-        test(array.type) for test in (is_.is_integer, is_.is_floating, is_.is_boolean, is_.is_null)
-    ):
+    if is_.is_integer(array.type) or is_.is_floating(array.type) or array.type in ("bool", "null"):
         return array
-    return array.cast(
-        pa.large_binary()
-        if "binary" in str(array.type) and not array.type.num_fields
-        else pa.large_string()
-    )
+    raw = "binary" in str(array.type) and not array.type.num_fields
+    return array.cast(pa.large_binary() if raw else pa.large_string())
 
 
-def _is_list(type_: Any) -> bool:
-    return isinstance(
-        type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType
-    ) and not pa.types.is_map(type_)
-
-
-def _lengths(lists: Any) -> np.ndarray:
+def _lengths(lists: pa.Array) -> np.ndarray:
     return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)

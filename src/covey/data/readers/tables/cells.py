@@ -3,7 +3,6 @@
 import enum
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -54,12 +53,12 @@ _PATTERNS = {
 _CERTAIN = {".": (Kind.INTEGER, Kind.PLAIN, Kind.POINT), ",": (Kind.COMMA,)}
 
 
-def classify(cells: Any, missing: Sequence[str]) -> np.ndarray:
+def classify(cells: pa.Array, missing: Sequence[str]) -> np.ndarray:
     """The `Kind` of each cell. `missing` are further ways to write a missing value."""
     return _kinds(cells, is_missing(cells, (*MISSING, *missing)))
 
 
-def is_missing(cells: Any, spellings: Sequence[str], decimal: str | None = None) -> np.ndarray:
+def is_missing(cells: pa.Array, spellings: Sequence[str], decimal: str | None = None) -> np.ndarray:
     """Words match in any case, and numbers by value: 1.234 only once `decimal` is known."""
     known = pc.ascii_lower(pa.array(spellings, cells.type))
     absent = mask(pc.is_in(pc.ascii_lower(cells), known))
@@ -72,14 +71,14 @@ def is_missing(cells: Any, spellings: Sequence[str], decimal: str | None = None)
     return absent
 
 
-def to_numbers(cells: Any, dtype: np.dtype, decimal: str, missing: Sequence[str]) -> Any:
+def to_numbers(cells: pa.Array, dtype: np.dtype, decimal: str, missing: Sequence[str]) -> pa.Array:
     """Converts cells that are all numbers, truth values or missing."""
     absent = is_missing(cells, (*MISSING, *missing), decimal)
     cells = pc.if_else(absent, None, cells) if absent.any() else cells
     return _parsed(cells, pa.from_numpy_dtype(dtype), decimal)
 
 
-def without(numbers: Any, missing: Sequence[str]) -> Any:
+def without(numbers: pa.Array, missing: Sequence[str]) -> pa.Array:
     """Stored numbers, with nulls for those that stand for a missing value."""
     codes, floating = pa.array(_codes(tuple(missing))), pa.types.is_floating(numbers.type)
     if not len(codes) or not (floating or pa.types.is_integer(numbers.type)):
@@ -92,7 +91,7 @@ def without(numbers: Any, missing: Sequence[str]) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _codes(spellings: tuple[str, ...]) -> tuple[float, ...]:
-    """The numbers among them. 9,999 could be either of two, and matches only as it is written."""
+    """The numbers among these spellings. 9,999 is ambiguous, and so matches only as text."""
     cells = pa.array(spellings, pa.large_string())
     kinds = _kinds(cells, np.zeros(len(cells), bool))
     kinds[kinds == Kind.POINT_3] = Kind.POINT
@@ -103,7 +102,7 @@ def _codes(spellings: tuple[str, ...]) -> tuple[float, ...]:
     )
 
 
-def _kinds(cells: Any, absent: np.ndarray) -> np.ndarray:
+def _kinds(cells: pa.Array, absent: np.ndarray) -> np.ndarray:
     kinds = np.where(absent, Kind.MISSING, Kind.WORD).astype(np.int8)
     rest = np.flatnonzero(~absent)
     for kind, pattern in _PATTERNS.items():
@@ -116,7 +115,7 @@ def _kinds(cells: Any, absent: np.ndarray) -> np.ndarray:
     return kinds
 
 
-def _parsed(cells: Any, target: Any, decimal: str) -> Any:
+def _parsed(cells: pa.Array, target: pa.DataType, decimal: str) -> pa.Array:
     if decimal == ".":
         try:
             return cells.cast(target)
@@ -129,5 +128,5 @@ def _parsed(cells: Any, target: Any, decimal: str) -> Any:
     return cells.cast(target)
 
 
-def mask(truths: Any) -> np.ndarray:
+def mask(truths: pa.Array) -> np.ndarray:
     return truths.to_numpy(zero_copy_only=False)

@@ -1,4 +1,4 @@
-"""CSV and its kin. DuckDB cuts the file into cells, and all of them come back as text."""
+"""Delimited files such as CSV. DuckDB cuts them into cells, which all come back as text."""
 
 import functools
 import itertools
@@ -10,13 +10,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from covey.core.errors import InputError, option
 from covey.data.readers.limits import MAX_ROW_BYTES, MAX_TITLE_ROWS
-from covey.data.readers.tables import engine, source
-from covey.data.readers.tables.layout import find_layout, records
+from covey.data.readers.tables import source
+from covey.data.readers.tables.dialect import find_layout, records
 from covey.data.readers.tables.source import Chunk, Source
 
 _HEAD_ROWS = 3 * MAX_TITLE_ROWS
@@ -43,7 +44,8 @@ class Delimited(Source):
 
     def chunks(self) -> Iterator[Chunk]:
         count, arrays = 0, []
-        with tempfile.TemporaryDirectory(prefix="covey-") as folder, _cursor() as cursor:
+        cursor = _database(os.getpid()).cursor()
+        with cursor, tempfile.TemporaryDirectory(prefix="covey-") as folder:
             for batch in self._parse(cursor, self._plain_copy(Path(folder, "table.csv"))):
                 if filled := _filled_rows(batch):
                     arrays = filled
@@ -61,7 +63,8 @@ class Delimited(Source):
             return next(itertools.islice(data, record, None), self.layout.skip + record + 1)
 
     def _plain_copy(self, copy: Path) -> Path:
-        """DuckDB knows few encodings, one kind of line end a file, and takes [ ] for wildcards."""
+        """Copies the data rows as UTF-8 with line feeds. DuckDB knows few encodings and one kind
+        of line end a file, and takes [ ] in a file's name for wildcards."""
         with (
             source.open_text(self.path, self.encoding) as file,
             copy.open("w", encoding="utf-8", newline="") as out,
@@ -71,7 +74,7 @@ class Delimited(Source):
             shutil.copyfileobj(file, out, 2**20)
         return copy
 
-    def _parse(self, cursor: Any, path: Path) -> Any:
+    def _parse(self, cursor: duckdb.DuckDBPyConnection, path: Path) -> pa.RecordBatchReader:
         columns = {f"c{index}": "VARCHAR" for index in range(len(self.layout.names))}
         query = """FROM read_csv(?, delim = ?, columns = ?, max_line_size = ?, buffer_size = ?,
             auto_detect = false, header = false, quote = '"', escape = '"', store_rejects = true,
@@ -80,7 +83,7 @@ class Delimited(Source):
         values = [str(path), self.separator, columns, size, 2 * size]
         return cursor.sql(query, params=values).to_arrow_reader(self.chunk_rows)
 
-    def _refuse_broken_rows(self, cursor: Any) -> None:
+    def _refuse_broken_rows(self, cursor: duckdb.DuckDBPyConnection) -> None:
         query = """SELECT line, error_type, trim(csv_line, chr(10)) FROM reject_errors
             WHERE regexp_matches(csv_line, ?) ORDER BY line, error_type DESC LIMIT 1"""
         filled = f"[^\\s\\x{{a0}}{self.separator}]"
@@ -103,8 +106,8 @@ class Delimited(Source):
             f"holds {self.separator!r} needs quotes."
         )
 
-    def _refuse_totals(self, arrays: list[Any], count: int) -> None:
-        """A last row of totals would pass for one more example, or one more client."""
+    def _refuse_totals(self, arrays: list[pa.Array], count: int) -> None:
+        """Refuses a last row of totals, which would pass for one more example or client."""
         first, *rest = (array[-1].as_py() for array in arrays)
         if first.casefold() not in _TOTALS or pc.sum(pc.equal(arrays[0], first)).as_py() > 1:
             return
@@ -113,7 +116,7 @@ class Delimited(Source):
             raise cell.error("starts a row of totals. Delete that row, or rename it if it is data.")
 
 
-def _filled_rows(batch: Any) -> list[Any]:
+def _filled_rows(batch: pa.RecordBatch) -> list[pa.Array]:
     """The columns, without the spaces around cells and the rows that have nothing in them."""
     arrays = [
         pc.utf8_trim(column.fill_null(""), " \t\N{NO-BREAK SPACE}") for column in batch.columns
@@ -126,11 +129,18 @@ def _filled_rows(batch: Any) -> list[Any]:
     return [array.filter(pc.invert(blank)) for array in arrays] if blank.false_count else []
 
 
-def _cursor() -> Any:
-    return _database(os.getpid()).cursor()
-
-
 @functools.cache
-def _database(process: int) -> Any:
+def _database(process: int) -> duckdb.DuckDBPyConnection:
     """Starting DuckDB takes longer than reading a small file, so each process does it once."""
-    return engine.connect()
+    return connect()
+
+
+def connect(folder: str = "") -> duckdb.DuckDBPyConnection:
+    """DuckDB, set to download nothing and to keep its overflow files in `folder`."""
+    config: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "memory_limit": "2GB",
+        "temp_directory": folder,
+    }
+    return duckdb.connect(config=config)

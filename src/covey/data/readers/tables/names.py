@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 
 
 def key(name: str) -> str:
+    """What two spellings of one name have in common."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def listed(names: Iterable[str], most: int = 30) -> str:
+    """The first few names, for a message."""
     shown = list(map(repr, names))
     rest = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest

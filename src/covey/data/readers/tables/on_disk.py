@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import shutil
 import tempfile
@@ -21,10 +22,10 @@ from covey.core.errors import InputError
 from covey.core.types import Type
 from covey.data import digest
 from covey.data.client_data import ClientData
-from covey.data.readers.tables import engine
-from covey.data.readers.tables.owners import Owners
+from covey.data.readers.tables.client_column import Owners
+from covey.data.readers.tables.delimited import connect
 from covey.data.readers.tables.schema import Schema
-from covey.data.readers.tables.source import Source
+from covey.data.readers.tables.source import Chunk, Source
 
 _COPYING = threading.Lock()
 
@@ -46,10 +47,10 @@ class OnDisk(ClientData):
         files = digest.of_files(source.path for source in self._bytes)
         return digest.of_json([files, digest.of_dataset(self._sample())])
 
-    def _dataset(self, batches: Sequence[Any], client_id: str) -> Dataset:
+    def _dataset(self, batches: Sequence[pa.RecordBatch], client_id: str) -> Dataset:
         return Dataset(self._schema.to_table(batches), owner=client_id)
 
-    def _chunks(self, source: Source) -> Iterator[Any]:
+    def _chunks(self, source: Source) -> Iterator[Chunk]:
         if source.path.stat().st_size != self._bytes[source]:
             raise InputError(f"{source.name} has changed since it was opened. Read it again.")
         return filter(lambda chunk: chunk.length, source.chunks())
@@ -117,7 +118,7 @@ class SortedCopy(OnDisk):
     def _write(self, folder: Path) -> None:
         rows, unsorted = folder / "rows.arrow", folder / "unsorted.arrow"
         _write_batches(unsorted, self._numbered(), pa.ipc.new_stream)
-        with engine.connect(str(folder / "sort")) as connection, pa.OSFile(str(unsorted)) as file:
+        with connect(str(folder / "sort")) as connection, pa.OSFile(str(unsorted)) as file:
             stream = pa.ipc.open_stream(file)
             schema = stream.schema
             ordered = connection.from_arrow(stream).order("client, position")
@@ -126,26 +127,24 @@ class SortedCopy(OnDisk):
         unsorted.unlink()
         np.save(folder / "bounds.npy", np.cumsum([0, *lengths]))
 
-    def _numbered(self) -> Iterator[Any]:
+    def _numbered(self) -> Iterator[pa.RecordBatch]:
         position = 0
         for source in self._bytes:
             first = position
             for chunk in self._chunks(source):
                 clients = self._owners.of(chunk, source, position - first)
-                batch = self._schema.convert(chunk, source).append_column(
-                    "client", pa.array(clients)
-                )
+                batch = self._schema.convert(chunk, source)
+                batch = batch.append_column("client", pa.array(clients))
                 yield batch.append_column("position", pa.array(position + np.arange(chunk.length)))
                 position += chunk.length
 
 
-def _write_batches(path: Path, batches: Iterable[Any], new_writer: Any) -> list[int]:
+def _write_batches(path: Path, batches: Iterable[pa.RecordBatch], new_writer: Any) -> list[int]:
     rest = iter(batches)
     first = next(rest)
-    lengths = [len(first)]
+    lengths = []
     with new_writer(str(path), first.schema) as writer:
-        writer.write_batch(first)
-        for batch in rest:
+        for batch in itertools.chain([first], rest):
             writer.write_batch(batch)
             lengths.append(len(batch))
     return lengths

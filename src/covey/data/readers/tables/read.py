@@ -1,9 +1,10 @@
-"""The public reader of tables."""
+"""`read_table`, and the checks of its arguments."""
 
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
+from covey.core.checks import check_choice, check_instance
 from covey.core.errors import InputError, InputTypeError, option
 from covey.data.client_data import ClientData
 
@@ -59,13 +60,11 @@ def read_table(
     >>> clients.client_ids, clients.dataset("007").columns()
     (['007', '7'], {'age': array([61, 50])})
     """
-    from covey.data.readers.tables.assemble import assemble
+    from covey.data.readers.tables.loading import load
     from covey.data.readers.tables.schema import Options
 
-    if client is not None and not isinstance(client, str):
-        raise InputTypeError(f"client= is the name of a column, not {client!r}.")
-    if decimal not in (None, ".", ","):
-        raise InputError(f"decimal= is '.' or ',', not {decimal!r}.")
+    if client is not None:
+        check_instance(option("client"), client, str, "the name of a column")
     options = Options(
         client,
         None if select is None else _names("select", select),
@@ -73,11 +72,12 @@ def read_table(
         _strings("text", text),
         _strings("numbers", numbers),
         _strings("missing", missing),
-        decimal,
+        check_choice(option("decimal"), decimal, (".", ",", None)),
+        None if columns is None else _names("columns", columns),
+        encoding,
     )
-    header = None if columns is None else _names("columns", columns)
-    clients = assemble(table, options, header, encoding, in_memory)
-    clients._read_with = {"client": client, "columns": header, "missing": options.missing}
+    clients = load(table, options, in_memory)
+    clients._read_with = {"client": client, "columns": options.columns, "missing": options.missing}
     return clients
 
 

@@ -1,11 +1,11 @@
-"""Brings the chunks of all sources to the same columns and types."""
+"""A table's schema: the columns that all its files share, and the type of each."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import pyarrow as pa
 
@@ -13,14 +13,14 @@ from covey.core.datasets.table import Table
 from covey.core.errors import InputError, option
 from covey.core.types import StructType
 from covey.data.readers.tables import arrays
-from covey.data.readers.tables.column import Column, decimal_mark
+from covey.data.readers.tables.inference import Column, decimal_mark
 from covey.data.readers.tables.names import Spellings, listed
 from covey.data.readers.tables.source import Chunk, Source
 
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `read_table` that bear on columns."""
+    """The arguments of `read_table`, checked."""
 
     client: str | None
     select: Sequence[str] | None
@@ -29,6 +29,13 @@ class Options:
     numbers: Sequence[str]
     missing: Sequence[str]
     decimal: str | None
+    columns: Sequence[str] | None
+    encoding: str
+
+    @property
+    def only(self) -> list[str] | None:
+        """The only columns that need reading, or None for all."""
+        return None if self.select is None else self.named
 
     @property
     def named(self) -> list[str]:
@@ -111,17 +118,17 @@ class Schema:
         self._decimals = {s: decimal_mark(columns, s, self._options.decimal) for s in self._headers}
         self.row_type = StructType({column.name: column.type for column in columns})
 
-    def ids(self, chunk: Chunk) -> Any:
+    def ids(self, chunk: Chunk) -> pa.Array:
         """The client column as it is stored."""
         return self._arrays(chunk).get(self._client, pa.nulls(chunk.length))
 
-    def convert(self, chunk: Chunk, source: Source) -> Any:
+    def convert(self, chunk: Chunk, source: Source) -> pa.RecordBatch:
         """An Arrow record batch, with one schema for all chunks."""
         found, gap, decimal = self._arrays(chunk), pa.nulls(chunk.length), self._decimals[source]
         converted = [c.convert(found.get(name, gap), decimal) for name, c in self._columns.items()]
         return pa.record_batch(converted, [f"c{index}" for index in range(len(converted))])
 
-    def to_table(self, batches: Sequence[Any]) -> Table:
+    def to_table(self, batches: Sequence[pa.RecordBatch]) -> Table:
         """Copies converted batches into one table."""
         leaves = enumerate(self.row_type.tensors)
         columns = (arrays.to_column([b.column(at) for b in batches], leaf) for at, leaf in leaves)
@@ -132,7 +139,7 @@ class Schema:
         self._unnamed |= set(names).difference(map(str.strip, chunk.names))
         return self._spellings.resolve(names)
 
-    def _arrays(self, chunk: Chunk) -> dict[str | None, Any]:
+    def _arrays(self, chunk: Chunk) -> dict[str | None, pa.Array]:
         return dict(zip(self._names(chunk), chunk.arrays, strict=True))
 
     def _keeps(self, name: str) -> bool:

@@ -24,7 +24,7 @@ class Chunk:
     """Consecutive rows of a source. The text in an `untyped` column may stand for numbers."""
 
     names: list[str]
-    arrays: list[Any]
+    arrays: list[pa.Array]
     untyped: list[bool]
     length: int
 
@@ -43,13 +43,13 @@ class Source(abc.ABC):
         """All rows that are not empty."""
 
     def row_number(self, record: int) -> int:
-        """Where a user finds the row that `chunks` gives at this position."""
+        """The number, as the user's editor shows it, of the row at this position in `chunks`."""
         return record + 1
 
 
 @dataclass(frozen=True)
 class Cell:
-    """A value that an error may have to point at."""
+    """A value with its place in a source, for error messages."""
 
     source: Source
     record: int

@@ -1,7 +1,5 @@
 """Numbers the clients of a table in the order they appear, and counts their rows."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -41,7 +39,7 @@ class Owners:
         np.add.at(self._sizes, numbers, 1)
 
     def warn_of_lookalikes(self) -> None:
-        """Ids are never merged, but `North` beside `north` is more often a slip than not."""
+        """Warns of ids like `North` and `north`: probably a slip, but they are never merged."""
         ids = pa.array(self._numbers, pa.large_string())
         plain = pc.utf8_trim(pc.utf8_lower(pc.utf8_normalize(ids, "NFKC")), " \t.")
         numbers = plain.dictionary_encode().indices.to_numpy()
@@ -56,7 +54,7 @@ class Owners:
         known = self._numbers
         return np.array([known.setdefault(client_id, len(known)) for client_id in ids])
 
-    def _ids(self, chunk: Chunk, source: Source, start: int, column: str) -> Any:
+    def _ids(self, chunk: Chunk, source: Source, start: int, column: str) -> pa.Array:
         def cell(at: int) -> Cell:
             return Cell(source, start + at, column, None)
 

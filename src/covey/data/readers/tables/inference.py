@@ -1,10 +1,10 @@
-"""Settles a column's type from all its values, in all files."""
+"""Infers a column's type from all its values, in all files."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal, SupportsInt
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,8 @@ from covey.core.types import STRING, TensorType
 from covey.data.readers.tables import arrays, cells
 from covey.data.readers.tables.cells import Kind
 from covey.data.readers.tables.source import Cell, Source
+
+CellAt = Callable[[SupportsInt], Cell]
 
 _MARKED = (Kind.POINT, Kind.COMMA, Kind.POINT_3, Kind.COMMA_3)
 _NUMBERS = (Kind.INTEGER, Kind.PLAIN, *_MARKED)
@@ -35,13 +37,13 @@ class Column:
         self._shape: arrays.Shape | None = None
         self._inferred = self._raw = False
 
-    def observe(self, array: Any, untyped: bool, source: Source, start: int) -> None:
+    def observe(self, array: pa.Array, untyped: bool, source: Source, start: int) -> None:
         """Takes note of the values in the rows from `start` on."""
         values, shape, rows = arrays.unnest(
             array, lambda at: Cell(source, start + at, self.name, None)
         )
 
-        def cell(at: Any) -> Cell:
+        def cell(at: SupportsInt) -> Cell:
             return Cell(source, start + rows(int(at)), self.name, values[at].as_py())
 
         if pa.types.is_null(array.type):
@@ -75,7 +77,7 @@ class Column:
         dtype = self._number_dtype() if self._holds_numbers() else STRING
         self.type = TensorType(dtype, self._shape or ())
 
-    def convert(self, array: Any, decimal: str) -> Any:
+    def convert(self, array: pa.Array, decimal: str) -> pa.Array:
         """The values in the form that `arrays.to_column` takes."""
         values = arrays.unnest(array, None)[0]
         if self.type.dtype != STRING:
@@ -101,7 +103,7 @@ class Column:
         self._first.setdefault("shape", first)
         self._shape = known if known == shape else (None, *shape[1:])
 
-    def _observe_text(self, values: Any, source: Source, cell: Callable[[Any], Cell]) -> None:
+    def _observe_text(self, values: pa.Array, source: Source, cell: CellAt) -> None:
         kinds = cells.classify(values, self.missing)
         counts = np.bincount(kinds)
         for kind in map(Kind, np.flatnonzero(counts).tolist()):
@@ -116,7 +118,7 @@ class Column:
             sign = -1 if text[0] in "-\N{MINUS SIGN}" else 1
             self._observe_integer(sign * int(digits), cell, at)
 
-    def _observe_numbers(self, values: Any, source: Source, cell: Callable[[Any], Cell]) -> None:
+    def _observe_numbers(self, values: pa.Array, source: Source, cell: CellAt) -> None:
         if values.null_count:
             self._first.setdefault(Kind.MISSING, cell(np.argmax(cells.mask(values.is_null()))))
         self._dtypes.add(arrays.dtype_of(values.type))
@@ -129,7 +131,7 @@ class Column:
             for extreme in pc.min_max(values).values():
                 self._observe_integer(extreme.as_py(), cell, pc.index(values, extreme).as_py())
 
-    def _observe_integer(self, value: int, cell: Callable[[Any], Cell], at: Any) -> None:
+    def _observe_integer(self, value: int, cell: CellAt, at: SupportsInt) -> None:
         if "no float" not in self._first and abs(value) > 2**53:
             self._first["no float"] = cell(at)
         if "no int" not in self._first and not -(2**63) <= value < 2**63:

@@ -1,0 +1,123 @@
+"""Finds a table's files, scans them once, and makes clients of them in memory or on disk."""
+
+import codecs
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from covey.core.errors import InputError, InputTypeError, MissingFileError, option, warn
+from covey.data.client_data import ClientData
+from covey.data.in_memory import InMemory
+from covey.data.readers.tables.client_column import Owners
+from covey.data.readers.tables.delimited import Delimited
+from covey.data.readers.tables.names import listed
+from covey.data.readers.tables.on_disk import FilePerClient, SortedCopy
+from covey.data.readers.tables.schema import Options, Schema
+from covey.data.readers.tables.source import Chunk, Source
+from covey.data.readers.tables.typed_formats import Frame, JsonLines, Parquet
+
+_COMPRESSED = (".gz", ".bz2", ".zst")
+_PARQUET = (".parquet", ".pq")
+_JSON_LINES = (".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv", ".tab", ".data", *_PARQUET, *_JSON_LINES)
+_MAYBE_TABLES = (".txt", ".dat")  # in a folder, these count only where there is nothing else
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_NOT_DATA = re.compile(
+    r"[.~]|_(success|(common_)?metadata)$|(readme|licen[cs]e)\b|(thumbs\.db|desktop\.ini)$", re.I
+)
+
+MEMORY_BUDGET = 2**30  # bytes of cells; converting them takes about three times as much
+
+
+def load(table: Any, options: Options, in_memory: bool | None) -> ClientData:
+    if isinstance(table, str | os.PathLike):
+        paths = _table_files(Path(table).expanduser())
+        if options.client is None:
+            _require_distinct_ids(paths)
+        sources = {_open_source(p, options): _split(p)[0] for p in paths}
+    elif isinstance(table, Mapping) or hasattr(table, "__arrow_c_stream__"):
+        sources = {Frame(table, options.only): "table"}
+        in_memory = True
+    else:
+        raise InputTypeError(
+            "Expected a path, a pandas or Arrow table, or a dict of columns, but got a "
+            f"{type(table).__name__}."
+        )
+    if options.columns is not None and not any(source.separator for source in sources):
+        raise InputError(
+            f"{option('columns')} names the columns of a CSV file without a header, but this "
+            f"table has its own names. To choose among them, use {option('select')}."
+        )
+    budget = {None: MEMORY_BUDGET, True: np.inf, False: -1}[in_memory]
+    schema = Schema(options)
+    owners = Owners(schema, options.client, sources)
+    held: list[tuple[Chunk, Source, np.ndarray]] = []
+    for source in sources:
+        for chunk, start in schema.scan(source):
+            owners.count(numbers := owners.of(chunk, source, start))
+            held.append((chunk, source, numbers))
+            budget -= sum(array.nbytes for array in chunk.arrays)
+            if budget < 0:
+                held.clear()
+    schema.settle()
+    owners.warn_of_lookalikes()
+    if not held:
+        return (FilePerClient if options.client is None else SortedCopy)(schema, owners)
+    numbers = np.concatenate([numbers for _, _, numbers in held])
+    rows = schema.to_table([schema.convert(chunk, source) for chunk, source, _ in held])
+    held.clear()
+    if (numbers[1:] >= numbers[:-1]).all():
+        return InMemory(owners.ids, rows, owners.sizes)
+    return InMemory.of_rows(owners.ids, rows, np.argsort(numbers, kind="stable"), owners.sizes)
+
+
+def _require_distinct_ids(paths: list[Path]) -> None:
+    seen: dict[str, Path] = {}
+    for path in paths:
+        name = _split(path)[0]
+        if (other := seen.setdefault(name, path)) != path:
+            raise InputError(f"{other} and {path} would both be the client {name!r}. Rename one.")
+
+
+def _table_files(path: Path) -> list[Path]:
+    """The file itself, or the tables in a folder, in the order of their names."""
+    if not path.exists():
+        raise MissingFileError(f"There is no file or folder {path}.")
+    if not path.is_dir():
+        return [path]
+    entries = sorted(entry for entry in path.iterdir() if not _NOT_DATA.match(entry.name))
+    for suffixes in (_TABLES + _SPREADSHEETS, _MAYBE_TABLES):
+        if tables := [e for e in entries if not e.is_dir() and _split(e)[1] in suffixes]:
+            if others := sorted(entry.name for entry in set(entries) - set(tables)):
+                warn(f"In {path}, these are not read as tables: {listed(others, 5)}.")
+            return tables
+    raise InputError(f"The folder {path} has no table in it: no file ends in {', '.join(_TABLES)}.")
+
+
+def _open_source(path: Path, options: Options) -> Source:
+    encoding = options.encoding
+    try:
+        encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        "".encode(encoding)
+    except LookupError:
+        raise InputError(
+            f"There is no encoding {encoding!r}. Try utf-8, cp1252 or utf-16."
+        ) from None
+    suffix = _split(path)[1]
+    if suffix in _SPREADSHEETS:
+        raise InputError(f"{path} is a spreadsheet. Save it as CSV.")
+    if suffix in _PARQUET:
+        return Parquet(path, options.only)
+    if suffix in (*_JSON_LINES, ".json"):
+        return JsonLines(path, encoding)
+    return Delimited(path, encoding, options.columns, options.named)
+
+
+def _split(path: Path) -> tuple[str, str]:
+    """A file's name and its format's suffix, without that of any compression."""
+    plain = Path(path.stem) if path.suffix in _COMPRESSED else path
+    return plain.stem, plain.suffix.lower()
