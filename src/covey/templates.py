@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 from covey.core import ir
-from covey.core.computation import Computation
-from covey.core.errors import FederatedTypeError, InputTypeError, PlacementError
+from covey.core.checks import check_instance
+from covey.core.computation import TYPED, Computation
+from covey.core.errors import FederatedTypeError, PlacementError
 from covey.core.tracing import conform
 from covey.core.types import StructType, Type, unplaced
 
@@ -24,11 +25,8 @@ class IterativeProcess:
     the next one, alone or as its first result."""
 
     def __init__(self, initialize_fn: Computation, next_fn: Computation) -> None:
-        for name, function in (("initialize_fn", initialize_fn), ("next_fn", next_fn)):
-            if not isinstance(function, Computation):
-                raise InputTypeError(
-                    f"{name} must be a computation with declared types: {function!r}."
-                )
+        check_instance("initialize_fn", initialize_fn, Computation, TYPED)
+        check_instance("next_fn", next_fn, Computation, TYPED)
         if initialize_fn.type_signature.parameter is not None:
             raise FederatedTypeError(
                 f"initialize_fn must have no parameter, but is {initialize_fn.type_signature}."

@@ -117,7 +117,7 @@ def test_strip_placement_shows_what_it_refuses(node, shown):
 
 @pytest.mark.parametrize("junk", [None, "x", len, covey.jax_computation(lambda x: x)])
 def test_strip_placement_refuses_what_is_no_computation(junk):
-    with pytest.raises(TypeError, match="Expected a computation"):
+    with pytest.raises(TypeError, match="must be a computation"):
         strip_placement(junk)
 
 

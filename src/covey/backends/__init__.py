@@ -3,7 +3,9 @@
 import functools
 from typing import Any
 
-from covey.core.computation import Computation, Defaults, Function, active_context, decorator
+from covey.backends.python import PythonKernel
+from covey.core.computation import Defaults, Function, active_context, decorator
+from covey.core.kernel import Kernel
 from covey.core.tracing import Trace
 
 
@@ -17,13 +19,13 @@ def jax_computation(*types: Any) -> Any:
     >>> jax_computation("float32", "float32")(lambda x, y: x * y)(2, 3)
     np.float32(6.0)
     """
-    return decorator(build_jax, types)
+    return decorator(_jax_kernel, types)
 
 
-def build_jax(function: Function) -> Computation:
+def _jax_kernel(function: Function) -> Kernel:
     from covey.backends.jax.kernel import JaxKernel
 
-    return JaxKernel(function).computation()
+    return JaxKernel(function)
 
 
 def python_computation(*types: Any, returns: Any, pure: bool = True) -> Any:
@@ -36,20 +38,18 @@ def python_computation(*types: Any, returns: Any, pure: bool = True) -> Any:
     >>> python_computation("str", returns="int32")(len)("naïve")
     np.int32(5)
     """
-    from covey.backends.python import build_python
-
     # A loop in a federated computation is over before anything that it defined is run.
     frozen = isinstance(active_context(), Trace)
-    build = functools.partial(build_python, returns=returns, pure=pure, frozen=frozen)
+    build = functools.partial(PythonKernel, returns=returns, pure=pure, frozen=frozen)
     return decorator(build, types)
 
 
 def tf_computation(*types: Any) -> Any:
     """Decorates TensorFlow code that runs in one place. A sequence arrives as a
     `tf.data.Dataset`. Needs the `tensorflow` extra."""
-    from covey.backends.tensorflow.kernel import build_tensorflow
+    from covey.backends.tensorflow import TensorFlowKernel
 
-    return decorator(build_tensorflow, types)
+    return decorator(TensorFlowKernel, types)
 
 
-Defaults.backend = build_jax
+Defaults.backend = _jax_kernel

@@ -6,19 +6,21 @@ from typing import Any
 import numpy as np
 
 from covey.backends.snapshot import snapshot
-from covey.core import ir, structs
-from covey.core.computation import Computation, Function
+from covey.core import structs
+from covey.core.computation import Function
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError, add_context
 from covey.core.kernel import Kernel, require_local
 from covey.core.types import FunctionType, to_type
-from covey.core.values import borrowed, from_python, to_python
+from covey.core.values import RuntimeValue, borrowed, from_python, to_python
 
 
 class PythonKernel(Kernel):
     obstacle = "it is a python_computation"
 
-    def __init__(self, function: Function, returns: Any, pure: bool) -> None:
+    def __init__(self, function: Function, returns: Any, pure: bool, frozen: bool) -> None:
+        if frozen:
+            function.python = snapshot(function.python, with_globals=False)
         require_local(function.name, function.parameter)
         if callable(returns) and not isinstance(returns, type):
             returns = returns(*function.types)
@@ -30,12 +32,16 @@ class PythonKernel(Kernel):
 
     def run(self, argument: Any) -> Any:
         result = self.function(argument, partial(to_python, tensor=borrowed))
-        try:
-            checked = from_python(result, self.type.result)
-        except FederatedTypeError as error:
-            add_context(error, f"  in the result of {self.name}, declared as {self.type.result}")
-            raise
-        return detach(checked, argument)
+        return detach(checked(self, result, "declared"), argument)
+
+
+def checked(kernel: Kernel, result: object, how: str) -> RuntimeValue:
+    """What the user's code returned, checked against the kernel's result type."""
+    try:
+        return from_python(result, kernel.type.result)
+    except FederatedTypeError as error:
+        add_context(error, f"  in the result of {kernel.name}, {how} as {kernel.type.result}")
+        raise
 
 
 def detach(result: Any, argument: Any) -> Any:
@@ -48,9 +54,3 @@ def detach(result: Any, argument: Any) -> Any:
         owner = next((dataset._owner for dataset in given), None)
         return result if owner is None else result._owned_by(owner)
     return result.copy() if isinstance(result, np.ndarray) and result.flags.writeable else result
-
-
-def build_python(function: Function, returns: Any, pure: bool, frozen: bool) -> Computation:
-    if frozen:
-        function.python = snapshot(function.python, with_globals=False)
-    return Computation(ir.Local(PythonKernel(function, returns, pure)))

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from covey.compiler import fusion
-from covey.compiler.plan import Aggregation, Bindings, Stage
+from covey.compiler.plan import Bindings, Stage
 from covey.compiler.staging import plan_of
 from covey.core import ir
-from covey.core.computation import Computation
-from covey.core.errors import InputTypeError
+from covey.core.checks import check_instance
+from covey.core.computation import TYPED, Computation
 from covey.core.folds import Builtin
 from covey.core.kernel import Kernel
 from covey.core.traversal import kernels
@@ -17,11 +17,8 @@ from covey.core.types import StructType, Type
 def explain(computation: Computation) -> str:
     """The stages of a computation, the type and size of all that leaves a client, and where the
     program falls off the fast path."""
-    if not isinstance(computation, Computation):
-        raise InputTypeError(
-            f"explain takes a computation with declared types, not {computation!r}. "
-            "For a process, pass its `next`."
-        )
+    wanted = f"{TYPED} (for a process, its `next`)"
+    check_instance("The argument of explain", computation, Computation, wanted)
     plan = plan_of(computation)
     lines = [f"{computation.__name__}: {computation.type_signature}"]
     for number, stage in enumerate(plan.stages, 1):
@@ -41,14 +38,13 @@ def _describe(stage: Stage) -> Iterator[tuple[str, str]]:
     yield "clients", _names(local) or "no work of their own"
     uploads = stage.work.body.type_signature.parts[0]
     for aggregation, upload in zip(stage.aggregations, uploads.parts, strict=True):
-        yield (
-            "upload",
-            f"{_sized(upload)} per client, to {aggregation.operator}{_growth(aggregation)}",
-        )
+        fixed = aggregation.state.type_signature.is_static
+        growth = "" if fixed else ", whose state can grow until it holds all uploads"
+        yield "upload", f"{_sized(upload)} per client, to {aggregation.operator}{growth}"
     for kernel in local:
-        if isinstance(kernel, Builtin) and kernel.name.endswith(".keys"):
+        if isinstance(kernel, Builtin) and kernel.part == "keys":
             keys = kernel.type.parts[0].parts[0]
-            yield "upload", f"{_sized(keys)} per client, as the keys of {kernel.name[:-5]}"
+            yield "upload", f"{_sized(keys)} per client, as the keys of {kernel.operator}"
     for reference in stage.kept:
         yield "kept", f"{_sized(reference.type_signature)} per client, in memory for all of them"
     if obstacle := fusion.work_obstacle(stage):
@@ -65,19 +61,14 @@ def _describe(stage: Stage) -> Iterator[tuple[str, str]]:
             yield "slow path", f"{aggregation.operator} is called for each client, as {obstacle}"
 
 
-def _growth(aggregation: Aggregation) -> str:
-    if aggregation.state.type_signature.is_static:
-        return ""
-    return ", whose state can grow until it holds all uploads"
-
-
 def _server_work(bindings: Bindings) -> str:
     return _names(kernels(ir.Struct(node for _, node in bindings)))
 
 
 def _names(used: Iterable[Kernel]) -> str:
-    own = (k.name for k in used if not isinstance(k, Builtin) or k.name.endswith("sum.accumulate"))
-    return ", ".join(dict.fromkeys(name.removesuffix(".accumulate") for name in own))
+    """The user's functions by name, and a built-in fold over a sequence by its operator."""
+    own = (k for k in used if not isinstance(k, Builtin) or k.part == "accumulate")
+    return ", ".join(dict.fromkeys(k.operator if isinstance(k, Builtin) else k.name for k in own))
 
 
 def _sized(type_: Type) -> str:

@@ -1,13 +1,14 @@
 """Splits one round into the placement-free parts that a MapReduce system can run."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from covey.compiler.plan import INDEX, Bindings, Stage
 from covey.compiler.simplify import simplify
 from covey.compiler.staging import assemble, leaves_of, plan_of
 from covey.core import ir
-from covey.core.computation import Computation
+from covey.core.checks import check_instance
+from covey.core.computation import TYPED, Computation
 from covey.core.errors import InputError, InputTypeError
 from covey.core.traversal import kernels
 from covey.core.types import CLIENTS, SERVER, StructType, Type, is_at, unplaced, varies_by_client
@@ -39,8 +40,7 @@ def to_map_reduce_form(computation: Computation) -> MapReduceForm:
     All its aggregations become one. Raises TypeError for another type, and ValueError for a
     round that needs more than one stage.
     """
-    if not isinstance(computation, Computation):
-        raise InputTypeError(f"Expected a computation with declared types but got {computation!r}.")
+    check_instance("A round", computation, Computation, TYPED)
     state_type, data_type, result_type = _round_types(computation)
     plan = plan_of(computation)
     if len(plan.stages) > 1:
@@ -70,7 +70,7 @@ def to_map_reduce_form(computation: Computation) -> MapReduceForm:
         uploads = ir.select(ir.Call(stage.work, ir.Struct(stage.data)), 0)
         return ir.Block((*own, *plan.reads, *received), uploads)
 
-    def constant(nodes: Any) -> ir.Node:
+    def constant(nodes: Iterable[ir.Node]) -> ir.Node:
         """Folds can refer only to values that have no placement, and so need no state."""
         return ir.Block(stage.server, ir.Struct(nodes))
 
@@ -125,7 +125,9 @@ def _items(struct: ir.Node) -> list[ir.Node]:
     return [ir.select(struct, index) for index in range(len(struct.type_signature.parts))]
 
 
-def _part(name: str, body: Any, types: list[Type], result: Type | None = None) -> Computation:
+def _part(
+    name: str, body: Callable[..., ir.Node], types: list[Type], result: Type | None = None
+) -> Computation:
     if not types:
         return Computation(simplify(ir.Lambda(None, body())), name)
     given = ir.Reference("given", unplaced(types[0] if len(types) == 1 else StructType(types)))

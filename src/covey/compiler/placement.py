@@ -1,11 +1,13 @@
 """Removes the placements from a program that runs in one place."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from covey.compiler.simplify import simplify
-from covey.core import ir, operator_table
-from covey.core.computation import Computation
-from covey.core.errors import InputError, InputTypeError
+from covey.core import ir
+from covey.core.checks import check_instance
+from covey.core.computation import TYPED, Computation
+from covey.core.errors import InputError
+from covey.core.operator_table import OPERATORS, Kind
 from covey.core.traversal import fold, postorder, rebuild
 from covey.core.types import FederatedType, Placement, unplaced
 
@@ -19,21 +21,11 @@ def strip_placement(computation: Program) -> Program:
     Raises ValueError for a program that uses both placements, communicates, or reads external
     data that has a placement.
     """
-    node = node_of(computation)
-    _require_one_place(node)
-    stripped = simplify(erase(node))
     if isinstance(computation, Computation):
-        return Computation(stripped, computation.__name__)
-    return stripped
-
-
-def node_of(computation: Any) -> ir.Node:
-    node = computation.node if isinstance(computation, Computation) else computation
-    if not isinstance(node, ir.Node):
-        raise InputTypeError(
-            f"Expected a computation with declared types, or an IR node, but got {computation!r}."
-        )
-    return node
+        return Computation(strip_placement(computation.node), computation.__name__)
+    check_instance("The program", computation, ir.Node, f"{TYPED}, or an IR node")
+    _require_one_place(computation)
+    return simplify(erase(computation))
 
 
 def erase(root: ir.Node) -> ir.Node:
@@ -46,13 +38,11 @@ def _erase(node: ir.Node, children: list[ir.Node]) -> ir.Node:
         case ir.Reference(name, type_):
             return ir.Reference(name, unplaced(type_))
         case ir.Lambda(parameter, body, result_type):
-            parameter = parameter and ir.Reference(
-                parameter.name, unplaced(parameter.type_signature)
-            )
-            return ir.Lambda(parameter, children[0], unplaced(result_type or body.type_signature))
-        case ir.Operation(name) if name.startswith(("federated_map", "federated_eval")):
+            given = parameter and ir.Reference(parameter.name, unplaced(parameter.type_signature))
+            return ir.Lambda(given, children[0], unplaced(result_type or body.type_signature))
+        case ir.Operation(name) if OPERATORS[name].kind is Kind.APPLY:
             return ir.Call(*children)
-        case ir.Operation(name) if name.startswith("federated"):
+        case ir.Operation(name) if OPERATORS[name].kind in (Kind.PLACE, Kind.BROADCAST):
             return children[0]
     return rebuild(node, children)
 
@@ -60,7 +50,7 @@ def _erase(node: ir.Node, children: list[ir.Node]) -> ir.Node:
 def _require_one_place(root: ir.Node) -> None:
     nodes = list(postorder(root))
     for node in nodes:
-        if isinstance(node, ir.Operation) and node.name in operator_table.COMMUNICATING:
+        if isinstance(node, ir.Operation) and OPERATORS[node.name].communicates:
             raise InputError(
                 f"Cannot strip placements: {ir.brief(node)} involves both the server and the "
                 "clients. Strip only the part that runs in one place."

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from covey.core import ir
+from covey.core.operator_table import OPERATORS
 
 Bindings = tuple[tuple[str, ir.Node], ...]
 
@@ -22,7 +23,7 @@ class Aggregation:
 
     @property
     def is_commutative(self) -> bool:
-        return self.operator != "federated_aggregate"
+        return OPERATORS[self.operator].fold is not None  # the user's own folds need not be
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from covey.core import ir
-from covey.core.traversal import Recursion, free_variables, recurse
+from covey.core.traversal import Recursion, free_variables, gather, recurse
 from covey.core.types import StructType
 
 
@@ -85,9 +85,7 @@ class _Simplifier:
                     names[name] = yield self.evaluate(value, names)
                 return (yield self.evaluate(result, names))
             case ir.Struct(items):
-                symbols = []
-                for item in items:
-                    symbols.append((yield self.evaluate(item, names)))
+                symbols = yield gather(self.evaluate(item, names) for item in items)
                 if all(isinstance(symbol, ir.Node) for symbol in symbols):
                     return self.struct(node.type_signature, symbols)
                 return _Bundle(node.type_signature, symbols)
@@ -103,13 +101,10 @@ class _Simplifier:
                     parameter = callee.function.parameter
                     inner = callee.names | ({parameter.name: given} if parameter and given else {})
                     return (yield self.evaluate(callee.function.body, inner))
-                return self.bind(
-                    "call", node, [callee, (yield self.write(given))] if given else [callee]
-                )
+                children = [callee, (yield self.write(given))] if given else [callee]
+                return self.bind("call", node, children)
             case ir.Operation(name, operands):
-                written = []
-                for operand in operands:
-                    written.append((yield self.operand(operand, names)))
+                written = yield gather(self.operand(operand, names) for operand in operands)
                 if name == "federated_zip":  # it moves nothing, so it needs no name of its own
                     return self.share((name, id(written[0])), lambda: node.with_children(written))
                 return self.bind(name, node, written)
@@ -118,10 +113,7 @@ class _Simplifier:
     def write(self, symbol: _Symbol) -> Recursion[ir.Node]:
         """Turns a symbol back into IR."""
         if isinstance(symbol, _Bundle):
-            items = []
-            for item in symbol.items:
-                items.append((yield self.write(item)))
-            return self.struct(symbol.like, items)
+            return self.struct(symbol.like, (yield gather(map(self.write, symbol.items))))
         if not isinstance(symbol, _Closure):
             return symbol
         key = ("lambda", id(symbol.function), *map(id, symbol.names.values()))

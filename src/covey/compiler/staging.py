@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from covey.compiler.lowering import lower, unresolved
-from covey.compiler.placement import erase, node_of, strip_placement
+from covey.compiler.placement import erase, strip_placement
 from covey.compiler.plan import INDEX, Aggregation, Plan, Stage
 from covey.compiler.simplify import simplify
 from covey.core import folds, ir
@@ -24,9 +24,8 @@ _plans: weakref.WeakKeyDictionary[Computation, Plan] = weakref.WeakKeyDictionary
 
 def plan_of(computation: Computation) -> Plan:
     """The plan of a computation, made once."""
-    node = node_of(computation)
     if computation not in _plans:
-        _plans[computation] = _compile(node, computation.type_signature)
+        _plans[computation] = _compile(computation.node, computation.type_signature)
     return _plans[computation]
 
 
@@ -183,5 +182,5 @@ def _references(nodes: dict[str, ir.Node] | dict[str, ir.Reference]) -> tuple[ir
 
 def _operator(accumulate: ir.Node) -> str:
     if isinstance(accumulate, ir.Local) and isinstance(accumulate.kernel, folds.Builtin):
-        return accumulate.kernel.name.partition(".")[0]
+        return accumulate.kernel.operator
     return "federated_aggregate"

@@ -38,7 +38,7 @@ def check_number(name: str, value: Any, interval: str = "(0, inf)") -> float:
 def check_choice(name: str, value: T, choices: Collection[object]) -> T:
     """`value`, if it is one of `choices`."""
     if value not in tuple(choices):
-        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
 
 

@@ -11,10 +11,12 @@ from contextvars import ContextVar
 from typing import Any
 
 from covey.core import ir
-from covey.core.errors import FederatedTypeError, InputTypeError
+from covey.core.errors import FederatedTypeError, InputTypeError, add_user_line
+from covey.core.kernel import Kernel
 from covey.core.types import FunctionType, StructType, Type, to_type
 from covey.core.values import type_of
 
+TYPED = "a computation with declared types"  # for messages: a Polymorphic is not one
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -24,9 +26,7 @@ class Computation:
 
     def __init__(self, node: ir.Node, name: str = "computation") -> None:
         if not isinstance(getattr(node, "type_signature", None), FunctionType):
-            raise InputTypeError(
-                f"A computation is made from an IR node of function type: {node!r}."
-            )
+            raise InputTypeError(f"A computation needs an IR node of function type, not {node!r}.")
         self.node = node
         self.__name__ = name
         self._keyword: str | None = None  # the name of its parameter, if it has just one
@@ -124,8 +124,14 @@ class Function:
         positional = [part for keyword, part in pairs if keyword is None]
         return self.python(*positional, **{keyword: part for keyword, part in pairs if keyword})
 
+    def returned(self, result: object) -> object:
+        """`result`, unless the function lacks a `return`."""
+        if result is None:
+            raise FederatedTypeError(f"{self.name} returns nothing. Add a `return`.")
+        return result
 
-Builder = Callable[[Function], Computation]
+
+Builder = Callable[[Function], Computation | Kernel]
 
 
 class Polymorphic:
@@ -189,7 +195,12 @@ def _decorate(build: Builder, types: list[Type], python: Callable[..., Any]) -> 
 
 
 def _define(function: Function, build: Builder) -> Computation:
-    computation = build(function)
+    try:
+        built = build(function)
+    except FederatedTypeError as error:
+        add_user_line(error)
+        raise
+    computation = Computation(ir.Local(built)) if isinstance(built, Kernel) else built
     computation.__name__ = function.name
     computation.__doc__ = function.python.__doc__
     return computation

@@ -69,6 +69,12 @@ def split(value: Any) -> tuple[Container, list[Any]] | None:
     return None
 
 
+def holds(value: object, kinds: tuple[type, ...]) -> bool:
+    """Whether the class of some leaf of `value` is exactly one of `kinds`."""
+    parts = split(value)
+    return any(holds(child, kinds) for child in parts[1]) if parts else type(value) in kinds
+
+
 def _split_pytree(value: Any) -> tuple[Container, list[Any]] | None:
     trees = sys.modules.get("jax.tree_util")  # nothing is registered before JAX is imported
     if trees is None or trees.all_leaves([value]):

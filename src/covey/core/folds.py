@@ -1,12 +1,12 @@
-"""The built-in aggregations, each as zero, accumulate, merge and report.
+"""The arithmetic of the built-in aggregations, as the kernels zero, accumulate, merge and report.
 
-The arithmetic is written once, for NumPy and JAX alike, so it can be fused into a compiled loop
-over clients or follow a Python computation. A fold keeps a tuple of arrays for each tensor.
+It is written once, for NumPy and JAX alike (`xp` is either), so that it can join a compiled loop
+over clients or follow Python code. A `Fold` aggregates one tensor, and `Parts` a struct of them.
 """
 
 import abc
-import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import ml_dtypes
@@ -15,23 +15,22 @@ import numpy as np
 from covey.core import structs
 from covey.core.errors import InputError, RangeError
 from covey.core.kernel import Kernel
-from covey.core.tensors import is_tracer, kind_of
-from covey.core.types import FunctionType, StructType, TensorType, Type, map_leaves
+from covey.core.tensors import Tensor, is_tracer, kind_of
+from covey.core.types import FunctionType, StructType, TensorType, Type, TypeSpec, map_leaves
+from covey.core.values import RuntimeValue
 
-State = tuple[Any, ...]
+State = tuple[Tensor, ...]
+Code = Callable[[ModuleType, RuntimeValue], RuntimeValue]  # takes `numpy` or `jax.numpy` first
 
 
 class Builtin(Kernel):
-    """A kernel given as `function(array module, argument)`."""
+    """One part of a built-in operator, such as the `merge` of `federated_sum`."""
 
     def __init__(
-        self,
-        name: str,
-        type_: FunctionType,
-        function: Callable[[Any, Any], Any],
-        obstacle: str | None = None,
+        self, operator: str, part: str, type_: FunctionType, function: Code, obstacle: str | None
     ) -> None:
-        self.name, self.type, self.function, self.obstacle = name, type_, function, obstacle
+        self.operator, self.part, self.name = operator, part, f"{operator}.{part}"
+        self.type, self.function, self.obstacle = type_, function, obstacle
 
     def run(self, argument: Any) -> Any:
         with np.errstate(all="ignore"):  # integers wrap on purpose, and infinities pass through
@@ -53,7 +52,7 @@ def _as_numpy(value: Any) -> Any:
 
 
 class Fold(abc.ABC):
-    """How one tensor is aggregated."""
+    """How one tensor is aggregated. Clients may be taken in any order, so `merge` must commute."""
 
     can_refuse = False  # whether `report` looks at values in order to raise an error
 
@@ -65,14 +64,14 @@ class Fold(abc.ABC):
     def zero(self) -> State: ...
 
     @abc.abstractmethod
-    def lift(self, xp: Any, value: Any) -> State:
+    def lift(self, xp: ModuleType, value: Tensor) -> State:
         """The state of one value."""
 
     @abc.abstractmethod
-    def merge(self, xp: Any, a: State, b: State) -> State: ...
+    def merge(self, xp: ModuleType, a: State, b: State) -> State: ...
 
-    @abc.abstractmethod
-    def report(self, state: State) -> Any: ...
+    def report(self, state: State) -> Tensor:
+        return state[0].astype(self.dtype)
 
 
 def widened(dtype: np.dtype) -> np.dtype:
@@ -84,14 +83,11 @@ class FloatSum(Fold):
     def zero(self) -> State:
         return (np.zeros(self.type.dims, widened(self.dtype)),)
 
-    def lift(self, xp: Any, value: Any) -> State:
+    def lift(self, xp: ModuleType, value: Tensor) -> State:
         return (xp.asarray(value, widened(self.dtype)),)
 
-    def merge(self, xp: Any, a: State, b: State) -> State:
+    def merge(self, xp: ModuleType, a: State, b: State) -> State:
         return (a[0] + b[0],)
-
-    def report(self, state: State) -> Any:
-        return state[0].astype(self.dtype)
 
 
 class CompensatedSum(FloatSum):
@@ -101,10 +97,10 @@ class CompensatedSum(FloatSum):
     def zero(self) -> State:
         return super().zero() * 2
 
-    def lift(self, xp: Any, value: Any) -> State:
+    def lift(self, xp: ModuleType, value: Tensor) -> State:
         return *super().lift(xp, value), 0
 
-    def merge(self, xp: Any, a: State, b: State) -> State:
+    def merge(self, xp: ModuleType, a: State, b: State) -> State:
         x, y = a[0], b[0] + (a[1] + b[1])
         total = x + y
         share = total - x
@@ -120,10 +116,10 @@ class IntegerSum(Fold):
     def zero(self) -> State:
         return np.zeros(self.type.dims, self.dtype), np.zeros(self.type.dims, np.int32)
 
-    def lift(self, xp: Any, value: Any) -> State:
+    def lift(self, xp: ModuleType, value: Tensor) -> State:
         return value, np.int32(0)
 
-    def merge(self, xp: Any, a: State, b: State) -> State:
+    def merge(self, xp: ModuleType, a: State, b: State) -> State:
         x, y = a[0], b[0]
         total, top = x + y, 8 * self.dtype.itemsize - 1
         if self.dtype.kind == "u":
@@ -132,7 +128,7 @@ class IntegerSum(Fold):
             wraps = (((x ^ total) & (y ^ total)) >> top) & ((y >> top) | 1)
         return total, a[1] + b[1] + wraps.astype(np.int32)
 
-    def report(self, state: State) -> Any:
+    def report(self, state: State) -> Tensor:
         if state[1].any():
             raise overflow(self.dtype)
         return state[0]
@@ -149,15 +145,14 @@ class SecureSum(IntegerSum):
     def zero(self) -> State:
         return (*super().zero(), np.zeros((), self.dtype), np.zeros((), self.dtype))
 
-    def lift(self, xp: Any, value: Any) -> State:
+    def lift(self, xp: ModuleType, value: Tensor) -> State:
         return (*super().lift(xp, value), xp.min(value, initial=0), xp.max(value, initial=0))
 
-    def merge(self, xp: Any, a: State, b: State) -> State:
+    def merge(self, xp: ModuleType, a: State, b: State) -> State:
         return (*super().merge(xp, a, b), xp.minimum(a[2], b[2]), xp.maximum(a[3], b[3]))
 
 
-def check_secure_range(name: str, least: int, greatest: int, bound: int) -> None:
-    limit = 2 ** min(bound, 64) - 1 if name.endswith("bitwidth") and bound >= 0 else bound
+def check_secure_range(name: str, least: int, greatest: int, limit: int) -> None:
     if least < 0 or greatest > limit:
         raise InputError(
             f"{name} takes inputs in [0, {limit}], but a client sent "
@@ -165,25 +160,24 @@ def check_secure_range(name: str, least: int, greatest: int, bound: int) -> None
         )
 
 
-class Extreme(Fold):
-    """A minimum or maximum. With no clients it is the dtype's last finite value, as in TFF."""
+class Maximum(Fold):
+    """The greatest value. With no clients it is the dtype's last finite value, as in TFF."""
 
-    def __init__(self, type_: TensorType, least: bool) -> None:
-        super().__init__(type_)
-        self.least = least
+    least = False
 
     def zero(self) -> State:
         return np.full(self.type.dims, extreme(self.dtype, self.least), self.dtype), np.False_
 
-    def lift(self, xp: Any, value: Any) -> State:
+    def lift(self, xp: ModuleType, value: Tensor) -> State:
         return value, np.True_
 
-    def merge(self, xp: Any, a: State, b: State) -> State:
+    def merge(self, xp: ModuleType, a: State, b: State) -> State:
         both = xp.minimum(a[0], b[0]) if self.least else xp.maximum(a[0], b[0])
         return xp.where(a[1] & b[1], both, xp.where(a[1], a[0], b[0])), a[1] | b[1]
 
-    def report(self, state: State) -> Any:
-        return state[0]
+
+class Minimum(Maximum):
+    least = True
 
 
 def extreme(dtype: np.dtype, least: bool) -> Any:
@@ -198,12 +192,23 @@ def no_weight() -> InputError:
     )
 
 
-class Parts:
-    """The four kernels of a built-in aggregation of values of type `member`."""
+FoldFor = Callable[[TensorType], Fold]
 
-    def __init__(self, name: str, member: Type) -> None:
+
+def plain_sum(leaf: TensorType) -> Fold:
+    return IntegerSum(leaf) if leaf.dtype.kind in "iu" else FloatSum(leaf)
+
+
+def long_sum(leaf: TensorType) -> Fold:
+    return IntegerSum(leaf) if leaf.dtype.kind in "iu" else CompensatedSum(leaf)
+
+
+class Parts:
+    """The four kernels of the operator `name`, on values of type `member`."""
+
+    def __init__(self, name: str, fold: FoldFor, member: Type) -> None:
         self.name, self.member = name, member
-        self.folds = [self.fold(leaf) for leaf in member.tensors]
+        self.folds = [fold(leaf) for leaf in member.tensors]
         self.state = StructType(
             StructType(TensorType(array.dtype, array.shape) for array in fold.zero())
             for fold in self.folds
@@ -214,29 +219,22 @@ class Parts:
         self.merge = self.kernel("merge", (self.state, self.state), self.state, self._merge)
         self.report = self.kernel("report", self.state, member, self._report, refuses)
 
-    def fold(self, leaf: TensorType) -> Fold:
-        if self.name.endswith(("min", "max")):
-            return Extreme(leaf, least=self.name.endswith("min"))
-        if "secure" in self.name:
-            return SecureSum(leaf)
-        if leaf.dtype.kind in "iu":
-            return IntegerSum(leaf)
-        return CompensatedSum(leaf) if self.name == "sequence_sum" else FloatSum(leaf)
+    def kernel(
+        self, part: str, takes: TypeSpec | None, gives: Type, code: Code, why: str | None = None
+    ) -> Builtin:
+        return Builtin(self.name, part, FunctionType(takes, gives), code, why)
 
-    def kernel(self, part: str, takes: Any, gives: Type, function: Any, why: Any = None) -> Builtin:
-        return Builtin(f"{self.name}.{part}", FunctionType(takes, gives), function, why)
-
-    def _zero(self, xp: Any, _: None) -> State:
+    def _zero(self, xp: ModuleType, _: None) -> State:
         return tuple(fold.zero() for fold in self.folds)
 
-    def _add(self, xp: Any, pair: State) -> State:
+    def _add(self, xp: ModuleType, pair: State) -> State:
         triples = zip(self.folds, pair[0], structs.flatten(pair[1]), strict=True)
         return tuple([fold.merge(xp, state, fold.lift(xp, x)) for fold, state, x in triples])
 
-    def _merge(self, xp: Any, pair: State) -> State:
+    def _merge(self, xp: ModuleType, pair: State) -> State:
         return tuple([fold.merge(xp, a, b) for fold, a, b in zip(self.folds, *pair, strict=True)])
 
-    def _report(self, xp: Any, state: State) -> Any:
+    def _report(self, xp: ModuleType, state: State) -> Any:
         reports = (fold.report(part) for fold, part in zip(self.folds, state, strict=True))
         return structs.unflatten(reports, self.member)
 
@@ -244,22 +242,32 @@ class Parts:
 class SecureParts(Parts):
     """Its report takes the bound as well as the state."""
 
-    def __init__(self, name: str, member: Type, bound: Type) -> None:
-        super().__init__(name, member)
+    def __init__(self, name: str, fold: FoldFor, member: Type, bound: Type) -> None:
+        super().__init__(name, fold, member)
         self.report = self.kernel("report", (self.state, bound), member, self._check, "it checks")
 
-    def _check(self, xp: Any, pair: State) -> Any:
+    def _check(self, xp: ModuleType, pair: State) -> Any:
         state, bound = pair
         bounds = structs.flatten(bound) if type(bound) is tuple else [bound] * len(state)
         for (*_, least, greatest), limit in zip(state, bounds, strict=True):
-            check_secure_range(self.name, int(least), int(greatest), int(limit))
+            check_secure_range(self.name, int(least), int(greatest), self.limit(int(limit)))
         return self._report(xp, state)
+
+    def limit(self, bound: int) -> int:
+        return bound
+
+
+class BitwidthParts(SecureParts):
+    """Its bound is a number of bits."""
+
+    def limit(self, bound: int) -> int:
+        return 2 ** min(bound, 64) - 1 if bound >= 0 else bound
 
 
 class MeanParts(Parts):
     """Sums `<value * weight, weight>`, in floats as wide as the widest of them, and divides."""
 
-    def __init__(self, name: str, member: Type, weight: Type | None = None) -> None:
+    def __init__(self, name: str, fold: FoldFor, member: Type, weight: Type | None = None) -> None:
         self.weighted = weight is not None
         given = StructType([member, weight]) if weight else member
         wide = any(leaf.dtype in (np.float64, np.complex128) for leaf in given.tensors)
@@ -269,11 +277,11 @@ class MeanParts(Parts):
             lambda leaf: TensorType(np.result_type(widened(leaf.dtype), self.scale), leaf.shape),
             member,
         )
-        super().__init__(name, StructType([terms, TensorType(self.scale)]))
+        super().__init__(name, fold, StructType([terms, TensorType(self.scale)]))
         self.accumulate = self.kernel("accumulate", (self.state, given), self.state, self._weigh)
         self.report = self.kernel("report", self.state, member, self._divide, "it checks")
 
-    def _weigh(self, xp: Any, pair: State) -> State:
+    def _weigh(self, xp: ModuleType, pair: State) -> State:
         value, weight = pair[1] if self.weighted else (pair[1], 1)
         weight = xp.asarray(weight, self.scale)
         leaves = zip(structs.flatten(value), self.folds, strict=False)
@@ -281,7 +289,7 @@ class MeanParts(Parts):
         terms = [term * weight for term in terms] if self.weighted else terms
         return self._add(xp, (pair[0], (*terms, weight)))
 
-    def _divide(self, xp: Any, state: State) -> Any:
+    def _divide(self, xp: ModuleType, state: State) -> Any:
         *totals, (weight,) = state
         if weight == 0:
             raise no_weight()
@@ -291,18 +299,5 @@ class MeanParts(Parts):
                 "Scale them down."
             )
         pairs = zip(totals, self.mean.tensors, strict=True)
-        return structs.unflatten(
-            ((t[0] / weight).astype(leaf.dtype) for t, leaf in pairs), self.mean
-        )
-
-
-def parts(name: str, *types: Type) -> Parts:
-    """The kernels for an operator on these types. Equal requests get the very same kernels,
-    which lets the compiler share equal aggregations."""
-    return _parts(name, tuple(type_.key for type_ in types), types)
-
-
-@functools.lru_cache(maxsize=512)
-def _parts(name: str, key: tuple[str, ...], types: tuple[Type, ...]) -> Parts:
-    kind = MeanParts if name.endswith("mean") else SecureParts if "secure" in name else Parts
-    return kind(name, *types)
+        means = ((total / weight).astype(leaf.dtype) for (total,), leaf in pairs)
+        return structs.unflatten(means, self.mean)

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import operator_table
+from covey.core.checks import check_choice
 from covey.core.containers import Container
 from covey.core.datasets.table import read_only
-from covey.core.errors import FederatedTypeError, InputError, InputTypeError
+from covey.core.errors import FederatedTypeError, InputTypeError
 from covey.core.kernel import Kernel
+from covey.core.operator_table import OPERATORS, require
 from covey.core.types import (
     FederatedType,
     FunctionType,
@@ -22,20 +23,18 @@ from covey.core.types import (
     StructType,
     TensorType,
     Type,
+    TypeSpec,
     label,
     to_type,
 )
-from covey.core.values import from_python, type_of
+from covey.core.values import RuntimeValue, from_python, type_of
 
 
 class Node:
     """The base of all nodes. They are immutable."""
 
     type_signature: Type
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return ()
+    children: tuple[Node, ...] = ()
 
     def with_children(self, children: Sequence[Node]) -> Node:
         """A node like this one around other children, whose types are checked."""
@@ -77,9 +76,9 @@ class Data(Node):
 class Literal(Node):
     """A constant tensor or dataset."""
 
-    value: Any
+    value: RuntimeValue
 
-    def __init__(self, value: Any, type_signature: Any = None) -> None:
+    def __init__(self, value: object, type_signature: TypeSpec | None = None) -> None:
         type_ = type_of(value) if type_signature is None else to_type(type_signature)
         if not isinstance(type_, TensorType | SequenceType):
             raise FederatedTypeError(f"A literal is a tensor or a sequence, not {type_}.")
@@ -118,16 +117,12 @@ class Struct(Node):
         names = (None,) * len(items) if names is None else tuple(names)
         members = (item.type_signature for item in items)
         type_ = StructType(zip(names, members, strict=True), container)
-        self._set(items=items, names=names, type_signature=type_)
+        self._set(items=items, names=names, children=items, type_signature=type_)
 
     @staticmethod
     def like(type_: StructType, items: Iterable[Node]) -> Struct:
         """A struct with the names and the Python container of `type_`."""
         return Struct(items, type_.names, type_.container)
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.items
 
     def with_children(self, children: Sequence[Node]) -> Node:
         return Struct.like(self.type_signature, children)
@@ -147,11 +142,7 @@ class Selection(Node):
         result = struct[index]
         if isinstance(type_, FederatedType):
             result = FederatedType(result, type_.placement, type_.all_equal)
-        self._set(index=index, type_signature=result)
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.source,)
+        self._set(index=index, children=(self.source,), type_signature=result)
 
     def with_children(self, children: Sequence[Node]) -> Node:
         return Selection(children[0], self.index)
@@ -167,14 +158,10 @@ class Lambda(Node):
 
     def __post_init__(self) -> None:
         if self.result_type is not None:
-            operator_table.require("The result", self.result_type, self.body.type_signature)
-        parameter = self.parameter and self.parameter.type_signature
+            require("The result", self.result_type, self.body.type_signature)
+        parameter = self.parameter.type_signature if self.parameter else None
         result = self.result_type or self.body.type_signature
-        self._set(type_signature=FunctionType(parameter, result))
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.body,)
+        self._set(children=(self.body,), type_signature=FunctionType(parameter, result))
 
     def with_children(self, children: Sequence[Node]) -> Node:
         kept = self.result_type and self.result_type.is_assignable_from(children[0].type_signature)
@@ -197,12 +184,9 @@ class Call(Node):
             raise FederatedTypeError(f"A function of type {type_} takes {takes}.")
         if type_.parameter and self.argument:
             who = self.function.kernel.name if isinstance(self.function, Local) else "The function"
-            operator_table.require(who, type_.parameter, self.argument.type_signature)
-        self._set(type_signature=type_.result)
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.function,) if self.argument is None else (self.function, self.argument)
+            require(who, type_.parameter, self.argument.type_signature)
+        children = (self.function, self.argument) if self.argument else (self.function,)
+        self._set(children=children, type_signature=type_.result)
 
     def with_children(self, children: Sequence[Node]) -> Node:
         return Call(*children)
@@ -216,17 +200,10 @@ class Operation(Node):
     operands: tuple[Node, ...]
 
     def __init__(self, name: str, operands: Iterable[Node]) -> None:
-        if name not in operator_table.RULES:
-            raise InputError(
-                f"There is no operator {name!r}. There are: {', '.join(operator_table.RULES)}."
-            )
+        rule = OPERATORS[check_choice("The operator", name, OPERATORS)].rule
         operands = tuple(operands)
-        type_ = operator_table.RULES[name](*(operand.type_signature for operand in operands))
-        self._set(name=name, operands=operands, type_signature=type_)
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.operands
+        type_ = rule(name, *(operand.type_signature for operand in operands))
+        self._set(name=name, operands=operands, children=operands, type_signature=type_)
 
     def with_children(self, children: Sequence[Node]) -> Node:
         return Operation(self.name, children)
@@ -241,10 +218,7 @@ class Block(Node):
 
     def __init__(self, bindings: Iterable[tuple[str, Node]], result: Node) -> None:
         self._set(bindings=tuple(bindings), result=result, type_signature=result.type_signature)
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (*(node for _, node in self.bindings), self.result)
+        self._set(children=(*(node for _, node in self.bindings), result))
 
     def with_children(self, children: Sequence[Node]) -> Node:
         names = (name for name, _ in self.bindings)

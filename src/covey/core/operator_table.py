@@ -1,8 +1,16 @@
-"""Each operator's type rule: the type of its result, or the reason why there is none."""
+"""The table of operators, at the end of this file, and their type rules.
 
+A type rule takes the operator's name and its operands' types. It returns the type of the result,
+or raises the reason why there is none. The compiler knows operators only by their rows, apart from
+the few that remain in a plan.
+"""
+
+import enum
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
+from covey.core import folds
 from covey.core.errors import FederatedTypeError, PlacementError
 from covey.core.tensors import kind_of
 from covey.core.types import (
@@ -21,6 +29,8 @@ from covey.core.types import (
 )
 
 INT32 = TensorType("int32")
+_NUMBERS = "Turn it into numbers first, or write the fold yourself."
+_INTEGERS = "Use integers."
 
 
 def require(who: str, want: Type, got: Type) -> None:
@@ -104,21 +114,21 @@ def element_of(who: str, sequence: Type) -> Type:
     return sequence.element
 
 
-def _broadcast(value: Type) -> Type:
-    return FederatedType(member_at("federated_broadcast", SERVER, value), CLIENTS, all_equal=True)
+def _broadcast(who: str, value: Type) -> Type:
+    return FederatedType(member_at(who, SERVER, value), CLIENTS, all_equal=True)
 
 
-def _map(function: Type, value: Type) -> Type:
+def _map(who: str, function: Type, value: Type) -> Type:
     if not isinstance(value, FederatedType):
         raise PlacementError(
-            f"federated_map expects a value at SERVER or CLIENTS but got {value}. "
+            f"{who} expects a value at SERVER or CLIENTS but got {value}. "
             "Call the function directly, or place the value with federated_value."
         )
-    result = _applied("The function of federated_map", function, value.member)
+    result = _applied(f"The function of {who}", function, value.member)
     return FederatedType(result, value.placement)
 
 
-def _zip(values: Type) -> Type:
+def _zip(who: str, values: Type) -> Type:
     places = {_place(leaf) for leaf in values.leaves}
     placement = CLIENTS if CLIENTS in places else SERVER
     if places == {placement}:
@@ -133,31 +143,31 @@ def _zip(values: Type) -> Type:
     )
 
 
-def _value(placement: Placement, value: Type) -> Type:
+def _value(placement: Placement, who: str, value: Type) -> Type:
     return FederatedType(_local("The value of federated_value", value), placement, all_equal=True)
 
 
-def _eval(placement: Placement, function: Type) -> Type:
+def _eval(placement: Placement, who: str, function: Type) -> Type:
     return FederatedType(_applied("The function of federated_eval", function, None), placement)
 
 
-def _reduction(who: str, kinds: str, cure: str, value: Type) -> Type:
+def _reduction(who: str, value: Type, kinds: str = "iuf", cure: str = _NUMBERS) -> Type:
     return FederatedType(_numbers(who, member_at(who, CLIENTS, value), kinds, cure), SERVER)
 
 
-def _mean(value: Type, weight: Type | None = None) -> Type:
+def _mean(who: str, value: Type, weight: Type | None = None) -> Type:
     if weight is not None:
-        scale = member_at("The weight of federated_mean", CLIENTS, weight)
+        scale = member_at(f"The weight of {who}", CLIENTS, weight)
         if not isinstance(scale, TensorType) or scale.shape != () or kind_of(scale.dtype) in "bcU":
             raise FederatedTypeError(
-                f"The weight of federated_mean must be one number per client, such as "
+                f"The weight of {who} must be one number per client, such as "
                 f"{{float32}}@CLIENTS, but is {weight}."
             )
-    return _reduction("federated_mean", "fc", "Cast it to a float with federated_map.", value)
+    return _reduction(who, value, "fc", "Cast it to a float with federated_map.")
 
 
 def _secure_sum(who: str, value: Type, bound: Type) -> Type:
-    result = _reduction(who, "iu", "Quantise it to integers with federated_map.", value)
+    result = _reduction(who, value, "iu", "Quantise it to integers with federated_map.")
     member = unplaced(result)
     limits = _numbers(f"The bound of {who}", _local(f"The bound of {who}", bound), "iu", _INTEGERS)
     outline = partial(map_leaves, lambda _: INT32)
@@ -177,13 +187,13 @@ def _fold(who: str, zero: Type, step: Type, element: Type) -> Type:
     return state if state.is_assignable_from(zero) else step.parameter[0]
 
 
-def _aggregate(value: Type, zero: Type, accumulate: Type, merge: Type, report: Type) -> Type:
-    member = member_at("federated_aggregate", CLIENTS, value)
-    state = _fold("The accumulate of federated_aggregate", zero, accumulate, member)
-    merged = _fold("The merge of federated_aggregate", state, merge, state)
-    _applied("The merge of federated_aggregate", merge, StructType([merged, merged]))
-    _applied("The report of federated_aggregate", report, merged)
-    return FederatedType(_applied("The report of federated_aggregate", report, state), SERVER)
+def _aggregate(who: str, value: Type, zero: Type, add: Type, merge: Type, report: Type) -> Type:
+    member = member_at(who, CLIENTS, value)
+    state = _fold(f"The accumulate of {who}", zero, add, member)
+    merged = _fold(f"The merge of {who}", state, merge, state)
+    _applied(f"The merge of {who}", merge, StructType([merged, merged]))
+    _applied(f"The report of {who}", report, merged)
+    return FederatedType(_applied(f"The report of {who}", report, state), SERVER)
 
 
 def _select(who: str, keys: Type, max_key: Type, table: Type, function: Type) -> Type:
@@ -204,47 +214,71 @@ def _sequence_of(who: str, element: Type) -> Type:
     return SequenceType(element)
 
 
-def _sequence_map(function: Type, sequence: Type) -> Type:
-    result = _applied(
-        "The function of sequence_map", function, element_of("sequence_map", sequence)
-    )
-    return _sequence_of("sequence_map", result)
+def _sequence_map(who: str, function: Type, value: Type) -> Type:
+    return _sequence_of(who, _applied(f"The function of {who}", function, element_of(who, value)))
 
 
-def _sequence_reduce(sequence: Type, zero: Type, step: Type) -> Type:
-    return _fold("The op of sequence_reduce", zero, step, element_of("sequence_reduce", sequence))
+def _sequence_reduce(who: str, sequence: Type, zero: Type, step: Type) -> Type:
+    return _fold(f"The op of {who}", zero, step, element_of(who, sequence))
 
 
-def _sequence_sum(sequence: Type) -> Type:
-    return _numbers("sequence_sum", element_of("sequence_sum", sequence), "iufc", _NUMBERS)
+def _sequence_sum(who: str, sequence: Type) -> Type:
+    return _numbers(who, element_of(who, sequence), "iufc", _NUMBERS)
 
 
-_NUMBERS = "Turn it into numbers first, or write the fold yourself."
-_INTEGERS = "Use integers."
+class Kind(enum.Enum):
+    """What the compiler makes of an operator."""
 
-# Operators that move values between the server and the clients, or depend on the whole cohort.
-COMMUNICATING: dict[str, Callable[..., Type]] = {
-    "federated_aggregate": _aggregate,
-    "federated_broadcast": _broadcast,
-    "federated_index": lambda: FederatedType(INT32, CLIENTS),
-    "federated_max": partial(_reduction, "federated_max", "iuf", _NUMBERS),
-    "federated_mean": _mean,
-    "federated_min": partial(_reduction, "federated_min", "iuf", _NUMBERS),
-    "federated_secure_select": partial(_select, "federated_secure_select"),
-    "federated_secure_sum": partial(_secure_sum, "federated_secure_sum"),
-    "federated_secure_sum_bitwidth": partial(_secure_sum, "federated_secure_sum_bitwidth"),
-    "federated_select": partial(_select, "federated_select"),
-    "federated_sum": partial(_reduction, "federated_sum", "iufc", _NUMBERS),
-}
+    PLACE = "its operand, once placements are erased"
+    APPLY = "a call of its function, once placements are erased"
+    SEQUENCE = "a loop over one sequence"
+    BROADCAST = "a server's value that a stage sends to its clients"
+    AGGREGATE = "an aggregation, which ends a stage"
+    SELECT = "a broadcast of the table, and a look-up at each client"
+    INDEX = "an input of the clients, which the runtime supplies"
 
-RULES: dict[str, Callable[..., Type]] = COMMUNICATING | {
-    "federated_eval_at_clients": partial(_eval, CLIENTS),
-    "federated_eval_at_server": partial(_eval, SERVER),
-    "federated_map": _map,
-    "federated_value_at_clients": partial(_value, CLIENTS),
-    "federated_value_at_server": partial(_value, SERVER),
-    "federated_zip": _zip,
-    "sequence_map": _sequence_map,
-    "sequence_reduce": _sequence_reduce,
-    "sequence_sum": _sequence_sum,
+
+@dataclass(frozen=True)
+class Operator:
+    """A row of the table. `fold` aggregates one tensor, and `parts` makes kernels of it.
+
+    The kernels fold the placed operands, zipped. Those without a placement go to its report.
+    """
+
+    kind: Kind
+    rule: Callable[..., Type]
+    fold: folds.FoldFor | None = None
+    parts: type[folds.Parts] = folds.Parts
+
+    @property
+    def communicates(self) -> bool:
+        """Whether it moves values between the server and the clients, or depends on the cohort."""
+        return self.kind not in (Kind.PLACE, Kind.APPLY, Kind.SEQUENCE)
+
+
+OPERATORS = {
+    "federated_aggregate": Operator(Kind.AGGREGATE, _aggregate),
+    "federated_broadcast": Operator(Kind.BROADCAST, _broadcast),
+    "federated_eval_at_clients": Operator(Kind.APPLY, partial(_eval, CLIENTS)),
+    "federated_eval_at_server": Operator(Kind.APPLY, partial(_eval, SERVER)),
+    "federated_index": Operator(Kind.INDEX, lambda _: FederatedType(INT32, CLIENTS)),
+    "federated_map": Operator(Kind.APPLY, _map),
+    "federated_max": Operator(Kind.AGGREGATE, _reduction, folds.Maximum),
+    "federated_mean": Operator(Kind.AGGREGATE, _mean, folds.FloatSum, folds.MeanParts),
+    "federated_min": Operator(Kind.AGGREGATE, _reduction, folds.Minimum),
+    "federated_secure_select": Operator(Kind.SELECT, _select),
+    "federated_secure_sum": Operator(
+        Kind.AGGREGATE, _secure_sum, folds.SecureSum, folds.SecureParts
+    ),
+    "federated_secure_sum_bitwidth": Operator(
+        Kind.AGGREGATE, _secure_sum, folds.SecureSum, folds.BitwidthParts
+    ),
+    "federated_select": Operator(Kind.SELECT, _select),
+    "federated_sum": Operator(Kind.AGGREGATE, partial(_reduction, kinds="iufc"), folds.plain_sum),
+    "federated_value_at_clients": Operator(Kind.PLACE, partial(_value, CLIENTS)),
+    "federated_value_at_server": Operator(Kind.PLACE, partial(_value, SERVER)),
+    "federated_zip": Operator(Kind.PLACE, _zip),
+    "sequence_map": Operator(Kind.SEQUENCE, _sequence_map),
+    "sequence_reduce": Operator(Kind.SEQUENCE, _sequence_reduce),
+    "sequence_sum": Operator(Kind.SEQUENCE, _sequence_sum, folds.long_sum),
 }

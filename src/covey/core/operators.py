@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import ir, operator_table
+from covey.core import ir
 from covey.core.computation import Computation
-from covey.core.containers import split
+from covey.core.containers import holds
 from covey.core.errors import FederatedTypeError
+from covey.core.operator_table import INT32, element_of, member_at
 from covey.core.tracing import Value, conform, current_trace, to_function, to_node, traced
 from covey.core.types import (
     CLIENTS,
@@ -40,7 +41,7 @@ def federated_map(fn: Any, arg: Any) -> Value:
     _require_function_first("federated_map", fn, arg)
     node = _placed(arg)
     if not isinstance(node.type_signature, FederatedType):
-        operator_table.RULES["federated_map"](node.type_signature, node.type_signature)
+        ir.Operation("federated_map", [node, node])  # its type rule says what is wrong
     spread = isinstance(arg, tuple | dict)
     return _emit("federated_map", _function(fn, unplaced(node.type_signature), spread), node)
 
@@ -105,7 +106,7 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
     must be neutral, and `merge` must agree with `accumulate`.
     """
     node = _placed(value)
-    member = operator_table.member_at("federated_aggregate", CLIENTS, node.type_signature)
+    member = member_at("federated_aggregate", CLIENTS, node.type_signature)
     start, step, state = _fold(zero, accumulate, member)
     combine = _returning(_function(merge, StructType([state, state]), spread=True), state)
     state = join(state, _signature(combine).result)
@@ -133,14 +134,15 @@ def sequence_map(fn: Any, arg: Any) -> Value:
     node = to_node(arg)
     if _is_placed(node):
         return federated_map(_inside(lambda items: sequence_map(fn, items), arg), arg)
-    return _emit("sequence_map", _function(fn, _element("sequence_map", node), False), node)
+    element = element_of("sequence_map", node.type_signature)
+    return _emit("sequence_map", _function(fn, element, spread=False), node)
 
 
 def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
     """Folds a sequence, placed or not, from `zero` with `op(state, element)`."""
     node = to_node(value)
     if not _is_placed(node):
-        start, step, _ = _fold(zero, op, _element("sequence_reduce", node))
+        start, step, _ = _fold(zero, op, element_of("sequence_reduce", node.type_signature))
         return _emit("sequence_reduce", node, start, step)
     if callable(zero) and not isinstance(zero, Value):
         zero = Value(_zero(zero, None), current_trace("sequence_reduce"))
@@ -187,10 +189,6 @@ def _where(placement: Placement) -> str:
     if placement not in (SERVER, CLIENTS):
         raise FederatedTypeError(f"A placement is covey.SERVER or CLIENTS, not {placement!r}.")
     return placement.name.lower()
-
-
-def _element(who: str, node: ir.Node) -> Type:
-    return operator_table.element_of(who, node.type_signature)
 
 
 def _inside(body: Any, placed: Value) -> Computation:
@@ -248,7 +246,8 @@ def _fold(zero: Any, step: Any, element: Type) -> tuple[ir.Node, ir.Node, Type]:
                 f"The zero is {state}, but one step turns it into {result}. "
                 "Give the zero that shape, for example with np.zeros."
             )
-        if _dtypes(result) != _dtypes(state) and _is_python(zero):
+        # Python's numbers take the dtype that they need.
+        if _dtypes(result) != _dtypes(state) and holds(zero, (int, float)):
             start = _zero(zero, result)
             state = start.type_signature
         elif (grown := join(state, result)) != state:
@@ -262,15 +261,9 @@ def _dtypes(type_: Type) -> list[np.dtype]:
     return [leaf.dtype for leaf in type_.tensors]
 
 
-def _is_python(value: Any) -> bool:
-    """Whether a constant has Python numbers in it, which take the dtype that they need."""
-    parts = split(value)
-    return any(map(_is_python, parts[1])) if parts else type(value) in (int, float)
-
-
 def _secure_sum(name: str, value: Any, bound: Any) -> Value:
     node = _placed(value)
-    outline = map_leaves(lambda _: operator_table.INT32, unplaced(node.type_signature))
+    outline = map_leaves(lambda _: INT32, unplaced(node.type_signature))
     return _emit(name, node, conform(to_node(bound), outline))
 
 
@@ -278,7 +271,5 @@ def _select(name: str, keys: Any, max_key: Any, table: Any, function: Any) -> Va
     if not isinstance(max_key, Value):
         max_key = federated_value(max_key, SERVER)
     node = _placed(table)
-    argument = StructType(
-        [operator_table.member_at(name, SERVER, node.type_signature), operator_table.INT32]
-    )
+    argument = StructType([member_at(name, SERVER, node.type_signature), INT32])
     return _emit(name, _placed(keys), to_node(max_key), node, _function(function, argument, True))

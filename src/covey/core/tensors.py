@@ -9,6 +9,9 @@ import numpy as np
 from covey.core.errors import FederatedTypeError
 from covey.core.types import BFLOAT16, STRING, TensorType
 
+# A NumPy or JAX array, a JAX tracer, or a `str`. Which one depends on the backend, not on the type.
+Tensor = Any
+
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}  # a number converts to its own rank or a higher
 
 
@@ -17,15 +20,15 @@ def kind_of(dtype: np.dtype) -> str:
     return "f" if dtype == BFLOAT16 else dtype.kind
 
 
-def is_jax_array(value: Any) -> bool:
+def is_jax_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
-def is_tracer(value: Any) -> bool:
+def is_tracer(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ()))
 
 
-def to_tensor(value: Any, type_: TensorType) -> Any:
+def to_tensor(value: Any, type_: TensorType) -> Tensor:
     """Returns a NumPy or JAX array of that type, or a `str` for a scalar string."""
     if type(value) is str and type_.dtype == STRING and type_.shape == ():
         return value
@@ -135,14 +138,14 @@ def infer_tensor(value: Any) -> np.ndarray:
     return cast(array, TensorType(narrow, None)) if narrow else array
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     if isinstance(value, np.ndarray | np.generic):
         small = value.size <= 6
         return reprlib.repr(value.tolist()) if small else f"an array of shape {list(value.shape)}"
     return reprlib.repr(value)
 
 
-def _refusal(value: Any, type_: TensorType, reason: str) -> FederatedTypeError:
+def _refusal(value: object, type_: TensorType, reason: str) -> FederatedTypeError:
     return FederatedTypeError(
         f"Expected {type_} but got {_show(value)}: {reason}. "
         "Convert the value, or declare the type that it has."

@@ -17,8 +17,8 @@ from covey.core.computation import (
     pack,
     use_context,
 )
-from covey.core.containers import split
-from covey.core.errors import FederatedTypeError, add_context, add_user_line
+from covey.core.containers import holds, split
+from covey.core.errors import FederatedTypeError, add_context
 from covey.core.types import (
     FederatedType,
     FunctionType,
@@ -148,41 +148,9 @@ _NO_CONTENT = (
     "It has no content while the program is traced. Do this in a local computation, pass the "
     "value as its argument, and apply it to placed values with federated_map."
 )
-for _method in [
-    "bool",
-    "int",
-    "float",
-    "index",
-    "array",
-    "neg",
-    "abs",
-    "invert",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "add",
-    "radd",
-    "sub",
-    "rsub",
-    "mul",
-    "rmul",
-    "truediv",
-    "rtruediv",
-    "floordiv",
-    "rfloordiv",
-    "mod",
-    "rmod",
-    "pow",
-    "rpow",
-    "matmul",
-    "rmatmul",
-    "and",
-    "or",
-    "xor",
-]:
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul"
+_OTHERS = "bool int float index array neg abs invert eq ne lt le gt ge and or xor"
+for _method in _OTHERS.split() + _ARITHMETIC.split() + [f"r{name}" for name in _ARITHMETIC.split()]:
     setattr(Value, f"__{_method}__", Value._refuse)
 
 
@@ -200,7 +168,7 @@ def to_node(value: Any, want: Type | None = None) -> ir.Node:
                 f"{value!r} has no type yet. Decorate it and declare its parameters' types."
             )
         return to_function(value, getattr(want, "parameter", None), spread=False)
-    if isinstance(want, TensorType | SequenceType) and not _holds_values(value):
+    if isinstance(want, TensorType | SequenceType) and not holds(value, (Value,)):
         return ir.Literal(value, want)
     if not (parts := split(value)):
         return ir.Literal(value)
@@ -209,11 +177,6 @@ def to_node(value: Any, want: Type | None = None) -> ir.Node:
         return ir.Struct.like(want, map(to_node, structs.children(value, want), want))
     node = ir.Struct(map(to_node, children), container.names(len(children)), container)
     return conform(node, want)
-
-
-def _holds_values(value: Any) -> bool:
-    parts = split(value)
-    return any(map(_holds_values, parts[1])) if parts else isinstance(value, Value)
 
 
 def conform(node: ir.Node, want: Type | None) -> ir.Node:
@@ -259,12 +222,7 @@ def trace(function: Function) -> Computation:
     try:
         with use_context(recording):
             result = function(parameter and Value(parameter, recording), lambda value, _: value)
-            if result is None:
-                raise FederatedTypeError(f"{function.name} returns nothing. Add a `return`.")
-            body = to_node(result)
-    except FederatedTypeError as error:
-        add_user_line(error)
-        raise
+            body = to_node(function.returned(result))
     except TypeError as error:
         if repr(Value) in str(error):  # a library, such as JAX, was handed a stand-in
             add_context(error, f"That is a traced value. {_NO_CONTENT} {_ACROSS_CLIENTS}")

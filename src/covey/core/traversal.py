@@ -1,6 +1,6 @@
 """Walks over the IR. None of them uses Python's stack, so a tree may have any depth."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from covey.core.ir import Block, Lambda, Local, Node, Reference
@@ -13,7 +13,7 @@ Recursion = Generator[Any, Any, T]
 
 
 def recurse(call: Recursion[T]) -> T:
-    """Runs a recursive generator on a list of our own."""
+    """Runs a recursive generator, with a list in place of Python's stack."""
     stack, result = [call], None
     while stack:
         try:
@@ -23,6 +23,14 @@ def recurse(call: Recursion[T]) -> T:
             stack.pop()
             result = finished.value
     return result  # type: ignore[return-value]
+
+
+def gather(calls: Iterable[Recursion[T]]) -> Recursion[list[T]]:
+    """The results of several recursive calls, made one after another."""
+    results = []
+    for call in calls:
+        results.append((yield call))
+    return results
 
 
 def postorder(root: Node) -> Iterator[Node]:

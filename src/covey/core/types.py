@@ -7,7 +7,7 @@ import json
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn, TypeGuard
@@ -15,11 +15,11 @@ from typing import Any, NoReturn, TypeGuard
 import ml_dtypes
 import numpy as np
 
+from covey.core.checks import check_instance
 from covey.core.containers import TUPLE, Container, split
 from covey.core.errors import (
     FederatedTypeError,
     InputError,
-    InputTypeError,
     UnknownIndexError,
     UnknownKeyError,
 )
@@ -53,16 +53,13 @@ CLIENTS = Placement.CLIENTS
 class Type:
     """The base of all types. Types are immutable and compare by value."""
 
-    @property
-    def parts(self) -> tuple[Type, ...]:
-        """The types directly inside this one."""
-        return ()
+    parts: tuple[Type, ...] = ()  # the types directly inside this one
 
-    def is_assignable_from(self, other: Any) -> bool:
+    def is_assignable_from(self, other: TypeSpec) -> bool:
         """Whether a value of type `other` may be used where this type is expected."""
         return _accepts(self, to_type(other))
 
-    def is_equivalent_to(self, other: Any) -> bool:
+    def is_equivalent_to(self, other: TypeSpec) -> bool:
         """Whether each of the two types accepts the other."""
         return self.is_assignable_from(other) and to_type(other).is_assignable_from(self)
 
@@ -117,7 +114,11 @@ class Type:
         return f"to_type({str(self)!r})"
 
 
-def _set(instance: Type, **fields: Any) -> None:
+# What `to_type` takes, apart from the frameworks' own specs and other containers.
+TypeSpec = Type | str | type | np.dtype | Sequence[Any] | Mapping[Any, Any]
+
+
+def _set(instance: Type, **fields: object) -> None:
     vars(instance).update(fields)  # the classes are frozen, and normalise what they are given
 
 
@@ -182,20 +183,16 @@ class StructType(Type):
         if container is None:
             container = Container(dict, names) if given and None not in names else TUPLE
         members = tuple(to_type(member) for _, member in pairs)
-        _set(self, names=names, members=members, container=container)
+        _set(self, names=names, members=members, parts=members, container=container)
 
     @staticmethod
-    def of(container: Container, members: Iterable[Any]) -> StructType:
+    def of(container: Container, members: Iterable[TypeSpec]) -> StructType:
         """The type of a Python container whose children have the types `members`."""
         members = list(members)
         return StructType(zip(container.names(len(members)), members, strict=True), container)
 
     def with_members(self, members: Iterable[Type]) -> StructType:
         return StructType(zip(self.names, members, strict=True), self.container)
-
-    @property
-    def parts(self) -> tuple[Type, ...]:
-        return self.members
 
     def items(self) -> Iterator[tuple[str | None, Type]]:
         return zip(self.names, self.members, strict=True)
@@ -232,15 +229,11 @@ class SequenceType(Type):
 
     element: Type
 
-    def __init__(self, element: Any) -> None:
+    def __init__(self, element: TypeSpec) -> None:
         element = to_type(element)
         if element.contains((FederatedType, SequenceType, FunctionType)):
             raise InputError(f"A sequence holds tensors and structs of them, not {element}.")
-        _set(self, element=element)
-
-    @property
-    def parts(self) -> tuple[Type, ...]:
-        return (self.element,)
+        _set(self, element=element, parts=(element,))
 
     def __str__(self) -> str:
         return f"{self.element}*"
@@ -253,13 +246,9 @@ class FunctionType(Type):
     parameter: Type | None
     result: Type
 
-    def __init__(self, parameter: Any, result: Any) -> None:
-        parameter = None if parameter is None else to_type(parameter)
-        _set(self, parameter=parameter, result=to_type(result))
-
-    @property
-    def parts(self) -> tuple[Type, ...]:
-        return (self.result,) if self.parameter is None else (self.parameter, self.result)
+    def __init__(self, parameter: TypeSpec | None, result: TypeSpec) -> None:
+        takes, gives = None if parameter is None else to_type(parameter), to_type(result)
+        _set(self, parameter=takes, result=gives, parts=(takes, gives) if takes else (gives,))
 
     @property
     def is_higher_order(self) -> bool:
@@ -278,20 +267,15 @@ class FederatedType(Type):
     placement: Placement
     all_equal: bool
 
-    def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
+    def __init__(
+        self, member: TypeSpec, placement: Placement, all_equal: bool | None = None
+    ) -> None:
         member = to_type(member)
-        if not isinstance(placement, Placement):
-            raise InputTypeError(
-                f"A placement is covey.SERVER or covey.CLIENTS, not {placement!r}."
-            )
+        check_instance("A placement", placement, Placement, "covey.SERVER or covey.CLIENTS")
         if member.contains((FederatedType, FunctionType)):
             raise InputError(f"Only data without a placement can be placed, not {member}.")
         all_equal = placement is SERVER if all_equal is None else bool(all_equal)
-        _set(self, member=member, placement=placement, all_equal=all_equal)
-
-    @property
-    def parts(self) -> tuple[Type, ...]:
-        return (self.member,)
+        _set(self, member=member, placement=placement, all_equal=all_equal, parts=(member,))
 
     def __str__(self) -> str:
         member = str(self.member) if self.all_equal else f"{{{self.member}}}"
@@ -497,17 +481,12 @@ class _Parser:
             self.expect(")")
             return FunctionType(parameter, result)
         if self.skip("<"):
-            elements: list[tuple[str | None, Type]] = []
-            while not self.skip(">"):
-                if elements and not self.skip(","):
-                    self.fail("',' or '>'")
-                elements.append((self.name(), self.type(depth)))
-            return StructType(elements)
+            return StructType(self.listed(">", lambda: (self.name(), self.type(depth))))
         if self.skip("'"):
             dtype = self.dtype()
             self.expect("'", "(", "shape", "=", "None", ")")
             return TensorType(dtype, None)
-        return TensorType(self.dtype(), self.shape())
+        return TensorType(self.dtype(), self.listed("]", self.size) if self.skip("[") else ())
 
     def name(self) -> str | None:
         if self.peek(1) != "=":
@@ -526,16 +505,18 @@ class _Parser:
             self.fail(f"one of {', '.join(DTYPES)}")
         return self.take()
 
-    def shape(self) -> list[int | None]:
-        sizes: list[int | None] = []
-        if self.skip("["):
-            while not self.skip("]"):
-                if sizes and not self.skip(","):
-                    self.fail("',' or ']'")
-                if self.peek() != "?" and not self.peek().isdecimal():
-                    self.fail("a size or '?'")
-                sizes.append(None if self.skip("?") else int(self.take()))
-        return sizes
+    def listed(self, end: str, item: Callable[[], Any]) -> list[Any]:
+        items: list[Any] = []
+        while not self.skip(end):
+            if items and not self.skip(","):
+                self.fail(f"',' or {end!r}")
+            items.append(item())
+        return items
+
+    def size(self) -> int | None:
+        if self.peek() != "?" and not self.peek().isdecimal():
+            self.fail("a size or '?'")
+        return None if self.skip("?") else int(self.take())
 
     def placement(self) -> Placement:
         if self.peek() not in Placement.__members__:

@@ -29,6 +29,9 @@ from covey.core.types import (
     varies_by_client,
 )
 
+# What the module's docstring describes. Its covey type, which mypy cannot see, says which form.
+RuntimeValue = Any
+
 
 class LazyClients(Sequence[Any]):
     """A cohort's datasets, checked against their type as they are read."""
@@ -81,14 +84,8 @@ def from_python(value: Any, type_: Type) -> Any:
     if isinstance(type_, SequenceType):
         return to_dataset(value, type_.element)
     if isinstance(type_, StructType):
-        members = []
-        for index, child in enumerate(structs.children(value, type_)):
-            try:
-                members.append(from_python(child, type_.members[index]))
-            except FederatedTypeError as error:
-                add_context(error, f"  in the field {type_.names[index] or index!r}")
-                raise
-        return tuple(members)
+        parts = enumerate(zip(type_.names, structs.children(value, type_), type_, strict=True))
+        return tuple([_part(child, t, "the field", name or i) for i, (name, child, t) in parts])
     if varies_by_client(type_):
         return _from_clients(value, type_)
     if isinstance(type_, FederatedType):
@@ -129,14 +126,16 @@ def _from_clients(value: Any, type_: FederatedType) -> Sequence[Any] | np.ndarra
             return np.asarray(to_tensor(value, TensorType(member.dtype, (None, *member.dims))))
         except FederatedTypeError:
             pass  # the loop below finds the client at fault
-    members = []
-    for position, item in enumerate(value):
-        try:
-            members.append(_owned(from_python(item, member), position))
-        except FederatedTypeError as error:
-            add_context(error, f"  in the value of client {position}")
-            raise
-    return members
+    return [_owned(_part(x, member, "the value of client", i), i) for i, x in enumerate(value)]
+
+
+def _part(value: object, type_: Type, where: str, key: str | int) -> RuntimeValue:
+    """`from_python`, with errors that say which part was at fault."""
+    try:
+        return from_python(value, type_)
+    except FederatedTypeError as error:
+        add_context(error, f"  in {where} {key!r}")
+        raise
 
 
 def _owned(value: Any, position: int) -> Any:

@@ -80,10 +80,11 @@ def ray(
     strategy = _strategy("gpu" if gpus else "cpu", lanes, memory_budget)
     require("ray.exceptions", extra="ray")
     from covey.runtime.ray.driver import RayRuntime
-    from covey.runtime.ray.pool import Demand
+    from covey.runtime.ray.pool import Options
 
-    demand = Demand(workers, cpus, gpus, timeout)
-    return RayRuntime(address, num_clients, strategy, demand, retries)
+    return RayRuntime(
+        num_clients, strategy, Options(address, workers, cpus, gpus, timeout, retries)
+    )
 
 
 def _strategy(device: str, lanes: int | None, memory_budget: int | None) -> Strategy:

@@ -4,20 +4,29 @@ import abc
 import threading
 from typing import Any, Self
 
-from covey.core import values
+from covey.core import ir, structs, values
 from covey.core.checks import check_integer
 from covey.core.computation import Computation, Context, use_context
-from covey.core.types import CLIENTS, is_at
-from covey.runtime import higher_order
+from covey.core.errors import FederatedTypeError
+from covey.core.tracing import Value, current_trace, to_node, traced
+from covey.core.types import (
+    CLIENTS,
+    FederatedType,
+    FunctionType,
+    StructType,
+    Type,
+    is_at,
+    varies_by_client,
+)
 
 
 class Runtime(Context):
     """Runs the computations that are called inside its `with` block, on that thread."""
 
     def __init__(self, num_clients: int | None) -> None:
-        self.num_clients = (
-            None if num_clients is None else check_integer("num_clients", num_clients)
-        )
+        if num_clients is not None:
+            num_clients = check_integer("num_clients", num_clients)
+        self.num_clients = num_clients
         self._thread = threading.local()
 
     def __enter__(self) -> Self:
@@ -32,15 +41,66 @@ class Runtime(Context):
     def call(self, computation: Computation, argument: Any) -> Any:
         type_ = computation.type_signature
         if type_.is_higher_order:
-            return higher_order.call(computation, argument, self.call)
+            return _call_higher_order(self, computation, argument)
         value = values.from_python(argument, type_.parameter) if type_.parameter else None
         count = values.count_clients(value, type_.parameter, self.num_clients)
         if any(is_at(leaf, CLIENTS) for leaf in type_.result.leaves):
             values.require_clients(count)
-        return values.to_python(
-            self._execute(computation, value, count), type_.result, values.owned
-        )
+        result = self._execute(computation, value, count)
+        return values.to_python(result, type_.result, values.owned)
 
     @abc.abstractmethod
     def _execute(self, computation: Computation, argument: Any, count: int | None) -> Any:
         """Takes and returns values as `core.values` holds them."""
+
+
+def _call_higher_order(runtime: Runtime, computation: Computation, argument: object) -> Any:
+    """Calls a computation that takes or returns functions, so that the runtime sees only data.
+
+    Functions in the argument become part of the program. Each function in the result becomes a
+    computation that holds the argument's data as constants.
+    """
+    parameter, result = computation.type_signature.parameter, computation.type_signature.result
+    given = []
+    if parameter and parameter.leaves:
+        given = list(zip(structs.leaves_of(argument, parameter), parameter.leaves, strict=True))
+    data = [(leaf, type_) for leaf, type_ in given if not isinstance(type_, FunctionType)]
+
+    def apply(values: Any) -> list[Value]:
+        rest = iter(values)
+        leaves = [leaf if isinstance(t, FunctionType) else next(rest) for leaf, t in given]
+        output = computation(structs.build(leaves, parameter)) if parameter else computation()
+        return _leaves(output)
+
+    def only_data(values: Value) -> list[Value]:
+        return [v for v in apply(values) if not isinstance(v.type_signature, FunctionType)]
+
+    def closure(index: int) -> Computation:
+        maker = traced(lambda: apply([_constant(*pair) for pair in data])[index], None)
+        return Computation(ir.Call(maker.node), computation.__name__)
+
+    program = traced(only_data, StructType([type_ for _, type_ in data]))
+    results = iter(runtime.call(program, tuple(leaf for leaf, _ in data)))
+    leaves = (
+        closure(index) if isinstance(type_, FunctionType) else next(results)
+        for index, type_ in enumerate(result.leaves)
+    )
+    return structs.build(leaves, result)
+
+
+def _leaves(value: Value) -> list[Value]:
+    if isinstance(value.type_signature, StructType):
+        return [leaf for child in value for leaf in _leaves(child)]
+    return [value]
+
+
+def _constant(value: Any, type_: Type) -> Any:
+    if varies_by_client(type_):
+        raise FederatedTypeError(
+            f"A function cannot carry the clients' values ({type_}) out of a computation. "
+            "Call the returned function inside a federated computation."
+        )
+    if not isinstance(type_, FederatedType):
+        return value
+    name = f"federated_value_at_{type_.placement.name.lower()}"
+    return current_trace(name).bind(ir.Operation(name, [to_node(value, type_.member)]))

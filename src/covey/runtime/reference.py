@@ -1,6 +1,7 @@
 """The reference runtime: the meaning of the IR, written as plainly as possible.
 
-It compiles nothing and holds every client's value at once. The tests trust it.
+It compiles nothing and holds every client's value at once. The tests compare the other runtimes
+with it, so it does its own arithmetic, and does not read the table of operators.
 """
 
 import functools
@@ -13,7 +14,7 @@ from covey.backends.evaluate import map_sequence, reduce_sequence
 from covey.compiler.lowering import checked_keys, unresolved
 from covey.core import folds, ir, structs
 from covey.core.computation import Computation
-from covey.core.traversal import Recursion, free_variables, recurse
+from covey.core.traversal import Recursion, free_variables, gather, recurse
 from covey.core.types import CLIENTS, TensorType, Type, is_at, varies_by_client
 from covey.core.values import require_clients
 from covey.runtime.base import Runtime
@@ -70,7 +71,7 @@ class Interpreter:
             case ir.Local(kernel):
                 return kernel.interpret
             case ir.Struct(items):
-                return (yield self.run_all(items, names))
+                return tuple((yield gather(self.run(item, names) for item in items)))
             case ir.Selection(source, index):
                 value = yield self.run(source, names)
                 if isinstance(value, Same):
@@ -90,14 +91,8 @@ class Interpreter:
                     inner[name] = yield self.run(value, inner)
                 return (yield self.run(result, inner))
             case ir.Operation(_, operands):
-                return self.operate(node, *(yield self.run_all(operands, names)))
+                return self.operate(node, *(yield gather(self.run(x, names) for x in operands)))
         raise unresolved(node)
-
-    def run_all(self, nodes: tuple[ir.Node, ...], names: Mapping[str, Any]) -> Recursion[Any]:
-        values = []
-        for node in nodes:
-            values.append((yield self.run(node, names)))
-        return tuple(values)
 
     def each(self, value: Any) -> list[Any]:
         return [value.member] * require_clients(self.count) if isinstance(value, Same) else value
@@ -134,14 +129,15 @@ class Interpreter:
             case "mean", [value, *weights]:
                 weights = self.each(weights[0] if weights else Same(1))
                 return _combine(functools.partial(_mean, weights), self.each(value), member)
-            case "secure_sum" | "secure_sum_bitwidth", [value, bound]:
-                bounds = structs.flatten(
-                    bound if type(bound) is tuple else (bound,) * len(member.leaves)
-                )
+            case "secure_sum" | "secure_sum_bitwidth" as name, [value, bound]:
+                bounds = bound if type(bound) is tuple else (bound,) * len(member.leaves)
+                limits = list(map(int, structs.flatten(bounds)))
+                if name == "secure_sum_bitwidth":
+                    limits = [2 ** min(bits, 64) - 1 if bits >= 0 else bits for bits in limits]
                 for own in self.each(value):
-                    for x, limit in zip(map(np.asarray, structs.flatten(own)), bounds, strict=True):
+                    for x, limit in zip(map(np.asarray, structs.flatten(own)), limits, strict=True):
                         least, most = np.min(x, initial=0), np.max(x, initial=0)
-                        folds.check_secure_range(node.name, int(least), int(most), int(limit))
+                        folds.check_secure_range(node.name, int(least), int(most), limit)
                 return _combine(_sum, self.each(value), member)
             case "select" | "secure_select", [keys, max_key, table, get]:
                 own = (checked_keys(np.asarray(x), max_key) for x in self.each(keys))

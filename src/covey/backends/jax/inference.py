@@ -134,7 +134,7 @@ def _traced(function: Function, findings: Findings, size: int) -> Type:
         pairs = zip(arrays, parameter.leaves, strict=True)
         leaves = [a.dataset(0, t.parts[0], exact_sizes) if t.parts else a for a, t in pairs]
         result = function(structs.unflatten(leaves, parameter), to_jax)
-        found.append(_result_type(function, result))
+        found.append(type_of(function.returned(result)))
         return result_leaves(result, _in_given_order(found[0], parameter))
 
     jaxpr = jax.make_jaxpr(flat)(*map(stand_in, parameter.leaves))
@@ -154,13 +154,7 @@ def _eager(function: Function, size: int) -> Type:
 
     parameter = function.parameter or StructType([])
     argument = structs.unflatten(map(stand_in, parameter.leaves), parameter)
-    return _result_type(function, function(argument, to_jax))
-
-
-def _result_type(function: Function, result: Any) -> Type:
-    if result is None:
-        raise FederatedTypeError(f"{function.name} returns nothing. Add a `return`.")
-    return type_of(result)
+    return type_of(function.returned(function(argument, to_jax)))
 
 
 def result_leaves(result: Any, type_: Type) -> list[Any]:

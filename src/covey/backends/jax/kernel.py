@@ -11,15 +11,14 @@ from covey.backends.jax import packing
 from covey.backends.jax.inference import examine, result_leaves
 from covey.backends.jax.values import jax_scope, retyped, to_jax
 from covey.backends.jax.xla import tuned_jit
-from covey.backends.python import detach
+from covey.backends.python import checked, detach
 from covey.backends.snapshot import snapshot
-from covey.core import ir, structs
-from covey.core.computation import Computation, Function
+from covey.core import structs
+from covey.core.computation import Function
 from covey.core.datasets.dataset import Dataset
-from covey.core.errors import FederatedTypeError, add_context, add_user_line
+from covey.core.errors import add_context
 from covey.core.kernel import Kernel, Untraceable, require_local
 from covey.core.types import FunctionType, StructType
-from covey.core.values import from_python
 
 _NEEDS_CONTENT = (
     jax.errors.ConcretizationTypeError,
@@ -33,9 +32,6 @@ class JaxKernel(Kernel):
         require_local(function.name, function.parameter)
         try:
             findings = examine(function)
-        except FederatedTypeError as error:
-            add_user_line(error)
-            raise
         except _NEEDS_CONTENT as error:
             add_context(
                 error,
@@ -57,9 +53,6 @@ class JaxKernel(Kernel):
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k != "compiled"} | {"jaxpr": None}
 
-    def computation(self) -> Computation:
-        return Computation(ir.Local(self))
-
     def trace(self, argument: Any) -> Any:
         if self.obstacle:
             return super().trace(argument)
@@ -69,7 +62,7 @@ class JaxKernel(Kernel):
             else:
                 leaves = result_leaves(self.function(argument, to_jax), self.type.result)
         result = structs.unflatten(leaves, self.type.result)
-        return result if self.jaxpr is not None else self._checked(result)
+        return result if self.jaxpr is not None else checked(self, result, "traced")
 
     def run(self, argument: Any) -> Any:
         leaves = self._leaves(argument)
@@ -94,7 +87,7 @@ class JaxKernel(Kernel):
     def interpret(self, argument: Any) -> Any:
         """Runs the code step by step, with Python loops over its datasets."""
         with jax_scope(self.needs_x64):
-            result = self._checked(self.function(argument, to_jax))
+            result = checked(self, self.function(argument, to_jax), "traced")
         return detach(retyped(result, Dataset), argument)
 
     @functools.cached_property
@@ -109,10 +102,3 @@ class JaxKernel(Kernel):
 
     def _leaves(self, argument: Any) -> list[Any]:
         return [] if argument is None else structs.flatten(argument)
-
-    def _checked(self, result: Any) -> Any:
-        try:
-            return from_python(result, self.type.result)
-        except FederatedTypeError as error:
-            add_context(error, f"  in the result of {self.name}, traced as {self.type.result}")
-            raise

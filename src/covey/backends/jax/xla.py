@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,19 +34,15 @@ _CPU_OPTIONS = {
 }
 
 
-def tuned_jit(
-    fn: Callable[..., Any], *, donate_argnums: Sequence[int] = (), platform: str = "cpu"
-) -> Callable[..., Any]:
+def tuned_jit(fn: Callable[..., Any], *, platform: str = "cpu") -> Callable[..., Any]:
     """Like `jax.jit`, tuned for loops of small steps that run on several threads at once.
 
     Results differ from `jax.jit`'s only by the order of floating-point sums. Use it on outermost
     functions: JAX refuses compiler options inside another `jit`.
     """
     if platform != "cpu":
-        return jax.jit(fn, donate_argnums=donate_argnums)
-    return jax.jit(
-        rewritten(fn, _CPU_RULES), donate_argnums=donate_argnums, compiler_options=_cpu_options()
-    )
+        return jax.jit(fn)
+    return jax.jit(rewritten(fn, _CPU_RULES), compiler_options=_cpu_options())
 
 
 @functools.cache

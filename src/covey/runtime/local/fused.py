@@ -24,9 +24,11 @@ from covey.core import structs
 from covey.core.datasets.table import aligned
 from covey.core.kernel import Untraceable
 from covey.core.types import SequenceType, StructType
+from covey.core.values import RuntimeValue
 from covey.runtime.shards import Strategy
 
-Row = tuple[Any, ...]
+Row = tuple[RuntimeValue, ...]  # one value for each of a stage's inputs, or of its aggregations
+Values = list[RuntimeValue]
 
 
 class FusedStage:
@@ -51,7 +53,7 @@ class FusedStage:
         )
         self.untraceable: set[Any] = set()  # the layouts of data for which compiling failed
 
-    def to_device(self, broadcast: dict[str, Any], zeros: Row) -> tuple[list[Any], Row]:
+    def to_device(self, broadcast: dict[str, Any], zeros: Row) -> tuple[Values, Row]:
         """Moves what all shards share, once."""
         shared = [broadcast[name] for name in self.names]
         with jax.enable_x64(self.x64):
@@ -78,8 +80,8 @@ class FusedStage:
             yield group
 
     def run(
-        self, shared: list[Any], zeros: Row, states: list[Any], rows: list[Row]
-    ) -> tuple[list[Any], list[Any]]:
+        self, shared: Values, zeros: Row, states: Values, rows: list[Row]
+    ) -> tuple[Values, Values]:
         """Returns the new states, and for each client `<uploads left to fold, kept>` unless
         both are empty. Raises Untraceable if these clients must be run from Python."""
         carried = [states[index] for index in self.fused]
@@ -97,8 +99,8 @@ class FusedStage:
         return self._replaced(states, carried), results
 
     def _call(
-        self, shared: list[Any], zeros: Row, carried: list[Any], rows: list[Any], sized: bool
-    ) -> tuple[list[Any], list[Any]]:
+        self, shared: Values, zeros: Row, carried: Values, rows: Values, sized: bool
+    ) -> tuple[Values, Values]:
         data = [self._stack(index, rows, sized) for index in range(len(self.takes.leaves))]
         layouts = tuple(data[index].layout for index in self.sequences)
         if layouts in self.untraceable:
@@ -115,7 +117,7 @@ class FusedStage:
         clients = zip(*columns, strict=True) if columns else [()] * len(rows)
         return carried, [structs.unflatten(leaves, self.gives) for leaves in clients]
 
-    def _stack(self, index: int, rows: list[Any], sized: bool) -> Any:
+    def _stack(self, index: int, rows: Values, sized: bool) -> Any:
         column = [row[index] for row in rows]
         if index in self.sequences:
             return packing.pack(column, self.slots, self.device, sized, self.resident_bytes)
@@ -128,13 +130,13 @@ class FusedStage:
         return stacked
 
     def _launch(
-        self, shared: list[Any], zeros: Row, carried: list[Any], data: list[Any], rows: list[Any]
+        self, shared: Values, zeros: Row, carried: Values, data: Values, rows: Values
     ) -> Any:
         return self._compiled(shared, carried, data, np.int32(len(rows)))
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        def stage(shared: list[Any], carried: list[Any], data: list[Any], count: Any) -> Any:
+        def stage(shared: Values, carried: Values, data: Values, count: Any) -> Any:
             def client(position: Any, carry: Any) -> Any:
                 states, buffers = carry
                 uploads, results = self._work(shared, data, position)
@@ -146,10 +148,10 @@ class FusedStage:
 
         return tuned_jit(stage, platform=self.strategy.platform)
 
-    def _buffers(self) -> list[Any]:
+    def _buffers(self) -> Values:
         return [jnp.zeros((self.slots, *leaf.dims), leaf.dtype) for leaf in self.gives.tensors]
 
-    def _work(self, shared: list[Any], data: list[Any], position: Any) -> tuple[Any, list[Any]]:
+    def _work(self, shared: Values, data: Values, position: Any) -> tuple[Any, Values]:
         """Traces one client. Returns its uploads to fused folds, and the leaves of the rest."""
         leaves = (
             each.dataset(position, type_.parts[0]) if type_.parts else each[position]
@@ -160,13 +162,13 @@ class FusedStage:
         rest = structs.flatten((tuple(uploads[index] for index in self.unfused), kept))
         return [uploads[index] for index in self.fused], [jnp.asarray(leaf) for leaf in rest]
 
-    def _apply(self, part: str, shared: list[Any], left: list[Any], right: list[Any]) -> list[Any]:
+    def _apply(self, part: str, shared: Values, left: Values, right: Values) -> Values:
         """Traces the `accumulate` or the `merge` of every fused fold."""
         names = dict(zip(self.names, shared, strict=True))
         nodes = (getattr(self.stage.aggregations[index], part) for index in self.fused)
         triples = zip(nodes, left, right, strict=True)
         return [evaluate(node, names, trace_kernel)((a, b)) for node, a, b in triples]
 
-    def _replaced(self, states: Iterable[Any], fused: list[Any]) -> list[Any]:
+    def _replaced(self, states: Iterable[Any], fused: Values) -> Values:
         new = dict(zip(self.fused, fused, strict=True))
         return [new.get(index, state) for index, state in enumerate(states)]

@@ -16,10 +16,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
+from covey.backends.jax.packing import device_of
 from covey.backends.jax.xla import tuned_jit
 from covey.compiler.plan import Stage
 from covey.core.traversal import kernels
-from covey.runtime.local.fused import FusedStage, Row
+from covey.runtime.local.fused import FusedStage, Row, Values
 from covey.runtime.shards import Strategy
 
 
@@ -28,8 +29,6 @@ class LanedStage(FusedStage):
     for the tensors that go in and out."""
 
     def __init__(self, stage: Stage, strategy: Strategy) -> None:
-        from covey.backends.jax.packing import device_of
-
         available = (device_of(strategy.platform).memory_stats() or {}).get("bytes_limit", 4 << 30)
         self.budget = strategy.memory_budget or available * 3 // 4
         self.chunk_bytes = min(self.budget // 4, 64 << 20)
@@ -41,7 +40,7 @@ class LanedStage(FusedStage):
         self.widths: dict[Any, int] = {}
 
     def _launch(
-        self, shared: list[Any], zeros: Row, carried: list[Any], data: list[Any], rows: list[Any]
+        self, shared: Values, zeros: Row, carried: Values, data: Values, rows: Values
     ) -> Any:
         layouts = tuple(data[index].layout for index in self.sequences)
         if layouts not in self.widths:
@@ -62,7 +61,7 @@ class LanedStage(FusedStage):
         neutral = [zeros[index] for index in self.fused]
         return self._vectorised(shared, neutral, carried, data, schedule, np.int32(len(rows)))
 
-    def _width(self, shared: list[Any], data: list[Any]) -> int:
+    def _width(self, shared: Values, data: Values) -> int:
         """The most lanes, a power of two, whose intermediate values all fit the budget at once."""
         jaxpr = jax.make_jaxpr(self._work)(shared, data, np.int32(0)).jaxpr
         states = sum(self.stage.aggregations[i].zero.type_signature.nbytes or 0 for i in self.fused)

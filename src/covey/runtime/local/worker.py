@@ -35,7 +35,10 @@ class Worker:
         self.work = evaluate(stage.work, task.broadcast)
         self.accumulates = [evaluate(a.accumulate, task.broadcast) for a in stage.aggregations]
         self.merges = [evaluate(a.merge, task.broadcast) for a in stage.aggregations]
-        head, self.fused = _compiled(stage, strategy)
+        if strategy not in stage.cache:
+            stage.cache.setdefault(strategy, _compile(stage, strategy))
+        self.fused: FusedStage | None
+        head, self.fused = stage.cache[strategy]
         self.head = head and evaluate(head, task.broadcast)
         if self.fused:
             self.shared, self.zeros = self.fused.to_device(task.broadcast, task.zeros)
@@ -82,14 +85,8 @@ class Worker:
         return Partial(tuple([merge((x, y)) for merge, x, y in pairs]), a.kept + b.kept)
 
 
-def _compiled(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, FusedStage | None]:
-    """What Python must do for each client first, if anything, and the compiled loop, if any."""
-    if strategy not in stage.cache:
-        stage.cache.setdefault(strategy, _compile(stage, strategy))
-    return stage.cache[strategy]
-
-
 def _compile(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, FusedStage | None]:
+    """What Python must do for each client first, if anything, and the compiled loop, if any."""
     parts = (None, stage) if fusion.work_obstacle(stage) is None else fusion.split_tail(stage)
     if parts is None:
         return None, None

@@ -19,23 +19,16 @@ from covey.runtime.local.worker import Worker, naming
 from covey.runtime.ray.actor import Failure, Round, Settings
 from covey.runtime.ray.connection import connected
 from covey.runtime.ray.parcels import Parcel, Store, on_host
-from covey.runtime.ray.pool import Demand, Done, Pool
+from covey.runtime.ray.pool import Done, Options, Pool
 from covey.runtime.shards import Partial, Strategy, Task
 
 
 class RayRuntime(PlanRuntime):
     """Has its workers from the start of the outermost `with` block to its end."""
 
-    def __init__(
-        self,
-        address: str | None,
-        num_clients: int | None,
-        strategy: Strategy,
-        demand: Demand,
-        retries: int,
-    ) -> None:
+    def __init__(self, num_clients: int | None, strategy: Strategy, options: Options) -> None:
         super().__init__(num_clients)
-        self.address, self.strategy, self.demand, self.retries = address, strategy, demand, retries
+        self.strategy, self.options = strategy, options
         self._store = Store()
         self._lock = threading.Lock()  # threads take turns, a stage each
         self._blocks = 0
@@ -56,9 +49,9 @@ class RayRuntime(PlanRuntime):
 
     def _open(self) -> None:
         with contextlib.ExitStack() as resources:
-            resources.enter_context(connected(self.address, self.demand.timeout))
+            resources.enter_context(connected(self.options.address, self.options.timeout))
             resources.callback(self._store.clear)
-            self._pool = resources.enter_context(contextlib.closing(Pool(self.demand)))
+            self._pool = resources.enter_context(contextlib.closing(Pool(self.options)))
             self._pool.expect(len(self.strategy.cut(100)))
             while not self._pool.free(0):
                 list(self._pool.events())
@@ -111,7 +104,7 @@ class RayRuntime(PlanRuntime):
                     replies.append((event.shard, event.reply))
                 elif event.indexes:
                     losses[suspect := event.indexes[0]] += 1
-                    if losses[suspect] > self.retries:
+                    if losses[suspect] > self.options.retries:
                         with naming(task.ids[cuts[suspect]]):
                             raise _too_many_losses(losses[suspect]) from event.cause
                     waiting.extendleft(reversed(event.indexes))

@@ -27,13 +27,15 @@ _RECOUNT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Demand:
-    """`workers` is None for as many as fit the cluster."""
+class Options:
+    """The arguments of `runtime.ray`. `workers` is None for as many as fit the cluster."""
 
+    address: str | None
     workers: int | None
     cpus: float
     gpus: float
     timeout: float
+    retries: int
 
 
 class Done(NamedTuple):
@@ -94,10 +96,10 @@ class Member:
 class Pool:
     """Long-lived workers. Those that die are replaced wherever the cluster has room."""
 
-    def __init__(self, demand: Demand) -> None:
-        self.demand = demand
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.members: list[Member] = []
-        self._class = ray.remote(num_cpus=demand.cpus, num_gpus=demand.gpus)(Actor)
+        self._class = ray.remote(num_cpus=options.cpus, num_gpus=options.gpus)(Actor)
         self._useful = 0
         self._counted = -_RECOUNT_SECONDS
         self._deadline: float | None = None
@@ -175,19 +177,19 @@ class Pool:
         ray.kill(member.actor)
 
     def _grow(self) -> None:
-        if len(self.members) >= (self.demand.workers or self._useful):
+        if len(self.members) >= (self.options.workers or self._useful):
             return
         if time.monotonic() - self._counted >= _RECOUNT_SECONDS:
             # One that cannot start yet waits for a node, and tells an autoscaler to add one.
-            wanted = self.demand.workers or max(1, min(self._useful, self._room()))
+            wanted = self.options.workers or max(1, min(self._useful, self._room()))
             while len(self.members) < wanted:
-                actor = self._class.remote(self.demand.gpus, _xla_threads())
+                actor = self._class.remote(self.options.gpus, _xla_threads())
                 self.members.append(Member(actor))
             self._counted = time.monotonic()
 
     def _room(self) -> int:
         """The number of workers that the live nodes could hold."""
-        each = {"CPU": self.demand.cpus, "GPU": self.demand.gpus}
+        each = {"CPU": self.options.cpus, "GPU": self.options.gpus}
         return sum(
             min(int(node["Resources"].get(kind, 0) / n + 1e-9) for kind, n in each.items() if n)
             for node in ray.nodes()
@@ -195,16 +197,16 @@ class Pool:
         )
 
     def _require_workers(self) -> None:
-        demand = self.demand
+        options = self.options
         if any(member.started for member in self.members):
             self._deadline = None
         elif self._deadline is None:
-            self._deadline = time.monotonic() + demand.timeout
+            self._deadline = time.monotonic() + options.timeout
         elif time.monotonic() > self._deadline:
             free = ray.available_resources()
             raise ConnectionError(
-                f"The Ray cluster has had no worker for {demand.timeout:g} seconds. Each needs "
-                f"{demand.cpus:g} CPU and {demand.gpus:g} GPU on one node with covey installed, "
+                f"The Ray cluster has had no worker for {options.timeout:g} seconds. Each needs "
+                f"{options.cpus:g} CPU and {options.gpus:g} GPU on one node with covey installed, "
                 f"and {free.get('CPU', 0):g} CPU and {free.get('GPU', 0):g} GPU are free. Add a "
                 "node, or raise timeout= if nodes take longer to come."
             ) from self._last_loss

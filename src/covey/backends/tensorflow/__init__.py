@@ -1,1 +1,0 @@
-"""TensorFlow code as a local computation."""
