@@ -4,8 +4,11 @@ BIN := $(VENV)/bin
 EXTRAS := datasets,flax,keras,privacy,ray,tensorboard,tensorflow,torch
 # Any release from 2.6 works. Pinned so that a machine with a CPU build of it at hand uses that.
 TORCH ?= torch==2.13.0
+# How many random programs `make fuzz` draws for each test, and the seed of the first.
+SEEDS ?= 500
+FROM ?= 0
 
-.PHONY: demo test test-slow test-all lint extras
+.PHONY: demo test test-slow test-all fuzz lint extras
 
 demo: $(VENV)/.core  ## Train, evaluate and count words on real data
 	$(BIN)/covey demo
@@ -18,6 +21,9 @@ test-slow: extras  ## Every framework, Ray, the examples and the statistical aud
 	$(BIN)/pytest -m slow tests/ray
 
 test-all: extras test test-slow
+
+fuzz: $(VENV)/.dev  ## Many random programs: the runtimes and the passes against the reference
+	COVEY_FUZZ_SEEDS=$(SEEDS) COVEY_FUZZ_FROM=$(FROM) $(BIN)/pytest -n auto -m fuzz tests/runtime tests/compiler
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -58,8 +58,8 @@ def driver_seconds(next_round, sizes, rounds):
 
 def bytes_moved(next_round):
     """The mean size of a round's broadcast, of a shard and of a shard's result."""
-    from covey.runtime.ray.parcels import Parcel
     from covey.runtime.ray.pool import Member
+    from covey.runtime.ray.serialization import Parcel
 
     with (
         mock.patch.object(Member, "send", autospec=True, side_effect=Member.send) as send,

@@ -10,8 +10,7 @@ import pytest
 from jax import lax
 
 from covey.backends.jax import xla
-from covey.backends.jax.rewrites import rewritten
-from covey.backends.jax.xla import tuned_jit
+from covey.backends.jax.xla import rewritten, tuned_jit
 
 
 def test_takes_and_returns_pytrees_and_traces_once():

@@ -73,7 +73,7 @@ def test_two_stages_are_refused_with_the_reason():
 
 @pytest.mark.parametrize("other", [variance_program(), len])
 def test_what_is_no_round_is_refused(other):
-    with pytest.raises(TypeError, match=r"A round has the type|Expected a computation"):
+    with pytest.raises(TypeError, match=r"A round has the type|must be a computation"):
         to_map_reduce_form(other)
 
 

@@ -4,6 +4,7 @@ Every local function hashes all that it gets into a small integer, and makes its
 So a value that reaches the wrong place, client or position changes the program's result.
 """
 
+import os
 import random
 
 import jax.numpy as jnp
@@ -249,4 +250,8 @@ def assert_close(found, expected):
 
 
 def seeds(quick, total):
+    """The first `total` seeds, slow from `quick` on, or those that `make fuzz` asks for."""
+    if count := os.environ.get("COVEY_FUZZ_SEEDS"):
+        first = int(os.environ.get("COVEY_FUZZ_FROM", "0"))
+        return [pytest.param(n, marks=pytest.mark.fuzz) for n in range(first, first + int(count))]
     return [pytest.param(n, marks=[pytest.mark.slow] if n >= quick else []) for n in range(total)]

@@ -1,14 +1,23 @@
 """Local computations, one module for each framework. A framework is imported when it is used."""
 
 import functools
-from typing import Any
+from typing import Any, overload
 
-from covey.backends.python import PythonKernel
-from covey.core.computation import Defaults, Function, active_context, decorator
+from covey.backends.python import PythonKernel, Returns
+from covey.core.computation import (
+    Decorates,
+    Defaults,
+    Function,
+    active_context,
+    decorator,
+    typed_decorator,
+)
 from covey.core.kernel import Kernel
 from covey.core.tracing import Trace
+from covey.core.types import TypeSpec
 
 
+@typed_decorator
 def jax_computation(*types: Any) -> Any:
     """Decorates JAX code that runs in one place.
 
@@ -28,7 +37,11 @@ def _jax_kernel(function: Function) -> Kernel:
     return JaxKernel(function)
 
 
-def python_computation(*types: Any, returns: Any, pure: bool = True) -> Any:
+@overload
+def python_computation(*types: TypeSpec, returns: Returns, pure: bool = ...) -> Decorates: ...
+@overload
+def python_computation(*types: Any, returns: Returns, pure: bool = ...) -> Any: ...
+def python_computation(*types: Any, returns: Returns, pure: bool = True) -> Any:
     """Decorates any Python code that runs in one place: NumPy, Arrow, strings or PyTorch.
 
     Its result is checked against `returns`: a type, or a function from the arguments' types to
@@ -44,6 +57,7 @@ def python_computation(*types: Any, returns: Any, pure: bool = True) -> Any:
     return decorator(build, types)
 
 
+@typed_decorator
 def tf_computation(*types: Any) -> Any:
     """Decorates TensorFlow code that runs in one place. A sequence arrives as a
     `tf.data.Dataset`. Needs the `tensorflow` extra."""

@@ -11,20 +11,21 @@ from covey.core.datasets.dataset import Dataset
 from covey.core.kernel import Kernel
 from covey.core.traversal import free_variables
 from covey.core.types import Type
+from covey.core.values import RuntimeValue
 
-Names = MutableMapping[str, Any]
-Caller = Callable[[Kernel, Any], Any]
+Names = MutableMapping[str, RuntimeValue]
+Caller = Callable[[Kernel, RuntimeValue], RuntimeValue]
 
 
-def run_kernel(kernel: Kernel, argument: Any) -> Any:
+def run_kernel(kernel: Kernel, argument: RuntimeValue) -> RuntimeValue:
     return kernel.run(argument)
 
 
-def trace_kernel(kernel: Kernel, argument: Any) -> Any:
+def trace_kernel(kernel: Kernel, argument: RuntimeValue) -> RuntimeValue:
     return kernel.trace(argument)
 
 
-def evaluate(node: ir.Node, names: Names, call: Caller = run_kernel) -> Any:
+def evaluate(node: ir.Node, names: Names, call: Caller = run_kernel) -> RuntimeValue:
     """The value of `node`. A function's value is a Python function of one argument."""
     return _code(node, call)(names)
 

@@ -1,5 +1,6 @@
 """Plain Python as a local computation."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,16 @@ from covey.core.computation import Function
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError, add_context
 from covey.core.kernel import Kernel, require_local
-from covey.core.types import FunctionType, to_type
+from covey.core.types import FunctionType, TypeSpec, to_type
 from covey.core.values import RuntimeValue, borrowed, from_python, to_python
+
+Returns = TypeSpec | Callable[..., Any]  # a type, or a function from the arguments' types to one
 
 
 class PythonKernel(Kernel):
     obstacle = "it is a python_computation"
 
-    def __init__(self, function: Function, returns: Any, pure: bool, frozen: bool) -> None:
+    def __init__(self, function: Function, returns: Returns, pure: bool, frozen: bool) -> None:
         if frozen:
             function.python = snapshot(function.python, with_globals=False)
         require_local(function.name, function.parameter)
@@ -30,7 +33,7 @@ class PythonKernel(Kernel):
         self.pure = pure and function.parameter is not None  # else why call it at each client?
         require_local(function.name, self.type.result)
 
-    def run(self, argument: Any) -> Any:
+    def run(self, argument: RuntimeValue) -> RuntimeValue:
         result = self.function(argument, partial(to_python, tensor=borrowed))
         return detach(checked(self, result, "declared"), argument)
 
@@ -44,9 +47,9 @@ def checked(kernel: Kernel, result: object, how: str) -> RuntimeValue:
         raise
 
 
-def detach(result: Any, argument: Any) -> Any:
-    """Copies the arrays that a function might go on writing to, and lets the datasets that it
-    made belong to the client whose data it got."""
+def detach(result: RuntimeValue, argument: RuntimeValue) -> RuntimeValue:
+    """Copies the arrays that a function might go on writing to, and marks the datasets that it
+    made as belonging to the client whose data it got."""
     if type(result) is tuple:
         return tuple([detach(child, argument) for child in result])
     if isinstance(result, Dataset) and result._owner is None:

@@ -1,4 +1,4 @@
-"""Freezes the variables that a function refers to.
+"""Copies a function together with the current values of its closure and globals.
 
 A local computation is run, or traced again, long after it was defined. By then a loop
 variable in its closure may have moved on, and the result would be silently wrong.

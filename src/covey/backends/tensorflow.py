@@ -18,7 +18,7 @@ from covey.core.computation import Computation, Context, Function, use_context
 from covey.core.errors import FederatedTypeError
 from covey.core.kernel import Kernel, require_local
 from covey.core.types import STRING, FunctionType, SequenceType, StructType, TensorType, Type
-from covey.core.values import from_python, type_of
+from covey.core.values import RuntimeValue, from_python, type_of
 
 tf = require("tensorflow", extra="tensorflow")
 
@@ -41,7 +41,7 @@ class TensorFlowKernel(Kernel):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_graph": None}
 
-    def run(self, argument: Any) -> Any:
+    def run(self, argument: RuntimeValue) -> RuntimeValue:
         with _tracing:
             if self._graph is None:
                 self._graph, _ = self._trace()
@@ -91,7 +91,7 @@ def _in_containers(value: Any, type_: Type) -> Any:
 class _Inline(Context):
     """Lets TensorFlow code call other TensorFlow computations, as if they were plain functions."""
 
-    def call(self, computation: Computation, argument: Any) -> Any:
+    def call(self, computation: Computation, argument: object) -> Any:
         kernel = getattr(computation.node, "kernel", None)
         if not isinstance(kernel, TensorFlowKernel):
             raise FederatedTypeError(

@@ -1,4 +1,7 @@
-"""Decides what can join the one compiled loop over a stage's clients, and says why not."""
+"""Fusion: decides which of a stage's work joins one compiled loop over its clients.
+
+An obstacle is the reason, in words for `explain`, why something cannot.
+"""
 
 import dataclasses
 
@@ -24,9 +27,9 @@ def work_obstacle(stage: Stage) -> str | None:
                 leaf = row_type_of(leaf.element) or leaf.element
             if not leaf.is_static:
                 return f"the clients' {reference.type_signature} holds text or unknown sizes"
-    for reference in stage.broadcast:
-        if reference.type_signature.contains(SequenceType) or _has_text(reference.type_signature):
-            return f"the broadcast {reference.type_signature} holds text or a sequence"
+    for sent in (reference.type_signature for reference in stage.broadcast):
+        if sent.contains(SequenceType) or any(leaf.dtype == STRING for leaf in sent.tensors):
+            return f"the broadcast {sent} holds text or a sequence"
     result = stage.work.body.type_signature
     if loose := [leaf for leaf in result.leaves if not leaf.is_static]:
         return f"the clients' result holds {loose[0]}, which has no fixed size"
@@ -111,7 +114,3 @@ def _code_obstacle(root: ir.Node) -> str | None:
             return f"{kernel.name} cannot be compiled: {kernel.obstacle}"
     constants = (node.type_signature for node in postorder(root) if isinstance(node, ir.Literal))
     return None if all(c.is_static for c in constants) else "it uses constant text or a dataset"
-
-
-def _has_text(type_: Type) -> bool:
-    return any(leaf.dtype == STRING for leaf in type_.tensors)

@@ -1,4 +1,4 @@
-"""A compiled program. Its nodes have no placements, and refer to values by name."""
+"""`Plan`, a compiled program: stages whose nodes have no placements and refer to values by name."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -46,7 +46,7 @@ _Names = dict[str, _Symbol]
 
 @dataclass
 class _Scope:
-    """The body being written. `known` maps what has been built here to its one copy."""
+    """The block being emitted. `known` caches its nodes, so that equal work is done once."""
 
     bindings: list[tuple[str, ir.Node]] = field(default_factory=list)
     known: dict[Hashable, Any] = field(default_factory=dict)
@@ -133,7 +133,7 @@ class _Simplifier:
         return self.share(key, lambda: ir.Struct.like(like, items))
 
     def bind(self, kind: str, node: ir.Node, children: list[ir.Node]) -> ir.Node:
-        """Names a piece of work, unless the same work already has a name."""
+        """Binds a call or an operation to a new name, or reuses the name of an equal one."""
 
         def name() -> ir.Node:
             work = self.note(node.with_children(children))

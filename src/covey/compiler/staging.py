@@ -67,6 +67,8 @@ def _is(node: ir.Node, operator: str) -> bool:
 
 
 class _Cutter:
+    """Assigns each binding of a flat program to the server or the clients, and to a stage."""
+
     def __init__(self, inputs: list[ir.Reference], bindings: dict[str, ir.Node]) -> None:
         self.inputs = inputs
         self.bindings = bindings
@@ -138,7 +140,7 @@ class _Cutter:
         self.server[level].append((name, erase(node)))
 
     def localise(self, node: ir.Node, stage: int) -> ir.Node:
-        """Replaces each part of a client's input, or of its earlier work, by a name of its own."""
+        """Makes each client value that `node` reads from outside `stage` an input of that stage."""
         root = node
         while isinstance(root, ir.Selection):
             root = root.source

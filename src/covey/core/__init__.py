@@ -1,1 +1,1 @@
-"""The language: types, the IR, tracing and datasets. Nothing here executes a program."""
+"""The language: types, the IR, tracing, the operators and datasets. It needs no framework."""

@@ -1,4 +1,7 @@
-"""Computations as users hold them: callables with a type, or that get one when they are used."""
+"""`Computation` and `Polymorphic`, which the decorators return, and the logic that they share.
+
+A call goes to the thread's `Context`: a runtime runs it, and a trace records it.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,15 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol, overload
 
 from covey.core import ir
 from covey.core.errors import FederatedTypeError, InputTypeError, add_user_line
 from covey.core.kernel import Kernel
-from covey.core.types import FunctionType, StructType, Type, to_type
+from covey.core.types import FunctionType, StructType, Type, TypeSpec, to_type
 from covey.core.values import type_of
+
+Python = Callable[..., Any]  # a user's function
 
 TYPED = "a computation with declared types"  # for messages: a Polymorphic is not one
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -51,7 +56,7 @@ class Context(abc.ABC):
     """What handles a call of a computation: a runtime, or the function that is being traced."""
 
     @abc.abstractmethod
-    def call(self, computation: Computation, argument: Any) -> Any:
+    def call(self, computation: Computation, argument: object) -> Any:
         """Applies a computation to the user's argument, which is None if it takes none."""
 
 
@@ -98,10 +103,7 @@ class Function:
     """
 
     def __init__(
-        self,
-        python: Callable[..., Any],
-        parameter: Type | None,
-        spread: Sequence[str | None] | None = None,
+        self, python: Python, parameter: Type | None, spread: Sequence[str | None] | None = None
     ) -> None:
         self.python = python
         self.parameter = parameter
@@ -137,7 +139,7 @@ Builder = Callable[[Function], Computation | Kernel]
 class Polymorphic:
     """A computation without declared types. It is traced once for each type of argument."""
 
-    def __init__(self, python: Callable[..., Any], build: Builder) -> None:
+    def __init__(self, python: Python, build: Builder) -> None:
         self.__name__ = name_of(python)
         functools.update_wrapper(self, python, updated=())
         self._python = python
@@ -168,6 +170,26 @@ class Polymorphic:
         return self._instances[key]
 
 
+Decorates = Callable[[Python], Computation]
+
+
+class Decorator(Protocol):
+    """The forms `@d(*types)`, `d(function, *types)` and `@d`, for the type checker."""
+
+    @overload
+    def __call__(self, *types: TypeSpec) -> Decorates: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Python, first: TypeSpec, /, *rest: TypeSpec) -> Computation: ...
+    @overload
+    def __call__(self, function: Callable[[], object], /) -> Computation: ...
+    @overload
+    def __call__(self, function: Python, /) -> Polymorphic: ...
+
+
+def typed_decorator(function: Python) -> Decorator:
+    return function
+
+
 def decorator(build: Builder, args: Sequence[Any]) -> Any:
     """Serves the forms `@d`, `@d(*types)` and `d(function, *types)`."""
     if args and callable(args[0]) and not isinstance(args[0], type):
@@ -175,7 +197,7 @@ def decorator(build: Builder, args: Sequence[Any]) -> Any:
     return functools.partial(_decorate, build, [to_type(spec) for spec in args])
 
 
-def _decorate(build: Builder, types: list[Type], python: Callable[..., Any]) -> Any:
+def _decorate(build: Builder, types: list[Type], python: Python) -> Any:
     if not callable(python):
         raise InputTypeError(f"Only a function can become a computation, not {python!r}.")
     names = [p.name for p in _signature(python).parameters.values() if p.kind in _POSITIONAL]
@@ -206,9 +228,7 @@ def _define(function: Function, build: Builder) -> Computation:
     return computation
 
 
-def _choose_spread(
-    python: Callable[..., Any], parameter: Type | None, spread: bool
-) -> list[str | None] | None:
+def _choose_spread(python: Python, parameter: Type | None, spread: bool) -> list[str | None] | None:
     if not isinstance(parameter, StructType):
         _bind(python, [] if parameter is None else [None])
         return None
@@ -220,7 +240,7 @@ def _choose_spread(
     return None
 
 
-def _bind(python: Callable[..., Any], keywords: Sequence[str | None]) -> None:
+def _bind(python: Python, keywords: Sequence[str | None]) -> None:
     positional = [None for keyword in keywords if keyword is None]
     try:
         _signature(python).bind(*positional, **dict.fromkeys(filter(None, keywords)))
@@ -233,7 +253,7 @@ def _bind(python: Callable[..., Any], keywords: Sequence[str | None]) -> None:
         ) from None
 
 
-def _can_bind(python: Callable[..., Any], keywords: Sequence[str | None]) -> bool:
+def _can_bind(python: Python, keywords: Sequence[str | None]) -> bool:
     try:
         _bind(python, keywords)
     except FederatedTypeError:
@@ -241,14 +261,14 @@ def _can_bind(python: Callable[..., Any], keywords: Sequence[str | None]) -> boo
     return True
 
 
-def _signature(python: Callable[..., Any]) -> inspect.Signature:
+def _signature(python: Python) -> inspect.Signature:
     try:
         return inspect.signature(python)
     except ValueError:  # some builtins have none
         return inspect.signature(lambda *args: None)
 
 
-def name_of(python: Any) -> str:
+def name_of(python: Python) -> str:
     while isinstance(python, functools.partial):
         python = python.func
     return getattr(python, "__name__", type(python).__name__).strip("<>")

@@ -32,23 +32,17 @@ class Builtin(Kernel):
         self.operator, self.part, self.name = operator, part, f"{operator}.{part}"
         self.type, self.function, self.obstacle = type_, function, obstacle
 
-    def run(self, argument: Any) -> Any:
+    def run(self, argument: RuntimeValue) -> RuntimeValue:
         with np.errstate(all="ignore"):  # integers wrap on purpose, and infinities pass through
-            return self.function(np, _as_numpy(argument))
+            return self.function(np, structs.apply(np.asarray, argument))
 
-    def trace(self, argument: Any) -> Any:
+    def trace(self, argument: RuntimeValue) -> RuntimeValue:
         if self.obstacle:
             return super().trace(argument)
         tracer = next(filter(is_tracer, structs.flatten(argument)), None)
         if tracer is None:
             return self.run(argument)
         return self.function(tracer.__array_namespace__(), argument)
-
-
-def _as_numpy(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple([_as_numpy(child) for child in value])
-    return value if value is None else np.asarray(value)
 
 
 class Fold(abc.ABC):

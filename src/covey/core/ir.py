@@ -1,5 +1,8 @@
-"""The intermediate representation. A node works out its type when it is built, and refuses
-children that do not fit, so an ill-typed tree cannot exist. `str(node)` is its compact form."""
+"""The intermediate representation (IR): the nodes of a program's tree, and their printed form.
+
+A node works out its type when it is built, and refuses children that do not fit, so an ill-typed
+tree cannot exist.
+"""
 
 from __future__ import annotations
 
@@ -51,25 +54,20 @@ class Node:
 
 
 @dataclass(frozen=True, repr=False)
-class Reference(Node):
+class _Named(Node):
+    name: str
+    type_signature: Type
+
+    def __post_init__(self) -> None:
+        self._set(type_signature=to_type(self.type_signature))
+
+
+class Reference(_Named):
     """A lambda's parameter, or a name bound in a block."""
 
-    name: str
-    type_signature: Type
 
-    def __post_init__(self) -> None:
-        self._set(type_signature=to_type(self.type_signature))
-
-
-@dataclass(frozen=True, repr=False)
-class Data(Node):
+class Data(_Named):
     """A value from outside the program. A pass must replace it before the program can run."""
-
-    name: str
-    type_signature: Type
-
-    def __post_init__(self) -> None:
-        self._set(type_signature=to_type(self.type_signature))
 
 
 @dataclass(frozen=True, repr=False, eq=False, init=False)

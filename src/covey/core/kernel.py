@@ -1,10 +1,10 @@
-"""What the IR knows about a local computation. Backends implement it."""
+"""`Kernel`, the interface of a local computation. Each backend implements it."""
 
 import abc
-from typing import Any
 
 from covey.core.errors import PlacementError
 from covey.core.types import FederatedType, FunctionType, Type
+from covey.core.values import RuntimeValue
 
 
 class Kernel(abc.ABC):
@@ -23,32 +23,28 @@ class Kernel(abc.ABC):
     needs_x64: bool = False
 
     @abc.abstractmethod
-    def run(self, argument: Any) -> Any:
+    def run(self, argument: RuntimeValue) -> RuntimeValue:
         """Computes the result. Several threads may call this at once."""
 
-    def interpret(self, argument: Any) -> Any:
+    def interpret(self, argument: RuntimeValue) -> RuntimeValue:
         """Like `run`, in the plainest way that the backend has."""
         return self.run(argument)
 
-    def trace(self, argument: Any) -> Any:
+    def trace(self, argument: RuntimeValue) -> RuntimeValue:
         """Like `run`, on JAX tracers."""
         raise Untraceable(f"{self.name}: {self.obstacle}")
 
 
 class Untraceable(TypeError):
-    """This code cannot be compiled for every size of client. The runtime takes a slower way."""
+    """Raised when code cannot be compiled for every size of client. The runtime falls back."""
 
 
 def require_local(name: str, type_: Type | None) -> None:
-    if type_ is None:
-        return
-    if type_.contains(FederatedType):
+    """Raises if `type_` has a placement or a function in it."""
+    if type_ and type_.contains((FederatedType, FunctionType)):
+        cure = "Only a federated_computation handles functions as values."
+        if type_.contains(FederatedType):
+            cure = "Write it for values without a placement, and apply it with federated_map."
         raise PlacementError(
-            f"{name} is a local computation, so it cannot take or return {type_}. Write it for "
-            "values without a placement, and apply it with federated_map."
-        )
-    if type_.contains(FunctionType):
-        raise PlacementError(
-            f"{name} is a local computation, so it cannot take or return {type_}. "
-            "Only a federated_computation handles functions as values."
+            f"{name} is a local computation, so it cannot take or return {type_}. {cure}"
         )

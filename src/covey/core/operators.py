@@ -4,12 +4,13 @@ Wherever one takes a placed value it also takes a tuple or dict of values in one
 them. Wherever one takes a function it takes a computation, or plain JAX code.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from covey.core import ir
-from covey.core.computation import Computation
+from covey.core.computation import Computation, Python
 from covey.core.containers import holds
 from covey.core.errors import FederatedTypeError
 from covey.core.operator_table import INT32, element_of, member_at
@@ -27,13 +28,15 @@ from covey.core.types import (
     unplaced,
 )
 
+Operand = Value | Sequence[Any] | Mapping[Any, Any]  # a traced value, or containers of them
 
-def federated_broadcast(value: Any) -> Value:
+
+def federated_broadcast(value: Operand) -> Value:
     """Sends a value from the server to every client: `T@SERVER -> T@CLIENTS`."""
     return _emit("federated_broadcast", _placed(value))
 
 
-def federated_map(fn: Any, arg: Any) -> Value:
+def federated_map(fn: Python, arg: Operand) -> Value:
     """Applies a local function where its argument is: `{T}@CLIENTS -> {U}@CLIENTS`, or at SERVER.
 
     Several arguments are given as a tuple, or as a dict by name.
@@ -46,18 +49,18 @@ def federated_map(fn: Any, arg: Any) -> Value:
     return _emit("federated_map", _function(fn, unplaced(node.type_signature), spread), node)
 
 
-def federated_zip(value: Any) -> Value:
+def federated_zip(value: Operand) -> Value:
     """Turns a struct of values in one place into a placed struct."""
     node = to_node(value)
-    return value if _is_placed(node) else _emit("federated_zip", node)
+    return value if isinstance(value, Value) and _is_placed(node) else _emit("federated_zip", node)
 
 
-def federated_value(value: Any, placement: Placement) -> Value:
+def federated_value(value: object, placement: Placement) -> Value:
     """Places a constant, or another value without a placement, at SERVER or at all CLIENTS."""
     return _emit(f"federated_value_at_{_where(placement)}", to_node(value))
 
 
-def federated_eval(fn: Any, placement: Placement) -> Value:
+def federated_eval(fn: Python, placement: Placement) -> Value:
     """Calls a function without parameters at the server, or once at each client."""
     return _emit(f"federated_eval_at_{_where(placement)}", to_function(fn, None, spread=False))
 
@@ -67,38 +70,40 @@ def federated_index() -> Value:
     return _emit("federated_index")
 
 
-def federated_sum(value: Any) -> Value:
+def federated_sum(value: Operand) -> Value:
     """Adds up the clients' values. An integer sum is exact, or raises OverflowError."""
     return _emit("federated_sum", _placed(value))
 
 
-def federated_mean(value: Any, weight: Any = None) -> Value:
+def federated_mean(value: Operand, weight: Operand | None = None) -> Value:
     """Averages the clients' floats. No clients, or a total weight of zero, is an error."""
     weights = [] if weight is None else [_placed(weight)]
     return _emit("federated_mean", _placed(value), *weights)
 
 
-def federated_min(value: Any) -> Value:
+def federated_min(value: Operand) -> Value:
     """The least of the clients' values, element by element."""
     return _emit("federated_min", _placed(value))
 
 
-def federated_max(value: Any) -> Value:
+def federated_max(value: Operand) -> Value:
     """The greatest of the clients' values, element by element."""
     return _emit("federated_max", _placed(value))
 
 
-def federated_secure_sum(value: Any, max_input: Any) -> Value:
+def federated_secure_sum(value: Operand, max_input: object) -> Value:
     """Adds up integers that must lie in `[0, max_input]`. The simulation uses no cryptography."""
     return _secure_sum("federated_secure_sum", value, max_input)
 
 
-def federated_secure_sum_bitwidth(value: Any, bitwidth: Any) -> Value:
+def federated_secure_sum_bitwidth(value: Operand, bitwidth: object) -> Value:
     """Like `federated_secure_sum`, for integers in `[0, 2**bitwidth)`."""
     return _secure_sum("federated_secure_sum_bitwidth", value, bitwidth)
 
 
-def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, report: Any) -> Value:
+def federated_aggregate(
+    value: Operand, zero: object, accumulate: Python, merge: Python, report: Python
+) -> Value:
     """Folds the clients' values into one at the server.
 
     Groups of clients are folded from `zero` with `accumulate(state, value)`, the groups' states
@@ -114,31 +119,33 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
     return _emit("federated_aggregate", node, start, step, combine, finish)
 
 
-def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> Value:
+def federated_select(
+    client_keys: Operand, max_key: Value | int, server_val: Operand, select_fn: Python
+) -> Value:
     """Gives each client the sequence of `select_fn(server_val, key)` for its keys, which must lie
     in `[0, max_key]`."""
     return _select("federated_select", client_keys, max_key, server_val, select_fn)
 
 
 def federated_secure_select(
-    client_keys: Any, max_key: Any, server_val: Any, select_fn: Any
+    client_keys: Operand, max_key: Value | int, server_val: Operand, select_fn: Python
 ) -> Value:
     """`federated_select` with keys that the server must not learn. The simulation uses no
     cryptography."""
     return _select("federated_secure_select", client_keys, max_key, server_val, select_fn)
 
 
-def sequence_map(fn: Any, arg: Any) -> Value:
+def sequence_map(fn: Python, arg: Operand) -> Value:
     """Applies a function to each element of a sequence, placed or not."""
     _require_function_first("sequence_map", fn, arg)
     node = to_node(arg)
     if _is_placed(node):
-        return federated_map(_inside(lambda items: sequence_map(fn, items), arg), arg)
+        return federated_map(_inside(lambda items: sequence_map(fn, items), node), arg)
     element = element_of("sequence_map", node.type_signature)
     return _emit("sequence_map", _function(fn, element, spread=False), node)
 
 
-def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
+def sequence_reduce(value: Operand, zero: object, op: Python) -> Value:
     """Folds a sequence, placed or not, from `zero` with `op(state, element)`."""
     node = to_node(value)
     if not _is_placed(node):
@@ -147,16 +154,16 @@ def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
     if callable(zero) and not isinstance(zero, Value):
         zero = Value(_zero(zero, None), current_trace("sequence_reduce"))
     if not to_node(zero).type_signature.contains(FederatedType):
-        return federated_map(_inside(lambda items: sequence_reduce(items, zero, op), value), value)
+        return federated_map(_inside(lambda items: sequence_reduce(items, zero, op), node), value)
     pair = federated_zip((value, zero))
-    return federated_map(_inside(lambda p: sequence_reduce(p[0], p[1], op), pair), pair)
+    return federated_map(_inside(lambda p: sequence_reduce(p[0], p[1], op), to_node(pair)), pair)
 
 
-def sequence_sum(value: Any) -> Value:
+def sequence_sum(value: Operand) -> Value:
     """Adds up the elements of a sequence, placed or not."""
     node = to_node(value)
     if _is_placed(node):
-        return federated_map(_inside(sequence_sum, value), value)
+        return federated_map(_inside(sequence_sum, node), value)
     return _emit("sequence_sum", node)
 
 
@@ -164,8 +171,8 @@ def _emit(name: str, *operands: ir.Node) -> Value:
     return current_trace(name).bind(ir.Operation(name, operands))
 
 
-def _require_function_first(name: str, fn: Any, arg: Any) -> None:
-    def is_function(x: Any) -> bool:
+def _require_function_first(name: str, fn: Python, arg: Operand) -> None:
+    def is_function(x: object) -> bool:
         return isinstance(x.type_signature, FunctionType) if isinstance(x, Value) else callable(x)
 
     if is_function(arg) and not is_function(fn):
@@ -176,7 +183,7 @@ def _is_placed(node: ir.Node) -> bool:
     return isinstance(node.type_signature, FederatedType)
 
 
-def _placed(value: Any) -> ir.Node:
+def _placed(value: Operand) -> ir.Node:
     current_trace("An operator")
     node = to_node(value)
     zippable = isinstance(node.type_signature, StructType)
@@ -191,7 +198,7 @@ def _where(placement: Placement) -> str:
     return placement.name.lower()
 
 
-def _inside(body: Any, placed: Value) -> Computation:
+def _inside(body: Python, placed: ir.Node) -> Computation:
     return traced(body, unplaced(placed.type_signature))
 
 
@@ -201,7 +208,7 @@ def _signature(function: ir.Node) -> FunctionType:
     return function.type_signature
 
 
-def _function(function: Any, argument: Type, spread: bool) -> ir.Node:
+def _function(function: Python, argument: Type, spread: bool) -> ir.Node:
     """The IR of `function`, taking `argument` even if that has its keys in another order."""
     node = to_function(function, argument, spread)
     given, want = ir.Reference("given", argument), _signature(node).parameter
@@ -222,13 +229,13 @@ def _returning(function: ir.Node, want: Type) -> ir.Node:
     return ir.Lambda(given, ir.Block([("result", ir.Call(function, given))], adapted))
 
 
-def _zero(zero: Any, want: Type | None) -> ir.Node:
+def _zero(zero: object, want: Type | None) -> ir.Node:
     if callable(zero) and not isinstance(zero, Value):
         return conform(ir.Call(to_function(zero, None, spread=False)), want)
     return to_node(zero, want)
 
 
-def _fold(zero: Any, step: Any, element: Type) -> tuple[ir.Node, ir.Node, Type]:
+def _fold(zero: object, step: Python, element: Type) -> tuple[ir.Node, ir.Node, Type]:
     """The IR of a fold's zero and step, and the type of its state."""
     declared = getattr(getattr(step, "type_signature", None), "parameter", None)
     if isinstance(declared, StructType) and len(declared) == 2:
@@ -261,13 +268,15 @@ def _dtypes(type_: Type) -> list[np.dtype]:
     return [leaf.dtype for leaf in type_.tensors]
 
 
-def _secure_sum(name: str, value: Any, bound: Any) -> Value:
+def _secure_sum(name: str, value: Operand, bound: object) -> Value:
     node = _placed(value)
     outline = map_leaves(lambda _: INT32, unplaced(node.type_signature))
     return _emit(name, node, conform(to_node(bound), outline))
 
 
-def _select(name: str, keys: Any, max_key: Any, table: Any, function: Any) -> Value:
+def _select(
+    name: str, keys: Operand, max_key: Value | int, table: Operand, function: Python
+) -> Value:
     if not isinstance(max_key, Value):
         max_key = federated_value(max_key, SERVER)
     node = _placed(table)

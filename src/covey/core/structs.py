@@ -1,11 +1,11 @@
-"""Matches containers to struct types.
+"""Flattens nested values to their leaves, and rebuilds them, guided by a struct type.
 
-Inside covey a struct is a plain tuple in the order of its type. The type remembers the user's
-container, which is rebuilt only where a value is handed to the user's code.
+Inside covey a struct is a plain tuple in the order of its type (`flatten`, `unflatten`). The type
+remembers the user's container, which is rebuilt only for the user's code (`leaves_of`, `build`).
 """
 
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from covey.core.containers import split
@@ -76,6 +76,13 @@ def unflatten(leaves: Iterable[Any], type_: Type) -> Any:
     if isinstance(type_, StructType):
         return tuple([unflatten(rest, member) for member in type_.members])
     return next(rest)
+
+
+def apply(function: Callable[[Any], Any], value: Any) -> Any:
+    """Nested tuples like `value`, with `function` applied to each leaf."""
+    if type(value) is not tuple:
+        return function(value)
+    return tuple([apply(function, x) if type(x) is tuple else function(x) for x in value])
 
 
 def paths(type_: Type, prefix: str = "") -> list[str]:

@@ -1,4 +1,4 @@
-"""Runs a Python function on stand-in values, and records what it does as IR."""
+"""Tracing: calls a Python function on placeholder `Value`s, and records what it does as IR."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from covey.core.computation import (
     active_context,
     decorator,
     pack,
+    typed_decorator,
     use_context,
 )
 from covey.core.containers import holds, split
@@ -48,7 +49,7 @@ class Trace(Context):
         return Value(ir.Reference(name, node.type_signature), self)
 
     def use(self, owner: Trace) -> None:
-        """Notes that a value of `owner` is used here."""
+        """Records that this trace captures a value of `owner`, which must enclose it."""
         if owner not in self.stack:
             raise FederatedTypeError(
                 "This value belongs to another federated computation. Pass it as an argument."
@@ -56,10 +57,10 @@ class Trace(Context):
         for inner in self.stack[len(owner.stack) :]:
             inner.captured.add(owner)
 
-    def call(self, computation: Computation, argument: Any) -> Value:
+    def call(self, computation: Computation, argument: object) -> Value:
         return self.apply(computation.__name__, to_node(computation), argument)
 
-    def apply(self, name: str, function: ir.Node, argument: Any) -> Value:
+    def apply(self, name: str, function: ir.Node, argument: object) -> Value:
         assert isinstance(function.type_signature, FunctionType)
         parameter = function.type_signature.parameter
         if parameter is None:
@@ -123,7 +124,7 @@ class Value:
     def __iter__(self) -> Iterator[Value]:
         return (self[index] for index in range(len(self)))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Value:
+    def __call__(self, *args: object, **kwargs: object) -> Value:
         if not isinstance(self.type_signature, FunctionType):
             raise FederatedTypeError(f"A value of type {self.type_signature} cannot be called.")
         argument = pack("The function", self.type_signature.parameter, args, kwargs)
@@ -132,7 +133,7 @@ class Value:
     def __repr__(self) -> str:
         return f"<traced value of type {self.type_signature}>"
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise FederatedTypeError(
             f"Python cannot compute with, or branch on, a value of type {self.type_signature}. "
             + _NO_CONTENT
@@ -154,7 +155,7 @@ for _method in _OTHERS.split() + _ARITHMETIC.split() + [f"r{name}" for name in _
     setattr(Value, f"__{_method}__", Value._refuse)
 
 
-def to_node(value: Any, want: Type | None = None) -> ir.Node:
+def to_node(value: object, want: Type | None = None) -> ir.Node:
     """The IR of a traced value, a computation, a constant, or containers of those.
 
     `want` types the constants and the functions, and orders what has keys. It is not enforced.
@@ -200,7 +201,7 @@ def conform(node: ir.Node, want: Type | None) -> ir.Node:
     return node
 
 
-def to_function(function: Any, argument: Type | None, spread: bool) -> ir.Node:
+def to_function(function: object, argument: Type | None, spread: bool) -> ir.Node:
     """The IR of something that will be called with `argument`. A plain function is JAX code."""
     if isinstance(function, Value):
         return to_node(function)
@@ -237,6 +238,7 @@ def traced(python: Callable[..., Any], parameter: Type | None) -> Computation:
     return trace(Function(python, parameter))
 
 
+@typed_decorator
 def federated_computation(*args: Any) -> Any:
     """Decorates a function that moves values between the server and the clients.
 

@@ -1,4 +1,7 @@
-"""The types of values, and which accept which. `str(type)` is TFF's notation."""
+"""The type system: tensors, structs, sequences, functions and placed values.
+
+`str(type)` writes TFF's notation, and `to_type` parses it.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,7 @@ import numpy as np
 
 from covey.core.checks import check_instance
 from covey.core.containers import TUPLE, Container, split
-from covey.core.errors import (
-    FederatedTypeError,
-    InputError,
-    UnknownIndexError,
-    UnknownKeyError,
-)
+from covey.core.errors import FederatedTypeError, InputError, UnknownIndexError, UnknownKeyError
 
 STRING = np.dtype(np.str_)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -350,13 +348,11 @@ def _accepts(want: Type, got: Type) -> bool:
             )
         case SequenceType(), SequenceType():
             return _accepts(want.element, got.element)
-        case FunctionType(Type() as a), FunctionType(Type() as b):
-            return _accepts(b, a) and _accepts(want.result, got.result)
-        case FunctionType(None), FunctionType(None):
-            return _accepts(want.result, got.result)
+        case FunctionType(a), FunctionType(b):
+            return (_accepts(b, a) if a and b else a is b) and _accepts(want.result, got.result)
         case FederatedType(), FederatedType():
-            spread = want.placement is got.placement and got.all_equal >= want.all_equal
-            return spread and _accepts(want.member, got.member)
+            placed = want.placement is got.placement and got.all_equal >= want.all_equal
+            return placed and _accepts(want.member, got.member)
     return False
 
 

@@ -8,6 +8,7 @@ the clients is a sequence with one member for each client.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from covey.core.datasets.cohort import Cohort
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import read_only
 from covey.core.errors import FederatedTypeError, InputError, add_context
-from covey.core.tensors import infer_tensor, is_jax_array, to_tensor
+from covey.core.tensors import Tensor, infer_tensor, is_jax_array, to_tensor
 from covey.core.types import (
     CLIENTS,
     FederatedType,
@@ -77,7 +78,7 @@ def type_of(value: Any) -> Type:
     return TensorType(array.dtype, array.shape)
 
 
-def from_python(value: Any, type_: Type) -> Any:
+def from_python(value: object, type_: Type) -> RuntimeValue:
     """Checks a user's value against its type, and returns it as the runtimes hold it."""
     if isinstance(type_, TensorType):
         return to_tensor(value, type_)
@@ -93,7 +94,7 @@ def from_python(value: Any, type_: Type) -> Any:
     raise FederatedTypeError(f"Expected a computation of type {type_} but got {value!r}.")
 
 
-def to_dataset(value: Any, element_type: Type | None = None) -> Any:
+def to_dataset(value: Any, element_type: Type | None = None) -> Dataset:
     """Takes a Dataset, a `tf.data.Dataset` or any other iterable of elements."""
     if hasattr(value, "_as"):
         return value if element_type is None else value._as(element_type)
@@ -126,7 +127,8 @@ def _from_clients(value: Any, type_: FederatedType) -> Sequence[Any] | np.ndarra
             return np.asarray(to_tensor(value, TensorType(member.dtype, (None, *member.dims))))
         except FederatedTypeError:
             pass  # the loop below finds the client at fault
-    return [_owned(_part(x, member, "the value of client", i), i) for i, x in enumerate(value)]
+    members = (_part(x, member, "the value of client", i) for i, x in enumerate(value))
+    return [structs.apply(partial(_owned, i), each) for i, each in enumerate(members)]
 
 
 def _part(value: object, type_: Type, where: str, key: str | int) -> RuntimeValue:
@@ -138,15 +140,13 @@ def _part(value: object, type_: Type, where: str, key: str | int) -> RuntimeValu
         raise
 
 
-def _owned(value: Any, position: int) -> Any:
-    """Lets datasets that have no client id go by their client's position."""
-    if type(value) is tuple:
-        return tuple([_owned(child, position) for child in value])
-    anonymous = isinstance(value, Dataset) and not isinstance(value._owner, str)
-    return value._owned_by(position) if anonymous else value
+def _owned(position: int, leaf: RuntimeValue) -> RuntimeValue:
+    """Gives a dataset that has no client id its client's position in its place."""
+    anonymous = isinstance(leaf, Dataset) and not isinstance(leaf._owner, str)
+    return leaf._owned_by(position) if anonymous else leaf
 
 
-def to_python(value: Any, type_: Type, tensor: Callable[[Any], Any]) -> Any:
+def to_python(value: RuntimeValue, type_: Type, tensor: Callable[[Tensor], object]) -> Any:
     """Puts a value into the user's containers, with `tensor` applied to each tensor."""
     if isinstance(type_, TensorType):
         return tensor(value)
@@ -161,7 +161,7 @@ def to_python(value: Any, type_: Type, tensor: Callable[[Any], Any]) -> Any:
     return to_python(value, type_.member, tensor)
 
 
-def borrowed(tensor: Any) -> Any:
+def borrowed(tensor: Tensor) -> Tensor:
     """A NumPy value that others may be reading too, and so is read-only."""
     if isinstance(tensor, str | bytes | np.generic):
         return tensor
@@ -169,15 +169,13 @@ def borrowed(tensor: Any) -> Any:
     return read_only(array) if array.ndim else array[()]
 
 
-def owned(tensor: Any) -> Any:
+def owned(tensor: Tensor) -> Tensor:
     """A NumPy value that the caller may change."""
-    if isinstance(tensor, str | bytes | np.generic):
-        return tensor
-    array = np.asarray(tensor)
-    return array.copy() if array.ndim else array[()]
+    tensor = borrowed(tensor)
+    return tensor.copy() if isinstance(tensor, np.ndarray) else tensor
 
 
-def count_clients(value: Any, type_: Type | None, default: int | None) -> int | None:
+def count_clients(value: RuntimeValue, type_: Type | None, default: int | None) -> int | None:
     """The number of clients in an argument, or `default` if it holds no value of theirs."""
     leaves = zip(structs.flatten(value, type_), type_.leaves, strict=True) if type_ else ()
     counts = {len(leaf) for leaf, leaf_type in leaves if varies_by_client(leaf_type)}

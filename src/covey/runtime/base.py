@@ -4,10 +4,12 @@ import abc
 import threading
 from typing import Any, Self
 
+from covey.compiler.staging import leaves_of
 from covey.core import ir, structs, values
 from covey.core.checks import check_integer
 from covey.core.computation import Computation, Context, use_context
 from covey.core.errors import FederatedTypeError
+from covey.core.operators import federated_value
 from covey.core.tracing import Value, current_trace, to_node, traced
 from covey.core.types import (
     CLIENTS,
@@ -38,7 +40,7 @@ class Runtime(Context):
     def __exit__(self, *exception: object) -> None:
         self._thread.scopes.pop().__exit__(None, None, None)
 
-    def call(self, computation: Computation, argument: Any) -> Any:
+    def call(self, computation: Computation, argument: object) -> Any:
         type_ = computation.type_signature
         if type_.is_higher_order:
             return _call_higher_order(self, computation, argument)
@@ -70,7 +72,7 @@ def _call_higher_order(runtime: Runtime, computation: Computation, argument: obj
         rest = iter(values)
         leaves = [leaf if isinstance(t, FunctionType) else next(rest) for leaf, t in given]
         output = computation(structs.build(leaves, parameter)) if parameter else computation()
-        return _leaves(output)
+        return [Value(leaf, output._trace) for leaf in leaves_of(to_node(output))]
 
     def only_data(values: Value) -> list[Value]:
         return [v for v in apply(values) if not isinstance(v.type_signature, FunctionType)]
@@ -88,12 +90,6 @@ def _call_higher_order(runtime: Runtime, computation: Computation, argument: obj
     return structs.build(leaves, result)
 
 
-def _leaves(value: Value) -> list[Value]:
-    if isinstance(value.type_signature, StructType):
-        return [leaf for child in value for leaf in _leaves(child)]
-    return [value]
-
-
 def _constant(value: Any, type_: Type) -> Any:
     if varies_by_client(type_):
         raise FederatedTypeError(
@@ -102,5 +98,5 @@ def _constant(value: Any, type_: Type) -> Any:
         )
     if not isinstance(type_, FederatedType):
         return value
-    name = f"federated_value_at_{type_.placement.name.lower()}"
-    return current_trace(name).bind(ir.Operation(name, [to_node(value, type_.member)]))
+    member = Value(to_node(value, type_.member), current_trace("A constant"))
+    return federated_value(member, type_.placement)

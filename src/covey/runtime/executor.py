@@ -16,7 +16,7 @@ from covey.core import structs, values
 from covey.core.computation import Computation
 from covey.core.types import varies_by_client
 from covey.runtime.base import Runtime
-from covey.runtime.shards import Partial, Task
+from covey.runtime.shards import Ids, Partial, Task
 
 
 class PlanRuntime(Runtime):
@@ -45,9 +45,8 @@ class PlanRuntime(Runtime):
                 ids=ids or range(values.require_clients(count)),
             )
             states, kept = self._run(stage, task) if count else (task.zeros, [])
-            server.update(
-                zip((each.state.name for each in stage.aggregations), states, strict=True)
-            )
+            for aggregation, state in zip(stage.aggregations, states, strict=True):
+                server[aggregation.state.name] = state
             for index, reference in enumerate(stage.kept):
                 clients[reference.name] = [own[index] for own in kept]
         bind(plan.server, server).update(clients)
@@ -59,8 +58,8 @@ class PlanRuntime(Runtime):
         """Runs a stage on a cohort that is not empty."""
 
 
-def _client_ids(inputs: list[Sequence[Any]]) -> Sequence[Any] | None:
-    """What errors call the clients, if the arguments say."""
+def _client_ids(inputs: list[Sequence[Any]]) -> Ids | None:
+    """The clients' ids, for error messages, if some argument carries them."""
     for each in inputs:
         if isinstance(each, values.LazyClients):
             return each.cohort.client_ids

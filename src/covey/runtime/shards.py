@@ -1,7 +1,7 @@
-"""Cuts a cohort into shards, and merges their results.
+"""Shards: runs of consecutive clients, which are the workers' units of work.
 
-Both depend on the number of clients alone, so results are the same to the bit for any number of
-workers and any order of finishing.
+How a cohort is cut, and the order in which results are merged, depend on the number of clients
+alone. So results are the same to the bit for any number of workers and any order of finishing.
 """
 
 from __future__ import annotations
@@ -11,12 +11,14 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from covey.core.datasets.dataset import Dataset
-from covey.core.values import LazyClients
+from covey.core.values import LazyClients, RuntimeValue
 
 T = TypeVar("T")
+Row = tuple[RuntimeValue, ...]  # one value for each of a stage's inputs, or of its aggregations
+Ids = Sequence[str | int]  # the clients' ids, or their positions where they have none
 
 CLIENTS_PER_LANED_SHARD = 1024
 
@@ -25,10 +27,10 @@ CLIENTS_PER_LANED_SHARD = 1024
 class Task:
     """The inputs of one stage. `data` has, for each of `Stage.data`, one value for each client."""
 
-    broadcast: dict[str, Any]
-    zeros: tuple[Any, ...]
-    data: list[Sequence[Any]]
-    ids: Sequence[Any]
+    broadcast: dict[str, RuntimeValue]
+    zeros: Row
+    data: list[Sequence[RuntimeValue]]
+    ids: Ids
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -47,10 +49,10 @@ class Task:
 
 
 class Partial(NamedTuple):
-    """What some consecutive clients gave: each aggregation's state, and each one's kept values."""
+    """The result of consecutive clients: each aggregation's state, and what each client keeps."""
 
-    states: tuple[Any, ...]
-    kept: list[tuple[Any, ...]]
+    states: Row
+    kept: list[Row]
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,8 @@ class Strategy:
 
 
 def running_order(shards: list[slice], sizes: Sequence[int] | None, workers: int) -> list[int]:
-    """In order, so that results can be merged and let go, but the last few largest first, so
-    that the workers finish together."""
+    """The order in which to run shards: as listed, so that results are merged and freed early,
+    but the last few largest first, so that the workers finish together."""
     order = list(range(len(shards)))
     tail = max(10, 3 * workers)
     if sizes is not None:

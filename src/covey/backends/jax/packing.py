@@ -36,12 +36,16 @@ class Layout:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Packed:
+    """Several clients' datasets, as the arrays that compiled code takes."""
+
     columns: list[Any]
     clients: Any  # for each: its first row, its numbers of rows and of elements, and its seed
     starts: Any  # where batches differ in size: each one's first row, stored from the client's own
     layout: Layout = field(metadata={"static": True})
 
-    def dataset(self, client: Any, element_type: Type, observer: Any = None) -> TracedDataset:
+    def dataset(
+        self, client: Array | int, element_type: Type, observer: Any = None
+    ) -> TracedDataset:
         first, rows, size, seed = jnp.asarray(self.clients)[client]
 
         def row(position: Array) -> list[Array]:

@@ -1,22 +1,24 @@
-"""A dataset as JAX code sees it while it is compiled.
+"""`TracedDataset`: what stands for a `Dataset` while JAX code is traced.
 
-Its size is not known until the code runs, so it is a recipe: a size, and a function from a
-position to that row. Views change the recipe, and `reduce` turns it into a loop.
+Its size is not known until the code runs, so it holds no rows: only a traced size, and a function
+from a position to that row. `take`, `shuffle` and the like wrap that function, and `reduce` calls
+it in a compiled loop.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun
 
+from covey.backends.jax.xla import equations
 from covey.core import structs
 from covey.core.checks import check_integer
 from covey.core.datasets import permutation
@@ -34,6 +36,8 @@ _MOST = np.iinfo(np.int32).max
 
 @dataclass(frozen=True)
 class Batches:
+    """How a traced dataset's rows are grouped into batches."""
+
     span: Callable[[Array], tuple[Array, Array]]  # a batch's first row, and its number of rows
     width: int  # no batch has more rows
     batch_size: int | None  # as the user gave it, if the same for all clients
@@ -110,9 +114,8 @@ class TracedDataset:
             return self
         batches, period = self.batches, jnp.maximum(self.size, 1)
         longest = period if not batches or batches.rows is None else jnp.maximum(batches.rows, 1)
-        count = jnp.minimum(
-            _count(count), _MOST // longest
-        )  # `repeat(10**9).take(n)` must not wrap
+        # `repeat(10**9).take(n)` must not wrap.
+        count = jnp.minimum(_count(count), _MOST // longest)
         if batches and (batches.rows is None or batches.finish):
             if reshuffle is not None:
                 raise Untraceable("it reshuffles batches that were mapped, skipped or shuffled")
@@ -168,7 +171,7 @@ class TracedDataset:
             positions = batches.span(index)[0] + jnp.arange(size, dtype=jnp.int32)
             return function(state, self._element(self._read(positions)))
 
-        return self._loop(state, {size: functools.partial(step, size) for size in sizes})
+        return self._loop(state, {size: partial(step, size) for size in sizes})
 
     def reduce_padded(
         self, state: Any, function: Callable[[Any, Any, Any], Any], *, trim: bool = False
@@ -184,7 +187,7 @@ class TracedDataset:
             return function(state, self._element(batch), slots < length)
 
         def loop(*sizes: int) -> Any:
-            return self._loop(state, {size: functools.partial(step, size) for size in sizes})
+            return self._loop(state, {size: partial(step, size) for size in sizes})
 
         if not trim or self.observer:
             return loop(batches.width)
@@ -192,7 +195,7 @@ class TracedDataset:
         whole = jax.make_jaxpr(lambda: structs.leaves_of(loop(batches.width), outline))()
         # A convolution's cost is in its rows, so there less padding is worth more compiling. A
         # dense layer's is in reading its weights.
-        if _convolves(whole.jaxpr):
+        if any(each.primitive is lax.conv_general_dilated_p for each in equations(whole.jaxpr)):
             return loop(*(-(-batches.width * thirds // 3) for thirds in (3, 2, 1)))
         return structs.build(jaxpr_as_fun(whole)(), outline)
 
@@ -207,7 +210,7 @@ class TracedDataset:
             return result
 
         leaves = [jnp.asarray(leaf) for leaf in structs.leaves_of(state, outline)]
-        first = functools.partial(run, next(iter(steps.values())))
+        first = partial(run, next(iter(steps.values())))
         if len(steps) == 1:
             return structs.build(lax.fori_loop(_int(0), self.size, first, leaves), outline)
         if any(leaf.weak_type for leaf in leaves):  # settle Python numbers once, not in each loop
@@ -227,11 +230,7 @@ class TracedDataset:
         def each_size(carry: Any) -> Any:
             # Loops rather than a switch, because XLA updates a loop's state in place.
             for size, step in steps.items():
-                carry = lax.while_loop(
-                    functools.partial(suits, size),
-                    functools.partial(advance, step),
-                    carry,
-                )
+                carry = lax.while_loop(partial(suits, size), partial(advance, step), carry)
             return carry
 
         _, leaves = lax.while_loop(lambda c: c[0] < self.size, each_size, (_int(0), leaves))
@@ -273,14 +272,6 @@ class TracedDataset:
         if name in ("columns", "filter", "flat_map", "unique"):
             raise Untraceable(f"it uses Dataset.{name}; do that in `preprocess` instead")
         raise AttributeError(f"A Dataset has no attribute {name!r}.")
-
-
-def _convolves(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive is lax.conv_general_dilated_p
-        or any(map(_convolves, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
 
 
 def regular_span(size: int, rows: Array) -> Callable[[Array], tuple[Array, Array]]:

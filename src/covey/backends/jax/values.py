@@ -1,4 +1,4 @@
-"""Values as JAX code sees them, and the scope in which that code runs."""
+"""Converts runtime values for JAX code, and lets that code call other computations."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ from covey.core.errors import PlacementError
 from covey.core.kernel import Kernel
 from covey.core.tensors import is_tracer
 from covey.core.traversal import kernels
-from covey.core.types import FederatedType, SequenceType, TensorType, Type, map_leaves
-from covey.core.values import from_python, to_python
+from covey.core.types import FederatedType, Type
+from covey.core.values import RuntimeValue, from_python, to_python
 
 
 class Needs64Bits(Exception):
@@ -42,28 +42,15 @@ class EagerDataset(Dataset):
 
 def retyped(value: Any, kind: type[Dataset]) -> Any:
     """Turns the datasets in a value into instances of `kind`."""
-    if type(value) is tuple:
-        return tuple([retyped(child, kind) for child in value])
-    if isinstance(value, Dataset):
-        return kind(value._table, value._start, value._stop, value._cuts, value._owner)
-    return value
+
+    def convert(x: RuntimeValue) -> RuntimeValue:
+        return kind(x._table, x._start, x._stop, x._cuts, x._owner) if isinstance(x, Dataset) else x
+
+    return structs.apply(convert, value)
 
 
 def to_jax(value: Any, type_: Type) -> Any:
     return to_python(retyped(value, EagerDataset), type_, jnp.asarray)
-
-
-def with_sizes(type_: Type, size: int) -> Type:
-    """`type_` with `size` for every unknown dimension of its tensors."""
-
-    def fill(leaf: Type) -> Type:
-        if isinstance(leaf, SequenceType):
-            return SequenceType(with_sizes(leaf.element, size))
-        assert isinstance(leaf, TensorType)
-        shape = (None,) * (1 + size % 2) if leaf.shape is None else leaf.shape
-        return TensorType(leaf.dtype, [size if each is None else each for each in shape])
-
-    return map_leaves(fill, type_)
 
 
 class _Inline(Context):
@@ -71,7 +58,7 @@ class _Inline(Context):
 
     pure = True  # until it has called one that is not
 
-    def call(self, computation: Computation, argument: Any) -> Any:
+    def call(self, computation: Computation, argument: object) -> Any:
         type_ = computation.type_signature
         if type_.contains(FederatedType):
             raise PlacementError(
@@ -87,7 +74,7 @@ class _Inline(Context):
         return to_jax(structs.unflatten(results, type_.result), type_.result)
 
 
-def _call_inline(kernel: Kernel, argument: Any) -> Any:
+def _call_inline(kernel: Kernel, argument: RuntimeValue) -> RuntimeValue:
     if kernel.needs_x64 and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
         raise Needs64Bits
     if kernel.obstacle and not is_tracer(jnp.zeros(()) + 0):

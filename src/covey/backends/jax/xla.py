@@ -1,25 +1,17 @@
 """Compiles JAX functions with the options and rewrites that suit the platform."""
 
 import functools
-import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-from jax import lax
+from jax.extend import core
 
-from covey.backends.jax import convolution, pooling, products
-from covey.backends.jax.rewrites import Rules, rewritten
+from covey.backends.jax import cpu_rules
 
-_CPU_RULES: Rules = {
-    lax.conv_general_dilated_p: convolution.convolution,
-    lax.dot_general_p: products.dot_general,
-    lax.reduce_sum_p: products.reduce_sum,
-    lax.reduce_window_max_p: functools.partial(pooling.reduce_window, lax.max, -math.inf),
-    lax.reduce_window_min_p: functools.partial(pooling.reduce_window, lax.min, math.inf),
-    lax.reduce_window_sum_p: functools.partial(pooling.reduce_window, lax.add, 0),
-    lax.select_and_scatter_add_p: pooling.select_and_scatter_add,
-}
+Rule = Callable[..., jax.Array | None]
+Rules = Mapping[core.Primitive, Rule]
 
 _CPU_OPTIONS = {
     # The runtime's workers already fill the cores: more threads only add hand-overs.
@@ -42,7 +34,7 @@ def tuned_jit(fn: Callable[..., Any], *, platform: str = "cpu") -> Callable[...,
     """
     if platform != "cpu":
         return jax.jit(fn)
-    return jax.jit(rewritten(fn, _CPU_RULES), compiler_options=_cpu_options())
+    return jax.jit(rewritten(fn, cpu_rules.RULES), compiler_options=_cpu_options())
 
 
 @functools.cache
@@ -59,3 +51,72 @@ def _accepted(options: dict[str, Any]) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def rewritten(fn: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
+    """Returns `fn` with the rules applied at any depth. It traces on every call, so jit it.
+
+    This comes after differentiation and batching, so a rule sees gradients as ordinary operations
+    and needs no derivative of its own.
+    """
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        jaxpr, result = jax.make_jaxpr(fn, return_shape=True)(*args, **kwargs)
+        leaves = core.jaxpr_as_fun(_rewrite(jaxpr, rules))(*jax.tree.leaves((args, kwargs)))
+        return jax.tree.unflatten(jax.tree.structure(result), leaves)
+
+    return call
+
+
+def _rewrite(root: core.ClosedJaxpr, rules: Rules) -> core.ClosedJaxpr:
+    # What is shared stays shared and what is untouched stays the same object, because JAX
+    # lowers each jaxpr object once.
+    @functools.cache
+    def visit_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
+        eqns = [visit_eqn(eqn) for eqn in jaxpr.eqns]
+        return jaxpr if all(map(operator.is_, eqns, jaxpr.eqns)) else jaxpr.replace(eqns=eqns)
+
+    def visit_eqn(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        if eqn.primitive in rules:
+            return _apply(rules[eqn.primitive], eqn)
+        params = {name: visit(value) for name, value in eqn.params.items()}
+        same = all(map(operator.is_, params.values(), eqn.params.values()))
+        return eqn if same else eqn.replace(params=params)
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, core.Jaxpr):
+            return visit_jaxpr(value)
+        if isinstance(value, core.ClosedJaxpr):
+            jaxpr = visit_jaxpr(value.jaxpr)
+            return value if jaxpr is value.jaxpr else core.ClosedJaxpr(jaxpr, value.consts)
+        if type(value) is tuple:  # the branches of a cond
+            items = tuple(map(visit, value))
+            return value if all(map(operator.is_, items, value)) else items
+        return value
+
+    return visit(root)
+
+
+def _apply(rule: Rule, eqn: core.JaxprEqn) -> core.JaxprEqn:
+    """Returns one call of the rule's code, on the operation's own variables."""
+    operands: list[Any] = [v.aval for v in eqn.invars]
+    if any(aval.size == 0 for aval in operands + [v.aval for v in eqn.outvars]):
+        return eqn
+
+    def replacement(*operands: jax.Array) -> jax.Array | None:
+        return rule(*operands, **eqn.params)
+
+    traced = jax.make_jaxpr(jax.jit(replacement))(*operands)
+    if not traced.out_avals:
+        return eqn
+    (call,) = traced.eqns
+    return eqn.replace(primitive=call.primitive, params=call.params)
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Every operation in a jaxpr, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)

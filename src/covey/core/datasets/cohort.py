@@ -1,4 +1,4 @@
-"""The clients of one round, whose data is read only when a worker reaches them."""
+"""`Cohort`: the datasets of one round's clients, each loaded only when a worker reaches it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from covey.core.datasets.dataset import Dataset
 
 
 class Lasting:
-    """Marks what may be large and does not change, so that a cluster's workers get it once."""
+    """A marker base class for large, immutable objects. Ray sends them to each worker only once."""
 
 
 class Source(Protocol):

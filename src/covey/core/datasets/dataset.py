@@ -16,7 +16,7 @@ from covey.core.datasets.elements import Cuts
 from covey.core.datasets.permutation import permutation, to_key
 from covey.core.datasets.table import Table, batch_type, row_type_of
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
-from covey.core.types import SequenceType, TensorType, Type, map_leaves, to_type
+from covey.core.types import SequenceType, TensorType, Type, TypeSpec, map_leaves, to_type
 
 State = TypeVar("State")
 
@@ -59,7 +59,7 @@ class Dataset:
         return cls(Table.from_slices(columns))
 
     @classmethod
-    def from_elements(cls, values: Iterable[Any], element_type: Any = None) -> Self:
+    def from_elements(cls, values: Iterable[Any], element_type: TypeSpec | None = None) -> Self:
         """The given elements, which may differ in size. Their type is inferred unless given."""
         values = list(values)
         if element_type is None and not values:

@@ -1,4 +1,4 @@
-"""The columns behind datasets. Many datasets can be views of one table."""
+"""`Table`: the columnar storage behind datasets. Many datasets can be views of one table."""
 
 from __future__ import annotations
 

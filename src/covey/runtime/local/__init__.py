@@ -1,1 +1,1 @@
-"""The local runtime: a pool of threads, and the compiled loops that they run."""
+"""Runs a stage's clients in one process. Ray's workers use all of it but the thread pool."""

@@ -25,13 +25,15 @@ from covey.core.datasets.table import aligned
 from covey.core.kernel import Untraceable
 from covey.core.types import SequenceType, StructType
 from covey.core.values import RuntimeValue
-from covey.runtime.shards import Strategy
+from covey.runtime.shards import Row, Strategy
 
-Row = tuple[RuntimeValue, ...]  # one value for each of a stage's inputs, or of its aggregations
 Values = list[RuntimeValue]
 
 
 class FusedStage:
+    """A stage's compiled loop. `fused` lists the aggregations that it folds itself; the uploads
+    to the `unfused` ones come out of it, for Python to fold. It has `slots` for clients."""
+
     chunk_bytes = 1 << 20  # for the tensors that go into and come out of one call
     resident_bytes = np.inf
 
@@ -48,9 +50,8 @@ class FusedStage:
         each = sum(leaf.nbytes or 0 for leaf in (*self.takes.leaves, *self.gives.leaves))
         self.slots = max(1, min(max_slots, self.chunk_bytes // max(each, 1)))
         self.names = [r.name for r in stage.broadcast]
-        self.x64 = fusion.needs_x64(
-            stage.work, *(stage.aggregations[i].accumulate for i in self.fused)
-        )
+        accumulates = (stage.aggregations[index].accumulate for index in self.fused)
+        self.x64 = fusion.needs_x64(stage.work, *accumulates)
         self.untraceable: set[Any] = set()  # the layouts of data for which compiling failed
 
     def to_device(self, broadcast: dict[str, Any], zeros: Row) -> tuple[Values, Row]:

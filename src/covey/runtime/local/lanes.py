@@ -14,14 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 from covey.backends.jax.packing import device_of
-from covey.backends.jax.xla import tuned_jit
+from covey.backends.jax.xla import equations, tuned_jit
 from covey.compiler.plan import Stage
 from covey.core.traversal import kernels
-from covey.runtime.local.fused import FusedStage, Row, Values
-from covey.runtime.shards import Strategy
+from covey.runtime.local.fused import FusedStage, Values
+from covey.runtime.shards import Row, Strategy
 
 
 class LanedStage(FusedStage):
@@ -64,8 +63,10 @@ class LanedStage(FusedStage):
     def _width(self, shared: Values, data: Values) -> int:
         """The most lanes, a power of two, whose intermediate values all fit the budget at once."""
         jaxpr = jax.make_jaxpr(self._work)(shared, data, np.int32(0)).jaxpr
+        arrays = (v.aval for e in equations(jaxpr) for v in e.outvars if hasattr(v.aval, "shape"))
+        made = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)  # type: ignore[attr-defined]
         states = sum(self.stage.aggregations[i].zero.type_signature.nbytes or 0 for i in self.fused)
-        fitting = self.budget // 2 // (_bytes_made(jaxpr) + 2 * states + 1)
+        fitting = self.budget // 2 // (made + 2 * states + 1)
         return 1 << (max(1, min(fitting, self.strategy.lanes, self.slots)).bit_length() - 1)
 
     @functools.cached_property
@@ -94,12 +95,3 @@ class LanedStage(FusedStage):
             return lax.fori_loop(np.int32(0), -(-count // width), group, (carried, self._buffers()))
 
         return tuned_jit(stage, platform=self.strategy.platform)
-
-
-def _bytes_made(jaxpr: Any) -> int:
-    total = 0
-    for equation in jaxpr.eqns:
-        arrays = (var.aval for var in equation.outvars if hasattr(var.aval, "shape"))
-        total += sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-        total += sum(map(_bytes_made, jaxprs_in_params(equation.params)))
-    return total

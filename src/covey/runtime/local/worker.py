@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from covey.backends.evaluate import evaluate
 from covey.compiler import fusion
@@ -13,7 +13,7 @@ from covey.compiler.plan import Stage
 from covey.core import ir
 from covey.core.errors import add_context
 from covey.core.kernel import Untraceable
-from covey.runtime.shards import Partial, Strategy, Task
+from covey.runtime.shards import Ids, Partial, Row, Strategy, Task
 
 if TYPE_CHECKING:
     from covey.runtime.local.fused import FusedStage
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class Chunk:
     """The clients of one call: their ids, and each one's data."""
 
-    ids: Sequence[Any]
-    rows: list[tuple[Any, ...]]
+    ids: Ids
+    rows: list[Row]
 
 
 class Worker:
@@ -100,7 +100,8 @@ def _compile(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, FusedS
 
 
 @contextlib.contextmanager
-def naming(ids: Sequence[Any]) -> Iterator[None]:
+def naming(ids: Ids) -> Iterator[None]:
+    """Adds these clients' ids to the message of any error."""
     try:
         yield
     except Exception as error:

@@ -16,7 +16,7 @@ import jax
 from covey.backends.jax.packing import device_of
 from covey.compiler.plan import Stage
 from covey.runtime.local.worker import Worker
-from covey.runtime.ray.parcels import Parcel, on_host, own_rows, pack
+from covey.runtime.ray.serialization import Parcel, on_host, own_rows, pack
 from covey.runtime.shards import Strategy, Task
 
 # With other values than the driver's, the same code would give other numbers.

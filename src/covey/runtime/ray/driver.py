@@ -1,4 +1,4 @@
-"""Deals a stage's shards out to the workers, and merges what comes back."""
+"""`RayRuntime`, the driver: sends a stage's shards to the workers, and merges their results."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from covey.runtime.executor import PlanRuntime
 from covey.runtime.local.worker import Worker, naming
 from covey.runtime.ray.actor import Failure, Round, Settings
 from covey.runtime.ray.connection import connected
-from covey.runtime.ray.parcels import Parcel, Store, on_host
 from covey.runtime.ray.pool import Done, Options, Pool
+from covey.runtime.ray.serialization import Parcel, Store, on_host
 from covey.runtime.shards import Partial, Strategy, Task
 
 

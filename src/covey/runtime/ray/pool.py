@@ -1,4 +1,4 @@
-"""The driver's view of its workers: which are there, what each is doing and what it holds."""
+"""The driver's pool of Ray actors: starts and replaces them, and tracks their shards and caches."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 
 from covey.runtime.local.thread_pool import _cores
 from covey.runtime.ray.actor import Actor, Failure
-from covey.runtime.ray.parcels import Parcel, Stored
+from covey.runtime.ray.serialization import Parcel, Stored
 
 _log = logging.getLogger("covey.runtime")
 
@@ -75,7 +75,7 @@ class Holdings:
 
 
 class Member:
-    """One worker. It is given no shard while it has yet to answer `question`."""
+    """One worker. `question` is a pending liveness check, during which it is given no shard."""
 
     def __init__(self, actor: Any) -> None:
         self.actor = actor
@@ -134,7 +134,7 @@ class Pool:
         self._require_workers()
 
     def abandon(self, *, kill: bool) -> None:
-        """Gives up the shards under way. Their workers finish them unheard, unless killed."""
+        """Drops the shards under way. Unless killed, workers finish them and the results are lost."""
         for member in list(self.members):
             if kill and member.started and (member.shards or member.question):
                 self._remove(member)

@@ -1,7 +1,7 @@
-"""Turns values into what Ray carries between processes, with what lasts left out.
+"""Serialises what the driver and its workers exchange, sending large, immutable objects once.
 
 A dataset refers to its whole table and a cohort to its whole source, so a plain pickle of one
-shard would hold the population. Here such objects are stored once, and a parcel holds their keys.
+shard would hold the population. Such objects go into Ray's store, and a `Parcel` holds their keys.
 """
 
 from __future__ import annotations
