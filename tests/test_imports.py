@@ -47,7 +47,9 @@ def graph():
 
 def test_no_modules_import_each_other_in_a_circle(graph):
     assert "covey.core.types" in graph["covey.core.ir"]
-    assert not circle(graph)
+    # `covey` names these for type checkers and loads them on first use, so they may import it.
+    lazy = {f"covey.{name}" for name in covey.__all__} - {"covey.compiler", "covey.runtime"}
+    assert not circle(graph | {"covey": graph["covey"] - lazy})
 
 
 @pytest.mark.parametrize(

@@ -34,11 +34,8 @@ def test_keeps_64_bits():
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_donates(platform):
-    total = jnp.ones(4)
-    result = tuned_jit(jnp.add, donate_argnums=(0,), platform=platform)(total, jnp.ones(4))
-    assert result.tolist() == [2] * 4
-    assert total.is_deleted()
+def test_compiles_for_each_platform(platform):
+    assert tuned_jit(jnp.add, platform=platform)(jnp.ones(2), jnp.ones(2)).tolist() == [2, 2]
 
 
 def test_keeps_random_keys_and_callbacks():

@@ -180,7 +180,7 @@ def _secure_sum(who: str, value: Type, bound: Type) -> Type:
 
 
 def _fold(who: str, zero: Type, step: Type, element: Type) -> Type:
-    """A fold's state type. Checks that it can start at `zero` and pass through `step` again and again."""
+    """The type of a state that can start at `zero` and pass through `step` again and again."""
     state = _applied(who, step, StructType([_local("The zero", zero), element]))
     _applied(f"{who}, given its own result,", step, StructType([state, element]))
     assert isinstance(step, FunctionType) and isinstance(step.parameter, StructType)

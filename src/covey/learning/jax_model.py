@@ -132,7 +132,7 @@ class JaxModel(Model):
             return evaluate_locally
         result_type = evaluate_locally.type_signature.result
 
-        @jax_computation(*types, result_type[0])
+        @jax_computation(*types, result_type.parts[0])
         def step(weights: Any, data: Any, state: Any) -> Any:
             return self.evaluate(self.split(weights), data, state)
 

@@ -134,7 +134,7 @@ class Pool:
         self._require_workers()
 
     def abandon(self, *, kill: bool) -> None:
-        """Drops the shards under way. Unless killed, workers finish them and the results are lost."""
+        """Drops the shards under way. Unless killed, workers finish them and are ignored."""
         for member in list(self.members):
             if kill and member.started and (member.shards or member.question):
                 self._remove(member)
