@@ -9,7 +9,7 @@ from jax import lax
 
 import covey
 from covey import learning
-from covey.learning.rows import treats_rows_alone
+from covey.learning.models.padding import treats_rows_alone
 
 W = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 BATCH = covey.to_type("<float32[?,4]>")

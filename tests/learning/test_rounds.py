@@ -34,8 +34,8 @@ from numpy.testing import assert_allclose, assert_equal
 
 import covey
 from covey import aggregators, learning
-from covey.learning.jax_model import Forward
-from covey.learning.model import Parts
+from covey.learning.models.base import Parts
+from covey.learning.models.jax_model import Forward
 
 MODEL, STEP = linear(), optax.sgd(0.1)
 

@@ -25,9 +25,9 @@ from covey.core.types import (
     is_at,
     to_type,
 )
-from covey.learning.metric_aggregators import sum_then_finalize
-from covey.learning.model import Model
-from covey.learning.variable import AdaptedVariableModel, VariableModel
+from covey.learning.metrics.aggregators import sum_then_finalize
+from covey.learning.models.base import Evaluable, Model
+from covey.learning.models.variable import AdaptedVariableModel, VariableModel
 from covey.templates import MeasuredProcess, is_stateful
 
 ModelFn = Model | Callable[[], VariableModel | Model]
@@ -97,10 +97,10 @@ def build_functional_local_evaluation(
     if not isinstance(model, Model):
         raise InputTypeError(f"Expected a FunctionalModel, or an adapted model, but got {model!r}.")
     _check_types(model, model_weights_type, batch_type)
-    return model.evaluation(stepwise=False)
+    return model.evaluation()
 
 
-def _to_model(model_fn: Any) -> Model:
+def _to_model(model_fn: Any) -> Evaluable:
     if isinstance(model_fn, Model):
         return model_fn
     got = repr(model_fn)
@@ -125,7 +125,7 @@ def _needs_no_arguments(function: Callable[..., Any]) -> bool:
     return inspect.isclass(function) or not hasattr(function, "training")
 
 
-def _check_types(model: Model, weights_type: Any, batch_type: Any) -> None:
+def _check_types(model: Evaluable, weights_type: Any, batch_type: Any) -> None:
     given = weights_type, None if batch_type is None else SequenceType(batch_type)
     for want, got in zip(model.evaluation_types, given, strict=True):
         if got is not None and not want.is_assignable_from(to_type(got)):

@@ -1,8 +1,8 @@
 """Optax optimisers as the algorithms take them: as they are, or as a function of the round."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,23 @@ import numpy as np
 import optax
 
 from covey.core.errors import InputError, InputTypeError
-from covey.learning.trees import widened
+from covey.learning.trees import Array, Tree, Weights, widened
 
 
-def for_round(optimizer: Any, round_number: Any) -> Any:
+class Optax(Protocol):
+    def init(self, weights: Weights, /) -> Tree: ...
+    def update(
+        self, gradient: Weights, state: Tree, weights: Weights, /
+    ) -> tuple[Weights, Tree]: ...
+
+
+# A function takes the round and gives an Optax optimiser, or takes parameters and gives PyTorch's.
+Optimizer: TypeAlias = Optax | Callable[..., Any]
+
+
+def for_round(optimizer: Optimizer | None, round_number: Array | int) -> Optax:
     """The optimiser of one round. The round is a traced value, so nothing is compiled again."""
-    chosen = optimizer
+    chosen: Any = optimizer
     if callable(optimizer):
         if next(iter(inspect.signature(optimizer).parameters), "") in ("learning_rate", "lr"):
             raise InputTypeError(
@@ -32,23 +43,22 @@ def for_round(optimizer: Any, round_number: Any) -> Any:
     return chosen
 
 
-def or_plain_step(server_optimizer: Any) -> Any:
-    """By default the server adds the aggregated update to the weights as it is."""
-    return optax.sgd(1.0) if server_optimizer is None else server_optimizer
-
-
 class KeyData(NamedTuple):
     """A random key in an optimiser's state, as words that can be sent and saved."""
 
-    words: Any
+    words: jax.Array
 
 
-def lasting(optimizer: Any, round_number: Any = 0) -> Any:
-    """The optimiser of one round, with a state that lasts to the next: plain arrays, with floats
-    of at least 32 bits."""
-    chosen = for_round(optimizer, jnp.asarray(round_number, jnp.int32))
+def optimizer_for_round(optimizer: Optimizer, round_number: Array | int = 0) -> Optax:
+    """The Optax optimiser of one round, for a state that lasts to the next. That state can be sent
+    and saved: it is plain arrays, with floats of at least 32 bits."""
+    try:
+        chosen = for_round(optimizer, jnp.asarray(round_number, jnp.int32))
+    except TypeError as error:
+        error.add_note("A state that lasts between rounds is Optax's, for PyTorch models too.")
+        raise
 
-    def init(weights: Any) -> Any:
+    def init(weights: Weights) -> Tree:
         state = chosen.init(widened(weights))
         if callable(optimizer) and optax.tree_utils.tree_get_all_with_path(state, "hyperparams"):
             raise InputError(
@@ -57,7 +67,7 @@ def lasting(optimizer: Any, round_number: Any = 0) -> Any:
             )
         return jax.tree.map(_stored, state)
 
-    def update(gradient: Any, state: Any, weights: Any) -> tuple[Any, Any]:
+    def update(gradient: Weights, state: Tree, weights: Weights) -> tuple[Weights, Tree]:
         state = jax.tree.map(_restored, state, is_leaf=lambda node: isinstance(node, KeyData))
         change, state = chosen.update(gradient, state, weights)
         return change, jax.tree.map(_stored, state)
@@ -65,44 +75,25 @@ def lasting(optimizer: Any, round_number: Any = 0) -> Any:
     return optax.GradientTransformation(init, update)
 
 
-def _stored(leaf: Any) -> Any:
+def _stored(leaf: Array) -> Array | KeyData:
     is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return KeyData(jax.random.key_data(leaf)) if is_key else leaf
 
 
-def _restored(node: Any) -> Any:
+def _restored(node: Array | KeyData) -> Array:
     return jax.random.wrap_key_data(node.words) if isinstance(node, KeyData) else node
 
 
-def adding(term: Callable[[Any], Any], optimizer: Any) -> Any:
-    """`optimizer`, with `term(weights)` added to each gradient."""
-    add = optax.stateless(lambda gradient, weights: jax.tree.map(jnp.add, gradient, term(weights)))
-    return optax.chain(add, optimizer)
-
-
-def check_number(what: str, value: Any, *, positive: bool = False, below: float = np.inf) -> Any:
-    """Requires a number from 0 up. One computed from the round has no value yet, and passes."""
-    if isinstance(value, jax.core.Tracer):
-        return value
-    if isinstance(value, bool) or not hasattr(value, "__float__") or np.ndim(value):
-        raise InputTypeError(f"{what} must be a number, not {value!r}.")
-    if not 0 <= value < below or (positive and value == 0):
-        limit = "finite" if below == np.inf else f"below {below}"
-        least = "above 0" if positive else "at least 0"
-        raise InputError(f"{what} must be {least} and {limit}, not {value}.")
-    return float(value)
-
-
-def describe_optimizer(optimizer: Any, trainable: Any) -> list[float]:
-    """Some steps that the optimiser takes on a fixed problem. An optimiser is a pair of closures,
-    so only its behaviour tells it from another, in any version of Optax."""
+def probe_optimizer(optimizer: Optimizer, trainable: Weights) -> list[float]:
+    """Some steps that the optimiser takes on a fixed problem, which a resumed run compares. An
+    optimiser is a pair of closures, so only its behaviour identifies it in any version of Optax."""
     start = jax.tree.map(lambda leaf: np.full((2,) * np.ndim(leaf), 0.5, np.float32), trainable)
     gradients = np.resize(np.array([1.0, 1e-3, 300.0, -0.1], np.float32), 1000)
 
-    def steps(round_number: Any) -> Any:
+    def steps(round_number: jax.Array) -> jax.Array:
         chosen = for_round(optimizer, round_number)
 
-        def step(state: Any, size: Any) -> Any:
+        def step(state: Tree, size: jax.Array) -> tuple[Tree, Any]:
             update, state = chosen.update(jax.tree.map(lambda w: w * size, start), state, start)
             return state, sum(jnp.abs(leaf).sum() for leaf in jax.tree.leaves(update))
 
@@ -111,3 +102,52 @@ def describe_optimizer(optimizer: Any, trainable: Any) -> list[float]:
 
     rounds = np.array([0, 1, 10, 100, 1000] if callable(optimizer) else [0], np.int32)
     return np.nan_to_num(jax.lax.map(steps, rounds)).ravel().tolist()
+
+
+def readable(optimizer: Optimizer) -> str:
+    """The optimiser for people, such as "sgd(momentum=0.9, learning_rate=0.1)". Optax records no
+    settings, so they are read from its closures, and may be incomplete."""
+
+    def text(round_number: int) -> str:
+        parts = list(_parts(for_round(optimizer, np.int32(round_number)).update))
+        names = [
+            name.removeprefix("scale_by").strip("_")
+            for name, _ in parts
+            if name not in _PART_OF_SGD
+        ]
+        settings = ", ".join(setting for _, own in parts for setting in own)
+        return f"{' + '.join(dict.fromkeys(names)) or 'sgd'}({settings})"
+
+    return by_round(text(0), text(10))
+
+
+def by_round(first: str, eleventh: str) -> str:
+    return first if first == eleventh else f"{first} in round 0, {eleventh} in round 10"
+
+
+_PART_OF_SGD = ("trace", "scale", "scale_by_schedule", "scale_by_learning_rate")
+
+
+def _parts(function: Any) -> Iterator[tuple[str, list[str]]]:
+    """The name and the numbers of each transformation or schedule that `function` closes over."""
+    if not inspect.isfunction(function):
+        yield type(getattr(function, "__self__", function)).__name__, []
+        return
+    name, held = function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals
+    numbers = {
+        key: float(value)
+        for key, value in held.items()
+        if isinstance(value, int | float | Array) and not np.ndim(value) and value and key != "m"
+    }
+    if name == "scale" and numbers.get("step_size", 0) < 0:
+        numbers = {"learning_rate": -numbers["step_size"]}
+    if name == "trace" and "decay" in numbers:
+        numbers["momentum"] = numbers.pop("decay")
+    if numbers or name.startswith("scale_by_"):
+        yield name, [f"{key}={value:g}" for key, value in numbers.items()]
+    for value in held.values():
+        inner = (
+            [value.update] if hasattr(value, "init") else value if type(value) is tuple else [value]
+        )
+        for each in filter(callable, inner):
+            yield from _parts(each) if each is not function else ()

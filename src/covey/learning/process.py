@@ -1,7 +1,7 @@
 """A learning algorithm as users drive it, round by round."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from covey.aggregators.base import Aggregator
 from covey.core import structs
 from covey.core.computation import Computation
+from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 from covey.core.types import StructType, unplaced, varies_by_client
 from covey.core.values import from_python
 from covey.learning.client_states import ClientStates, client_ids
+from covey.learning.trees import Tree, Weights
 from covey.templates import IterativeProcess
 
 
@@ -22,7 +24,7 @@ class StateWithClients(NamedTuple):
     `clients` maps the id of each client that has taken part to what it keeps.
     """
 
-    server: Any
+    server: Tree
     clients: Mapping[str, Any]
 
 
@@ -70,10 +72,10 @@ class LearningProcess:
         return lambda: StateWithClients(self.initialize_server(), ClientStates())
 
     @property
-    def next(self) -> Callable[..., Any]:
+    def next(self) -> Callable[..., Tree]:
         return self.round if self.client_state is None else self._next_with_clients
 
-    def get_model_weights(self, state: Any, *, client_id: str | None = None) -> Any:
+    def get_model_weights(self, state: Tree, *, client_id: str | None = None) -> Tree:
         """The model's weights in `state`, shaped like its `initial_weights`. With `client_id`,
         the weights as that client uses them, with the layers that it keeps to itself."""
         server = state if self.client_state is None else state.server
@@ -81,7 +83,7 @@ class LearningProcess:
             return self.client_weights_of(server, state.clients[client_id])
         return self.weights_of(server) if self.weights_of else server
 
-    def set_model_weights(self, state: Any, weights: Any) -> Any:
+    def set_model_weights(self, state: Tree, weights: Weights) -> Tree:
         """A copy of `state` in which the server has other weights."""
         if self.weights_of and not self.with_weights:
             raise InputTypeError(
@@ -91,7 +93,9 @@ class LearningProcess:
         server = self.with_weights(server, weights) if self.with_weights else weights
         return server if self.client_state is None else state._replace(server=server)
 
-    def _next_with_clients(self, state: StateWithClients, cohort: Any) -> tuple[Any, Any]:
+    def _next_with_clients(
+        self, state: StateWithClients, cohort: Iterable[Dataset]
+    ) -> tuple[Tree, Tree]:
         ids = client_ids(cohort)
         before = [state.clients.get(client_id, self.client_state) for client_id in ids]
         server, metrics, after = self.round(state.server, cohort, before)
@@ -105,7 +109,7 @@ class LearningProcess:
         return StateWithClients(server, clients), metrics
 
 
-def _copied(kept: Any) -> Any:
+def _copied(kept: Tree) -> Tree:
     """The runtime returns views of one array for many clients, and a view keeps it all alive."""
     outline = structs.outline(kept)
     return structs.build(map(copy.copy, structs.leaves_of(kept, outline)), outline)

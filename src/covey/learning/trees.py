@@ -1,25 +1,39 @@
-"""Arithmetic on pytrees of arrays."""
+"""Pytrees of arrays, such as a model's weights: their types, and arithmetic on them."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from covey.core import structs
+
+Array: TypeAlias = jax.Array | np.ndarray | np.generic
+Tree: TypeAlias = Any  # arrays in containers of the user's choice, which no annotation can list
+Weights: TypeAlias = Tree  # shaped like a model's weights, or like its trainable ones
+Batch: TypeAlias = Tree  # of the type `input_spec`, with the rows along each first axis
 
 
-def widened(tree: Any) -> Any:
+def leaves(tree: Tree) -> list[Any]:
+    """The arrays in the order written, where JAX would sort a dict's keys."""
+    return structs.leaves_of(tree, structs.outline(tree))
+
+
+def widened(tree: Tree) -> Tree:
     """Floats of at least 32 bits, in which sums and running averages do not stall."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32)), tree)
 
 
-def zeros(tree: Any) -> Any:
+def zeros(tree: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, widened(tree))
 
 
-def all_finite(tree: Any) -> Any:
-    """Only NaN and infinity survive multiplying by zero, and a sum compiles to less than a test."""
+def all_finite(tree: Tree) -> jax.Array:
+    """Whether no element is NaN or infinite. Only those survive multiplying by zero, and a sum
+    compiles faster than a test of each element."""
     return jnp.isfinite(sum(jnp.sum(leaf * 0) for leaf in jax.tree.leaves(tree)))
 
 
-def select(condition: Any, new: Any, old: Any) -> Any:
+def select(condition: Array, new: Tree, old: Tree) -> Tree:
     """`new` if the condition holds, or else `old`; in the dtypes of `old`."""
     return jax.tree.map(lambda a, b: jnp.where(condition, jnp.asarray(a, b.dtype), b), new, old)

@@ -1,0 +1,10 @@
+"""Metrics for classifiers, exact over any split into batches and clients.
+
+The output is one score for each class along its last axis, or a single score for class 1 of two.
+Scores are logits unless `probabilities=True`. Labels are class numbers, or one-hot. A label that
+is no class, or a score that is NaN, makes a result NaN, and a confusion matrix -1.
+"""
+
+from covey.learning.metrics.classification import accuracy, auc, confusion_matrix, precision, recall
+
+__all__ = ["accuracy", "auc", "confusion_matrix", "precision", "recall"]

@@ -1,0 +1,220 @@
+"""The one model interface that the algorithms use. Each kind of model adapts to it."""
+
+import abc
+import dataclasses
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from covey.compiler.fusion import has_64_bits
+from covey.core import structs
+from covey.core.computation import Computation
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.table import row_type_of
+from covey.core.errors import FederatedTypeError, InputTypeError
+from covey.core.tracing import Value, federated_computation
+from covey.core.types import SequenceType, StructType, Type, to_type
+from covey.core.values import from_python, owned, to_python, type_of
+from covey.learning.metrics.sums import MetricSet
+from covey.learning.models.local_work import Correction, Session
+from covey.learning.optimizers import Optimizer, probe_optimizer, readable
+from covey.learning.trees import Array, Batch, Tree, Weights, leaves
+
+
+class ModelWeights(NamedTuple):
+    """Weights of which only some are trained."""
+
+    trainable: Weights
+    non_trainable: Weights = ()
+
+
+class BatchOutput(NamedTuple):
+    """One pass over a batch. `loss` is its mean. Without `num_examples`, the predictions count."""
+
+    loss: Array | float | None
+    predictions: Tree
+    num_examples: Array | int | None = None
+
+
+class Parts(NamedTuple):
+    """A model's weights by what becomes of them in a round.
+
+    `trainable` goes through the optimisers. `buffers`, such as BatchNorm's statistics, change in
+    the forward pass and are averaged. `frozen` never changes and never leaves a client.
+    """
+
+    trainable: Weights
+    buffers: Tree = ()
+    frozen: Tree = ()
+
+
+class Outcome(NamedTuple):
+    """What a pass over a client's data gave. `metrics` are unfinalised."""
+
+    change: Weights
+    buffers: Tree
+    metrics: Tree
+    examples: Any
+    steps: Any
+
+
+class Evaluable(abc.ABC):
+    """What evaluation needs of a model. `initial_weights` are in the user's own form, and
+    `input_spec` is the type of a batch."""
+
+    initial_weights: Weights
+    input_spec: StructType
+
+    @property
+    def evaluation_types(self) -> tuple[Type, Type]:
+        return type_of(self.initial_weights), SequenceType(self.input_spec)
+
+    @abc.abstractmethod
+    def counted_evaluation(self, stepwise: bool) -> Computation:
+        """A local computation from `(weights, dataset)` to the result of `counted`."""
+
+    def evaluation(self) -> Computation:
+        """A local computation from `(weights, dataset)` to unfinalised metrics."""
+        local = self.counted_evaluation(stepwise=False)
+
+        @federated_computation(*self.evaluation_types)
+        def evaluate_locally(weights: Value, data: Value) -> Value:
+            return local(weights, data)["local_outputs"]
+
+        return evaluate_locally
+
+    @abc.abstractmethod
+    def finalize_metrics(self, state: Tree) -> Tree:
+        """Turns unfinalised metrics, or their sum over clients, into results."""
+
+    def finalizer(self) -> Callable[[Tree], Tree]:
+        """`finalize_metrics`, as an operator takes it."""
+        return self.finalize_metrics
+
+
+class Model(Evaluable):
+    """A model that can be trained: a `FunctionalModel`, or the result of `from_flax`, `from_keras`
+    or `from_torch`. Algorithms use it through `kit.Client`."""
+
+    metric_set: MetricSet
+
+    @abc.abstractmethod
+    def train(
+        self, start: Parts, session: Session, optimizer: Optimizer, correction: Correction
+    ) -> Outcome:
+        """Local training, with an optimiser whose state starts anew."""
+
+    @abc.abstractmethod
+    def gradient(self, parts: Parts, session: Session) -> tuple[Weights, Outcome]:
+        """The gradient of the mean loss over all examples, in floats of at least 32 bits."""
+
+    @abc.abstractmethod
+    def evaluate(self, parts: Parts, data: Dataset) -> Tree:
+        """The unfinalised metrics, in evaluation mode."""
+
+    @abc.abstractmethod
+    def probe_loss(self) -> float:
+        """The loss on a fixed batch, which tells this model's code from another's."""
+
+    def lend(self, start: Parts, session: Session, function: Callable[..., object]) -> Outcome:
+        raise InputTypeError(
+            "Only a PyTorch model has a module to lend. In JAX, write your own steps with "
+            "client.gradient(weights, data), or with client.data.reduce."
+        )
+
+    def mean_loss(self, parts: Parts, data: Dataset) -> Array:
+        sums = self.evaluate(parts, data)
+        return sums["loss"] / sums["num_examples"].astype(sums["loss"].dtype)
+
+    def local_computation(self, function: Callable[..., Tree], *known: Tree) -> Callable[..., Tree]:
+        """`function`, which calls the methods above, as the operators take it. A model that must
+        run it to find its type uses the `known` values for the arguments that have their types."""
+        return function
+
+    def split(self, weights: Weights) -> Parts:
+        if isinstance(self.initial_weights, ModelWeights):
+            return Parts(weights.trainable, (), weights.non_trainable)
+        return Parts(weights)
+
+    def join(self, parts: Parts) -> Weights:
+        if isinstance(self.initial_weights, ModelWeights):
+            return ModelWeights(parts.trainable, parts.frozen)
+        return parts.trainable
+
+    def finalize_metrics(self, state: Tree) -> Tree:
+        return self.metric_set.finalize(state)
+
+    @property
+    def x64(self) -> bool:
+        """Whether JAX needs its 64-bit mode for this model."""
+        return has_64_bits(StructType([type_of(self.initial_weights), self.input_spec]))
+
+    def describe(self) -> dict[str, Any]:
+        """JSON that tells this model from others."""
+        checksum = 0
+        for leaf in leaves(self.initial_weights):
+            checksum = zlib.crc32(np.asarray(leaf).tobytes(), checksum)
+        return {
+            "batch": str(self.input_spec),
+            "initial weights": f"{checksum:08x}",
+            "loss on a fixed batch": float(np.nan_to_num(self.probe_loss())),
+            "metrics": list(self.metric_set.metrics),
+        }
+
+    def describe_optimizer(self, optimizer: Optimizer) -> tuple[list[Any], str]:
+        """A client optimiser as JSON to compare, and as text to read."""
+        trainable = self.split(self.initial_weights).trainable
+        return probe_optimizer(optimizer, trainable), readable(optimizer)
+
+
+def require_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise InputTypeError(
+            "Expected a FunctionalModel, or the result of from_flax, from_keras or from_torch, "
+            f"but got {model!r}."
+        )
+    for leaf in jax.tree.leaves(model.initial_weights):
+        if dataclasses.is_dataclass(leaf):
+            raise InputTypeError(
+                f"To train weights that are held in a {type(leaf).__name__}, JAX must see inside "
+                "it. Decorate the class with @jax.tree_util.register_dataclass."
+            )
+
+
+def batch_spec(input_spec: Any) -> StructType:
+    spec: Type = to_type(input_spec)
+    paired = isinstance(spec, StructType) and (
+        {"x", "y"} <= set(spec.names) or spec.names == (None, None)
+    )
+    if not isinstance(spec, StructType) or not paired or row_type_of(spec) is None:
+        raise FederatedTypeError(
+            "input_spec is the type of a batch: x and y, by name or as a pair, with '?' for the "
+            f"number of rows and all other sizes known, as in '<x=float32[?,784],y=int32[?]>'. "
+            f"Got {spec}."
+        )
+    return spec
+
+
+def inputs_and_labels(batch: Batch) -> tuple[Tree, Tree]:
+    if isinstance(batch, Mapping):
+        return batch["x"], batch["y"]
+    return (batch.x, batch.y) if hasattr(batch, "x") else (batch[0], batch[1])
+
+
+def example_batch(input_spec: Type) -> Batch:
+    """Three rows of ones, on which a model is tried to find the types of its results."""
+    columns = (np.full((3, *t.dims[1:]), 1, t.dtype) for t in input_spec.tensors)
+    return structs.build(columns, input_spec)
+
+
+def counted(metrics: Tree, examples: Array | int) -> dict[str, Any]:
+    return {"local_outputs": metrics, "num_examples": examples}
+
+
+def checked_copy(weights: Weights, like: Weights) -> Weights:
+    """NumPy copies of `weights`, which must have the type of `like`, in its containers."""
+    type_ = type_of(like)
+    return to_python(from_python(weights, type_), type_, lambda x: owned(x).copy())

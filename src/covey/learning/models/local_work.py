@@ -1,0 +1,96 @@
+"""How a client trains in a round: how much, in which order, and with what added to its gradient."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from covey.core.checks import check_integer
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import InputError
+from covey.learning.optimizers import Optimizer, for_round, optimizer_for_round
+from covey.learning.trees import Array, Tree, Weights
+
+
+@dataclass(frozen=True)
+class LocalWork:
+    """`epochs` passes over a client's batches, or else `steps` batches, going round as needed."""
+
+    epochs: int | None = None
+    steps: int | None = None
+    shuffle: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None and self.steps is not None:
+            raise InputError("Set the local work in epochs or in steps, not in both.")
+        unit = "epochs" if self.steps is None else "steps"
+        count = 1 if getattr(self, unit) is None else getattr(self, unit)
+        object.__setattr__(self, unit, check_integer(f"The number of {unit}", count, least=1))
+        object.__setattr__(self, "seed", check_integer("The seed", self.seed))
+
+
+class Session(NamedTuple):
+    """One use of a client's data. `number` counts the earlier uses in the same round, so that each
+    has random numbers of its own."""
+
+    work: LocalWork
+    data: Dataset
+    round: Array
+    number: int = 0
+
+    def seeds(self, xp: ModuleType = jnp) -> Array:
+        """uint32 words that differ by seed, round, client and session."""
+        high, low = divmod(self.work.seed % 2**64, 2**32)
+        words = [high, low, self.round, self.data.client_seed] + [self.number] * (self.number > 0)
+        return xp.stack([xp.asarray(word, "uint32") for word in words])
+
+    def key(self) -> jax.Array:
+        words = jnp.asarray(self.seeds())
+        key = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
+        key = jax.random.fold_in(jax.random.fold_in(key, words[2]), words[3])
+        # Steps fold in their numbers from 0 up, so sessions count down from the top.
+        return jax.random.fold_in(key, 2**32 - self.number) if self.number else key
+
+    def batches(self, xp: ModuleType = jnp) -> tuple[Dataset, int]:
+        """The batches to train on, and the number of different rows in them."""
+        data, (epochs, steps) = self.data, (self.work.epochs or 1, self.work.steps)
+        reshuffle = self.seeds(xp) if self.work.shuffle else None
+        if steps is None:
+            return data.repeat(epochs, reshuffle=reshuffle), data.num_examples
+        passes = -(-steps // xp.maximum(data.size, 1))
+        return data.repeat(passes, reshuffle=reshuffle).take(steps), data.take(steps).num_examples
+
+
+class Correction(NamedTuple):
+    """What an algorithm changes in each local step. The gradient at `w` gains
+    `pull * (w - toward) + offset`, and an `optimizer_state` is used for every step unchanged."""
+
+    pull: float | Array | None = None
+    toward: Weights = None
+    offset: Weights = None
+    optimizer_state: Tree = None
+
+
+def optax_step(
+    optimizer: Optimizer,
+    round_number: Array,
+    correction: Correction,
+    gradient: Weights,
+    state: Tree,
+    weights: Weights,
+) -> tuple[Weights, Tree]:
+    """The weights and the optimiser's state after one corrected step."""
+    pull, toward, offset, held = correction
+    if pull is not None:
+        gradient = jax.tree.map(lambda g, w, x: g + pull * (w - x), gradient, weights, toward)
+    if offset is not None:
+        gradient = jax.tree.map(jnp.add, gradient, offset)
+    if held is None:
+        change, state = for_round(optimizer, round_number).update(gradient, state, weights)
+    else:
+        change, _ = optimizer_for_round(optimizer, round_number).update(gradient, held, weights)
+    return optax.apply_updates(weights, change), state

@@ -1,0 +1,243 @@
+"""PyTorch modules as models. They run natively, with PyTorch's own optimisers."""
+
+import contextvars
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from covey.backends import python_computation
+from covey.core import structs
+from covey.core.computation import Computation
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import InputError, InputTypeError
+from covey.core.types import SequenceType, StructType, TensorType, Type, map_leaves
+from covey.core.values import type_of
+from covey.learning.metrics.conventions import output_first, takes_probabilities
+from covey.learning.metrics.sums import Metric, MetricSet, one_per_example, summed
+from covey.learning.models.adapted import AdaptedModel
+from covey.learning.models.base import (
+    ModelWeights,
+    Outcome,
+    Parts,
+    batch_spec,
+    counted,
+    example_batch,
+    inputs_and_labels,
+)
+from covey.learning.models.local_work import Correction, LocalWork, Session
+from covey.learning.models.pytorch import optimizers
+from covey.learning.models.pytorch.isolation import Draws, Stream, use_one_thread
+from covey.learning.models.pytorch.replicas import Replica, Replicas, tensors_of, to_numpy, to_torch
+from covey.learning.optimizers import Optimizer
+from covey.learning.trees import Batch, Tree, Weights, leaves
+
+# A trial, which only finds the types of a client's results, takes one step.
+_MOST_STEPS = contextvars.ContextVar[int | None]("covey_most_steps", default=None)
+
+
+class TorchModel(AdaptedModel):
+    def __init__(self, module: Any, loss: Any, input_spec: Any, metrics: Any) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise InputTypeError(
+                f"from_torch takes an instance of torch.nn.Module, not {module!r}."
+            )
+        self.input_spec = batch_spec(input_spec)
+        self.loss = output_first(loss)
+        checked = MetricSet(metrics, takes_probabilities(loss) or _squashes(module)).metrics
+        self.metric_set = MetricSet({name: _on_tensors(m) for name, m in checked.items()})
+        self.initial_weights = ModelWeights({}, {})
+        for name, tensor in tensors_of(module).items():
+            if tensor.device.type != "cpu":
+                raise InputError(f"{name} is on {tensor.device}. Pass module.cpu().")
+            self.initial_weights[not tensor.requires_grad][name] = to_numpy(tensor).copy()
+        self._try_out(Replicas(module, shared=()).new())
+        self._replicas = Replicas(module, shared=self.split(self.initial_weights).frozen)
+
+    def counted_evaluation(self, stepwise: bool) -> Computation:
+        @python_computation(*self.evaluation_types, returns=type_of(counted(self._zero, 0)))
+        def evaluate_locally(weights: Any, data: Any) -> Any:
+            return counted(self.evaluate(self.split(weights), data), data.num_examples)
+
+        return evaluate_locally
+
+    def local_computation(self, function: Callable[..., Tree], *known: Tree) -> Callable[..., Tree]:
+        """The function runs as Python, on NumPy arrays. Where NumPy's rules make float64 of float32
+        and an integer, its result is rounded to the float32 that JAX would give."""
+        wide = any(leaf.dtype == np.float64 for leaf in type_of((known, self._zero)).tensors)
+
+        @functools.wraps(function)
+        def run(*arguments: Tree) -> Tree:
+            with np.errstate(all="ignore"), jax.enable_x64(wide):
+                return function(*arguments)
+
+        def narrowed(leaf: TensorType) -> TensorType:
+            return TensorType(np.float32, leaf.shape) if leaf.dtype == np.float64 else leaf
+
+        def result_type(*types: Type) -> Type:
+            values = {type_of(value).key: value for value in known}
+            trial = contextvars.copy_context()
+            trial.run(_MOST_STEPS.set, 1)
+            found = type_of(trial.run(run, *(_stand_in(type_, values) for type_ in types)))
+            return found if wide else map_leaves(narrowed, found)
+
+        return python_computation(returns=result_type)(run)
+
+    def train(
+        self, start: Parts, session: Session, optimizer: Optimizer, correction: Correction
+    ) -> Outcome:
+        def fit(replica: Replica, batches: Iterable[Batch], loss: Callable[[Batch], Any]) -> None:
+            step = optimizers.stepper(optimizer, replica, session, correction)
+            for batch in batches:
+                loss(batch).backward()
+                step()
+                replica.forget_gradients()
+
+        return self._run(start, session, fit, self._draws[True])
+
+    def lend(self, start: Parts, session: Session, function: Callable[..., object]) -> Outcome:
+        def fit(replica: Replica, batches: Iterable[Batch], loss: Callable[[Batch], Any]) -> None:
+            function(replica.module, batches, loss)
+            replica.restore()
+
+        anywhere = self._draws[True] is Draws.ANYWHERE
+        return self._run(start, session, fit, Draws.ANYWHERE if anywhere else Draws.THIS_THREAD)
+
+    def gradient(self, parts: Parts, session: Session) -> tuple[Weights, Outcome]:
+        total = {
+            name: np.zeros(weight.shape, np.promote_types(weight.dtype, np.float32))
+            for name, weight in parts.trainable.items()
+        }
+
+        def add(replica: Replica, batches: Iterable[Batch], loss: Callable[[Batch], Any]) -> None:
+            for batch in batches:
+                loss(batch).backward()
+                share = len(leaves(batch)[0]) / session.data.num_examples
+                for name, array in total.items():
+                    if (gradient := replica[name].grad) is not None:
+                        to_torch(array).add_(gradient, alpha=share)
+                replica.forget_gradients()
+
+        once = session._replace(work=LocalWork(seed=session.work.seed))
+        return total, self._run(parts, once, add, self._draws[True])
+
+    def evaluate(self, parts: Parts, data: Iterable[Batch]) -> Tree:
+        use_one_thread()
+        stream = Stream(self._draws[False], [0])
+        with self._replicas.loaded(parts, False) as replica, torch.no_grad(), stream.forward():
+            return self._total(
+                [self._forward(replica, _tensors(batch, self.input_spec))[1] for batch in data]
+            )
+
+    def probe_loss(self) -> float:
+        batch = example_batch(self.input_spec)
+        return self.evaluate(self.split(self.initial_weights), [batch])["loss"]
+
+    def describe_optimizer(self, optimizer: Optimizer) -> tuple[list[Any], str]:
+        if optimizers.is_optax(optimizer):
+            return super().describe_optimizer(optimizer)
+        return optimizers.describe(optimizer, self._replicas.new())
+
+    def _run(
+        self, start: Parts, session: Session, fit: Callable[..., None], draws: Draws
+    ) -> Outcome:
+        """Calls `fit(replica, batches, loss)` with the worker's copy of the module."""
+        use_one_thread()
+        batches, examples = session.batches(np)
+        stream, found, steps = Stream(draws, session.seeds(np)), [], itertools.count()
+
+        def taken() -> Iterator[Batch]:
+            for batch, _ in zip(itertools.islice(batches, _MOST_STEPS.get()), steps, strict=False):
+                yield _tensors(batch, self.input_spec)
+
+        def loss(batch: Batch) -> torch.Tensor:
+            with stream.forward():
+                losses, statistics = self._forward(replica, batch)
+            found.append(statistics)
+            return losses.mean()
+
+        with self._replicas.loaded(start, training=True) as replica, torch.enable_grad():
+            with stream.step():
+                fit(replica, taken(), loss)
+            change, buffers = replica.changes(start.trainable), replica.read(start.buffers)
+        counts = np.int32(examples), np.int32(next(steps))
+        return Outcome(change, buffers, self._total(found), *counts)
+
+    def _forward(self, replica: Replica, batch: Batch) -> tuple[torch.Tensor, Tree]:
+        """Each example's loss, and what each adds to the metrics."""
+        x, y = inputs_and_labels(batch)
+        rows = len(leaves(y)[0])
+        output = replica.module(x)
+        losses = one_per_example("The loss", self.loss(output, y), rows)
+        with torch.no_grad():
+            return losses, self.metric_set.statistics(to_numpy(losses), output, y)
+
+    def _total(self, statistics: list[Any]) -> Any:
+        if not statistics:
+            return self._zero
+        return summed(jax.tree.map(lambda *batches: np.concatenate(batches), *statistics))
+
+    def _try_out(self, replica: Replica) -> None:
+        """Finds the metrics' types, the buffers and the random draws, by running one batch."""
+        batch, self._draws = example_batch(self.input_spec), {}
+        for training in (False, True):
+            replica.set_mode(training)
+            versions = replica.versions()
+            stream = Stream(Draws.FORWARD, [0])
+            with torch.set_grad_enabled(training), stream.forward():
+                losses, statistics = self._forward(replica, _tensors(batch, self.input_spec))
+                draws = Draws.FORWARD if stream.advanced() else Draws.NEVER
+                if losses.requires_grad:
+                    losses.sum().backward()
+            self._draws[training] = Draws.ANYWHERE if stream.advanced() else draws
+        self._zero = jax.tree.map(np.zeros_like, summed(statistics))
+        self.buffer_names = replica.changed(self.initial_weights.non_trainable, versions)
+
+    def _shapes_in(self, target: Any) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in tensors_of(target).items()}
+
+    def _assign(self, target: Any, values: Mapping[str, Any]) -> None:
+        for name, tensor in tensors_of(target).items():
+            tensor.detach().copy_(to_torch(values[name]))
+
+
+def _tensors(batch: Batch, type_: Type) -> Batch:
+    """A copy that the module may write to. PyTorch wants its labels and indices in 64 bits."""
+    wide = (
+        x.astype(np.int64 if x.dtype == np.int32 else x.dtype)
+        for x in structs.leaves_of(batch, type_)
+    )
+    return structs.build(map(to_torch, wide), type_)
+
+
+def _stand_in(type_: Type, known: Mapping[str, Tree]) -> Tree:
+    """A value of `type_` for a trial: a known one, or else zeros, and ones for a batch."""
+    if type_.key in known:
+        return known[type_.key]
+    if isinstance(type_, StructType):
+        return type_.container.build(_stand_in(member, known) for member in type_)
+    if isinstance(type_, SequenceType):
+        return Dataset.from_elements([example_batch(type_.element)], type_.element)
+    return np.zeros(type_.tensors[0].dims, type_.tensors[0].dtype)[()]
+
+
+def _squashes(module: Any) -> bool:
+    """Whether the last layer plainly gives probabilities."""
+    if isinstance(module, torch.nn.Sequential) and len(module):
+        return _squashes(module[-1])
+    return isinstance(module, torch.nn.Sigmoid | torch.nn.Softmax)
+
+
+def _on_tensors(metric: Any) -> Any:
+    """A function gets tensors, and a `Metric`, which is written for any framework, gets NumPy."""
+    if not isinstance(metric, Metric):
+        return lambda output, label: to_numpy(torch.as_tensor(metric(output, label)))
+
+    def statistics(output: Any, label: Any) -> Any:
+        return metric.statistics(*jax.tree.map(to_numpy, (output, label)))
+
+    return Metric(statistics, metric.finalize)

@@ -1,0 +1,145 @@
+"""Copies of a PyTorch module, one for each busy worker, which share its frozen weights."""
+
+import contextlib
+import copy
+from collections.abc import Collection, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from covey.learning.models.base import Parts
+
+
+class Replica:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
+        self._modes = [(layer, layer.training) for layer in module.modules()]
+        # A layer may replace a buffer, so tensors are looked up where they live.
+        places = {name: name.rpartition(".") for name in tensors_of(module)}
+        self._homes = {n: (module.get_submodule(at[0]), at[2]) for n, at in places.items()}
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(*self._homes[name])
+
+    def set_mode(self, training: bool) -> None:
+        if training != self.module.training:
+            self.module.train(training)
+            for layer, was_training in self._modes if training else ():
+                layer.training = was_training
+
+    def restore(self) -> None:
+        """Undoes what training code commonly leaves behind."""
+        for layer, was_training in self._modes:
+            layer.training = was_training
+        for parameter in self.module.parameters():
+            parameter.requires_grad, parameter.grad = False, None
+        for parameter in self.parameters.values():
+            parameter.requires_grad = True
+
+    def load(self, parts: Parts) -> None:
+        for name, array in (*parts.trainable.items(), *parts.buffers.items()):
+            self[name].detach().copy_(to_torch(array))
+        for name, array in parts.frozen.items():
+            self[name].data = to_torch(array)
+
+    def forget_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def changes(self, start: Mapping[str, Any]) -> dict[str, Any]:
+        return {n: _final(self[n].detach() - to_torch(array)) for n, array in start.items()}
+
+    def read(self, names: Collection[str]) -> dict[str, Any]:
+        return {name: _final(self[name].detach().clone()) for name in names}
+
+    def versions(self, names: Collection[str] | None = None) -> dict[str, Any]:
+        """Marks that differ once a tensor is replaced or written to."""
+        chosen = self._homes if names is None else names
+        return {name: (id(self[name]), self[name]._version) for name in chosen}
+
+    def changed(self, before: Mapping[str, Any], versions: Mapping[str, Any]) -> set[str]:
+        """The names of the tensors that changed, and of the other buffers in their layers."""
+        found = {
+            name
+            for name, version in self.versions(before).items()
+            if version != versions[name] or to_numpy(self[name]).tobytes() != before[name].tobytes()
+        }
+        layers = {self._homes[name][0] for name in found}
+        buffers = (name for name in before if not isinstance(self[name], torch.nn.Parameter))
+        return found | {name for name in buffers if self._homes[name][0] in layers}
+
+
+class Replicas:
+    """The tensors named in `shared` are not copied: each use points them at the given arrays."""
+
+    def __init__(self, module: Any, shared: Collection[str]) -> None:
+        hollow = {id(t): _hollow(t) for name, t in tensors_of(module).items() if name in shared}
+        self._pattern = copy.deepcopy(module, hollow)
+        self._pattern.zero_grad()
+        if not module.training:  # otherwise the layers that the user put in eval mode stay so
+            self._pattern.train()
+        self._idle: list[Replica] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": []}
+
+    def new(self) -> Replica:
+        return Replica(copy.deepcopy(self._pattern))
+
+    @contextlib.contextmanager
+    def loaded(self, parts: Parts, training: bool) -> Iterator[Replica]:
+        try:
+            replica = self._idle.pop()
+        except IndexError:
+            replica = self.new()
+        replica.set_mode(training)
+        replica.load(parts)
+        before = replica.versions(parts.frozen)
+        yield replica
+        if moved := [n for n, now in replica.versions(parts.frozen).items() if now != before[n]]:
+            raise RuntimeError(
+                f"The module changed {moved}, which it left alone on a trial batch and which "
+                "therefore count as frozen. Write to a buffer in every training step."
+            )
+        self._idle.append(replica)
+
+
+def tensors_of(module: Any) -> dict[str, Any]:
+    """Parameters and buffers by name. A tied one appears once."""
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.detach().numpy()
+
+
+def to_torch(array: Any) -> Any:
+    """A tensor on the same memory. If that is read-only, the caller must not write to it."""
+    array = np.asarray(array)
+    if array.dtype == ml_dtypes.bfloat16:
+        return to_torch(array.view(np.int16)).view(torch.bfloat16)
+    if min(array.strides, default=0) < 0:
+        array = array.copy()
+    if not array.flags.writeable:  # PyTorch has no read-only tensors, and would warn
+        layout = array.__array_interface__
+        layout["data"] = (layout["data"][0], False)
+        array = np.asarray(SimpleNamespace(__array_interface__=layout, owner=array))
+    return torch.from_numpy(array)
+
+
+def _final(tensor: Any) -> np.ndarray:
+    """Read-only, so that the runtime need not copy it."""
+    array = to_numpy(tensor.contiguous())
+    array.flags.writeable = False
+    return array
+
+
+def _hollow(tensor: Any) -> Any:
+    empty = torch.empty(0, dtype=tensor.dtype)
+    return torch.nn.Parameter(empty, False) if isinstance(tensor, torch.nn.Parameter) else empty
