@@ -261,8 +261,8 @@ def test_personalization():
             TypeError,
             "client_learning_rate must be a number",
         ),
-        (lambda: learning.fed_adam(0.1, b2=1.0), ValueError, "b2 must be at least 0 and below 1"),
-        (lambda: learning.fed_yogi(0.1, tau=0), ValueError, "tau must be above 0"),
+        (lambda: learning.fed_adam(0.1, b2=1.0), ValueError, "b2 must lie in \\[0, 1\\)"),
+        (lambda: learning.fed_yogi(0.1, tau=0), ValueError, "tau must lie in"),
         (lambda: learning.build_fed_per(MODEL, optax.sgd(1), local="c"), ValueError, "'w', 'b'"),
         (lambda: learning.build_fed_per(MODEL, optax.sgd(1), local="*"), ValueError, "every"),
         (lambda: learning.build_fed_kmeans([1, 2]), ValueError, "one row for each cluster"),
@@ -308,7 +308,7 @@ def test_settings_tell_algorithms_apart():
 
 
 @pytest.mark.slow
-def test_pytorch_is_served_or_refused_when_built(need):
+def test_personal_layers_and_fine_tuning_in_pytorch(need):
     torch = need("torch")
     module = torch.nn.Linear(3, 1)
     module.load_state_dict(
@@ -328,11 +328,3 @@ def test_pytorch_is_served_or_refused_when_built(need):
     cohorts = CLIENTS.datasets(["a"]), CLIENTS.datasets(["b"])
     result = learning.build_personalization(model, step)(model.initial_weights, *cohorts)
     close(result["after"]["loss"], loss(tuned, whole("b")))
-    for build in (
-        lambda: learning.build_fed_sgd(model, optax.sgd(0.1)),
-        lambda: learning.build_fed_prox(model, step, mu=0.1),
-        lambda: learning.build_mime_lite(model, optax.sgd(0.1)),
-        lambda: learning.build_scaffold(model, 0.1, num_clients=4),
-    ):
-        with pytest.raises(TypeError, match="cannot train a PyTorch model"):
-            build()

@@ -299,11 +299,11 @@ def test_keras_losses_regularisers_and_refusals(need, monkeypatch):
 def test_what_cannot_serve_pytorch_says_so_when_built(need):
     kit = Torch(need)
     _, model = kit.adapt("linear")
-    for optimizer in (optax.sgd(0.1), lambda round_number: optax.sgd(0.1)):
+    for optimizer in (0.1, lambda parameters: 0.1):
         with pytest.raises(TypeError, match="PyTorch optimiser"):
             build_fed_avg(model, optimizer)
-    with pytest.raises(TypeError, match="PyTorch"):
-        learning.build_fed_sgd(model, optax.sgd(0.1))
+    with pytest.raises(TypeError, match="is Optax's, for PyTorch models too"):
+        learning.build_mime_lite(model, kit.sgd(0.1))
     with pytest.raises(TypeError, match='reduction="none"'):
         kit.adapt("linear", loss=lambda output, label: squared(output, label).mean())
 

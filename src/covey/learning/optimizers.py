@@ -93,7 +93,7 @@ def probe_optimizer(optimizer: Optimizer, trainable: Weights) -> list[float]:
     def steps(round_number: jax.Array) -> jax.Array:
         chosen = for_round(optimizer, round_number)
 
-        def step(state: Tree, size: jax.Array) -> tuple[Tree, Any]:
+        def step(state: Tree, size: Array) -> tuple[Tree, Any]:
             update, state = chosen.update(jax.tree.map(lambda w: w * size, start), state, start)
             return state, sum(jnp.abs(leaf).sum() for leaf in jax.tree.leaves(update))
 
@@ -110,12 +110,8 @@ def readable(optimizer: Optimizer) -> str:
 
     def text(round_number: int) -> str:
         parts = list(_parts(for_round(optimizer, np.int32(round_number)).update))
-        names = [
-            name.removeprefix("scale_by").strip("_")
-            for name, _ in parts
-            if name not in _PART_OF_SGD
-        ]
-        settings = ", ".join(setting for _, own in parts for setting in own)
+        names = [name.removeprefix("scale_by_") for name, _ in parts if name not in _UNNAMED]
+        settings = ", ".join(sorted(setting for _, own in parts for setting in own))
         return f"{' + '.join(dict.fromkeys(names)) or 'sgd'}({settings})"
 
     return by_round(text(0), text(10))
@@ -125,7 +121,7 @@ def by_round(first: str, eleventh: str) -> str:
     return first if first == eleventh else f"{first} in round 0, {eleventh} in round 10"
 
 
-_PART_OF_SGD = ("trace", "scale", "scale_by_schedule", "scale_by_learning_rate")
+_UNNAMED = ("_adaptive", "trace", "scale", "scale_by_schedule", "scale_by_learning_rate")
 
 
 def _parts(function: Any) -> Iterator[tuple[str, list[str]]]:
@@ -143,7 +139,7 @@ def _parts(function: Any) -> Iterator[tuple[str, list[str]]]:
         numbers = {"learning_rate": -numbers["step_size"]}
     if name == "trace" and "decay" in numbers:
         numbers["momentum"] = numbers.pop("decay")
-    if numbers or name.startswith("scale_by_"):
+    if numbers or name.startswith(("scale_by_", "fed_")):
         yield name, [f"{key}={value:g}" for key, value in numbers.items()]
     for value in held.values():
         inner = (

@@ -8,7 +8,7 @@ import numpy as np
 
 from covey.core import structs
 
-Array: TypeAlias = jax.Array | np.ndarray | np.generic
+Array: TypeAlias = jax.Array | np.ndarray | np.number
 Tree: TypeAlias = Any  # arrays in containers of the user's choice, which no annotation can list
 Weights: TypeAlias = Tree  # shaped like a model's weights, or like its trainable ones
 Batch: TypeAlias = Tree  # of the type `input_spec`, with the rows along each first axis
@@ -34,6 +34,6 @@ def all_finite(tree: Tree) -> jax.Array:
     return jnp.isfinite(sum(jnp.sum(leaf * 0) for leaf in jax.tree.leaves(tree)))
 
 
-def select(condition: Array, new: Tree, old: Tree) -> Tree:
+def select(condition: jax.typing.ArrayLike, new: Tree, old: Tree) -> Tree:
     """`new` if the condition holds, or else `old`; in the dtypes of `old`."""
     return jax.tree.map(lambda a, b: jnp.where(condition, jnp.asarray(a, b.dtype), b), new, old)

@@ -34,7 +34,7 @@ class ModelWeights(NamedTuple):
 class BatchOutput(NamedTuple):
     """One pass over a batch. `loss` is its mean. Without `num_examples`, the predictions count."""
 
-    loss: Array | float | None
+    loss: Any
     predictions: Tree
     num_examples: Array | int | None = None
 

@@ -148,7 +148,8 @@ class TorchModel(AdaptedModel):
         """Calls `fit(replica, batches, loss)` with the worker's copy of the module."""
         use_one_thread()
         batches, examples = session.batches(np)
-        stream, found, steps = Stream(draws, session.seeds(np)), [], itertools.count()
+        stream, steps = Stream(draws, session.seeds(np)), itertools.count()
+        found: list[Tree] = []
 
         def taken() -> Iterator[Batch]:
             for batch, _ in zip(itertools.islice(batches, _MOST_STEPS.get()), steps, strict=False):
