@@ -18,7 +18,8 @@ from covey.cli.commands import app
 
 LISTING = Path(__file__).with_name("surface.txt")
 MODULES = """
-    aggregators analytics compiler data learning learning.kit learning.metrics privacy program runtime tabular
+    aggregators analytics compiler data learning learning.kit learning.metrics privacy program
+    runtime tabular
 """
 MADE_FOR_YOU = {"ClientData", "Dataset", "Local", "MapReduceForm", "Model", "Run", "Value"}
 MADE_FOR_YOU |= {"Client", "ClientResult", "Server"}
