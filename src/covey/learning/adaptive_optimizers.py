@@ -21,9 +21,9 @@ import optax
 
 from covey.core.checks import check_number
 from covey.learning.optimizers import Optax
-from covey.learning.trees import Weights, zeros
+from covey.learning.trees import Array, Weights, zeros
 
-Rate = float | Callable[..., float]  # or an Optax schedule
+Rate = float | Array | Callable[..., Any]  # or an Optax schedule
 
 
 class Moments(NamedTuple):
@@ -52,7 +52,7 @@ def fed_adam(learning_rate: Rate, *, b1: float = 0.9, b2: float = 0.99, tau: flo
     return _adaptive(learning_rate, b1, tau, lambda v, square: b2 * v + (1 - b2) * square)
 
 
-def _checked(name: str, value: float, interval: str) -> float:
+def _checked(name: str, value: Any, interval: str) -> Any:
     """A setting that is computed from the round has no value yet."""
     return value if isinstance(value, jax.core.Tracer) else check_number(name, value, interval)
 

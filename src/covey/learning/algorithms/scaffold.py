@@ -12,6 +12,7 @@ mean over all N clients. The difference corrects the client's drift. For a cohor
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ from covey.learning.kit import (
 
 def build_scaffold(
     model: Model,
-    client_learning_rate: float | Callable[..., float],
+    client_learning_rate: float | Callable[..., Any],
     server_optimizer: Optimizer | None = None,
     *,
     num_clients: int,
