@@ -1,4 +1,4 @@
-"""Plain Python as a local computation."""
+"""Plain Python as a local computation, and what the other backends share with it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,41 +10,59 @@ from covey.backends.snapshot import snapshot
 from covey.core import structs
 from covey.core.computation import Function
 from covey.core.datasets.dataset import Dataset
-from covey.core.errors import FederatedTypeError, add_context
-from covey.core.kernel import Kernel, require_local
-from covey.core.types import FunctionType, TypeSpec, to_type
+from covey.core.errors import FederatedTypeError, PlacementError, add_context
+from covey.core.kernel import Kernel
+from covey.core.types import FederatedType, FunctionType, StructType, Type, TypeSpec, to_type
 from covey.core.values import RuntimeValue, borrowed, from_python, to_python
 
 Returns = TypeSpec | Callable[..., Any]  # a type, or a function from the arguments' types to one
 
 
-class PythonKernel(Kernel):
+class FunctionKernel(Kernel):
+    """The base of the backends' kernels, which run a function of the user's."""
+
+    def __init__(self, function: Function) -> None:
+        self.name, self.function = function.name, function
+        self.parameter = function.parameter or StructType([])
+        self._require_local(self.parameter)
+
+    def _require_local(self, type_: Type) -> None:
+        if type_.contains((FederatedType, FunctionType)):
+            cure = "Only a federated_computation handles functions as values."
+            if type_.contains(FederatedType):
+                cure = "Write it for values without a placement, and apply it with federated_map."
+            raise PlacementError(
+                f"{self.name} is a local computation, so it cannot take or return {type_}. {cure}"
+            )
+
+    def _leaves(self, argument: RuntimeValue) -> list[RuntimeValue]:
+        return [] if argument is None else structs.flatten(argument)
+
+    def _checked(self, result: object, how: str) -> RuntimeValue:
+        """What the function returned, checked against the result's type."""
+        try:
+            return from_python(result, self.type.result)
+        except FederatedTypeError as error:
+            add_context(error, f"  in the result of {self.name}, {how} as {self.type.result}")
+            raise
+
+
+class PythonKernel(FunctionKernel):
     obstacle = "it is a python_computation"
 
     def __init__(self, function: Function, returns: Returns, pure: bool, frozen: bool) -> None:
+        super().__init__(function)
         if frozen:
             function.python = snapshot(function.python, with_globals=False)
-        require_local(function.name, function.parameter)
         if callable(returns) and not isinstance(returns, type):
             returns = returns(*function.types)
-        self.function = function
-        self.name = function.name
         self.type = FunctionType(function.parameter, to_type(returns))
         self.pure = pure and function.parameter is not None  # else why call it at each client?
-        require_local(function.name, self.type.result)
+        self._require_local(self.type.result)
 
     def run(self, argument: RuntimeValue) -> RuntimeValue:
         result = self.function(argument, partial(to_python, tensor=borrowed))
-        return detach(checked(self, result, "declared"), argument)
-
-
-def checked(kernel: Kernel, result: object, how: str) -> RuntimeValue:
-    """What the user's code returned, checked against the kernel's result type."""
-    try:
-        return from_python(result, kernel.type.result)
-    except FederatedTypeError as error:
-        add_context(error, f"  in the result of {kernel.name}, {how} as {kernel.type.result}")
-        raise
+        return detach(self._checked(result, "declared"), argument)
 
 
 def detach(result: RuntimeValue, argument: RuntimeValue) -> RuntimeValue:

@@ -10,13 +10,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from covey.backends.python import detach
+from covey.backends.python import FunctionKernel, detach
 from covey.backends.snapshot import snapshot
 from covey.core import operator_table, structs
 from covey.core.checks import require
 from covey.core.computation import Computation, Context, Function, use_context
 from covey.core.errors import FederatedTypeError
-from covey.core.kernel import Kernel, require_local
 from covey.core.types import STRING, FunctionType, SequenceType, StructType, TensorType, Type
 from covey.core.values import RuntimeValue, from_python, type_of
 
@@ -25,14 +24,11 @@ tf = require("tensorflow", extra="tensorflow")
 _tracing = threading.RLock()
 
 
-class TensorFlowKernel(Kernel):
+class TensorFlowKernel(FunctionKernel):
     obstacle = "it is a tf_computation"
 
     def __init__(self, function: Function) -> None:
-        require_local(function.name, function.parameter)
-        self.name = function.name
-        self.function = function
-        self.parameter = function.parameter or StructType([])
+        super().__init__(function)
         self._graph, result = self._trace()
         function.python = snapshot(function.python)  # another process traces it again
         self.type = FunctionType(function.parameter, result)
@@ -45,8 +41,7 @@ class TensorFlowKernel(Kernel):
         with _tracing:
             if self._graph is None:
                 self._graph, _ = self._trace()
-        leaves = [] if argument is None else structs.flatten(argument)
-        outputs = self._graph(*map(_as_arrays, leaves, self.parameter.leaves))
+        outputs = self._graph(*map(_as_arrays, self._leaves(argument), self.parameter.leaves))
         results = (output.numpy() if tf.is_tensor(output) else output for output in outputs)
         result = from_python(structs.unflatten(results, self.type.result), self.type.result)
         return detach(result, argument)

@@ -217,14 +217,14 @@ def _decorate(build: Builder, types: list[Type], python: Python) -> Any:
 
 
 def _define(function: Function, build: Builder) -> Computation:
+    doc = function.python.__doc__  # a backend may replace the function by a snapshot
     try:
         built = build(function)
     except FederatedTypeError as error:
         add_user_line(error)
         raise
     computation = Computation(ir.Local(built)) if isinstance(built, Kernel) else built
-    computation.__name__ = function.name
-    computation.__doc__ = function.python.__doc__
+    computation.__name__, computation.__doc__ = function.name, doc
     return computation
 
 

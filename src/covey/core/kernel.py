@@ -2,8 +2,7 @@
 
 import abc
 
-from covey.core.errors import PlacementError
-from covey.core.types import FederatedType, FunctionType, Type
+from covey.core.types import FunctionType
 from covey.core.values import RuntimeValue
 
 
@@ -37,14 +36,3 @@ class Kernel(abc.ABC):
 
 class Untraceable(TypeError):
     """Raised when code cannot be compiled for every size of client. The runtime falls back."""
-
-
-def require_local(name: str, type_: Type | None) -> None:
-    """Raises if `type_` has a placement or a function in it."""
-    if type_ and type_.contains((FederatedType, FunctionType)):
-        cure = "Only a federated_computation handles functions as values."
-        if type_.contains(FederatedType):
-            cure = "Write it for values without a placement, and apply it with federated_map."
-        raise PlacementError(
-            f"{name} is a local computation, so it cannot take or return {type_}. {cure}"
-        )

@@ -37,8 +37,7 @@ class Trace(Context):
 
     def __init__(self) -> None:
         outer = active_context()
-        self.outer = outer if isinstance(outer, Trace) else None
-        self.stack: tuple[Trace, ...] = (*(self.outer.stack if self.outer else ()), self)
+        self.stack: list[Trace] = [*outer.stack, self] if isinstance(outer, Trace) else [self]
         self.suffix = "'" * (len(self.stack) - 1)  # keeps inner names apart from outer ones
         self.bindings: list[tuple[str, ir.Node]] = []
         self.captured: set[Trace] = set()

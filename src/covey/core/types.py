@@ -10,7 +10,7 @@ import json
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn, TypeGuard
@@ -478,11 +478,12 @@ class _Parser:
             return FunctionType(parameter, result)
         if self.skip("<"):
             return StructType(self.listed(">", lambda: (self.name(), self.type(depth))))
-        if self.skip("'"):
-            dtype = self.dtype()
+        unranked = self.skip("'")
+        dtype = self.one_of(DTYPES, f"one of {', '.join(DTYPES)}")
+        if unranked:
             self.expect("'", "(", "shape", "=", "None", ")")
             return TensorType(dtype, None)
-        return TensorType(self.dtype(), self.listed("]", self.size) if self.skip("[") else ())
+        return TensorType(dtype, self.listed("]", self.size) if self.skip("[") else ())
 
     def name(self) -> str | None:
         if self.peek(1) != "=":
@@ -496,9 +497,9 @@ class _Parser:
         self.at += 2
         return name
 
-    def dtype(self) -> str:
-        if self.peek() not in DTYPES:
-            self.fail(f"one of {', '.join(DTYPES)}")
+    def one_of(self, words: Collection[str], wanted: str) -> str:
+        if self.peek() not in words:
+            self.fail(wanted)
         return self.take()
 
     def listed(self, end: str, item: Callable[[], Any]) -> list[Any]:
@@ -515,6 +516,4 @@ class _Parser:
         return None if self.skip("?") else int(self.take())
 
     def placement(self) -> Placement:
-        if self.peek() not in Placement.__members__:
-            self.fail("SERVER or CLIENTS")
-        return Placement[self.take()]
+        return Placement[self.one_of(Placement.__members__, "SERVER or CLIENTS")]

@@ -1,6 +1,5 @@
 """JAX code as a local computation: inferring its result type by tracing, and running it."""
 
-import copy
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from covey.backends.jax.packing import Layout, Packed
 from covey.backends.jax.traced_dataset import MAX_SIZES
 from covey.backends.jax.values import Needs64Bits, jax_scope, retyped, to_jax
 from covey.backends.jax.xla import tuned_jit
-from covey.backends.python import checked, detach
+from covey.backends.python import FunctionKernel, detach
 from covey.backends.snapshot import constants, snapshot
 from covey.compiler.fusion import has_64_bits
 from covey.core import structs
@@ -24,7 +23,7 @@ from covey.core.computation import Function
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import row_type_of
 from covey.core.errors import FederatedTypeError, add_context
-from covey.core.kernel import Kernel, Untraceable, require_local
+from covey.core.kernel import Untraceable
 from covey.core.types import STRING, FunctionType, SequenceType, StructType, TensorType, Type, join
 from covey.core.values import RuntimeValue, type_of
 
@@ -39,13 +38,11 @@ _NEEDS_CONTENT = (
 )
 
 
-class JaxKernel(Kernel):
+class JaxKernel(FunctionKernel):
     jaxpr: ClosedJaxpr | None = None  # kept where it is valid for every argument
 
     def __init__(self, function: Function) -> None:
-        require_local(function.name, function.parameter)
-        self.name, self.function = function.name, copy.copy(function)
-        self.parameter = function.parameter or StructType([])
+        super().__init__(function)
         try:
             _infer(self)
         except _NEEDS_CONTENT as error:
@@ -56,7 +53,7 @@ class JaxKernel(Kernel):
                 "with @covey.python_computation.",
             )
             raise
-        self.function.python = snapshot(function.python)
+        function.python = snapshot(function.python)
         self.untraceable: set[Any] = set()  # the layouts of data for which compiling failed
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,7 +68,7 @@ class JaxKernel(Kernel):
             else:
                 leaves = _result_leaves(self.function(argument, to_jax), self.type.result)
         result = structs.unflatten(leaves, self.type.result)
-        return result if self.jaxpr is not None else checked(self, result, "traced")
+        return result if self.jaxpr is not None else self._checked(result, "traced")
 
     def run(self, argument: RuntimeValue) -> RuntimeValue:
         leaves = self._leaves(argument)
@@ -96,7 +93,7 @@ class JaxKernel(Kernel):
     def interpret(self, argument: RuntimeValue) -> RuntimeValue:
         """Runs the code step by step, with Python loops over its datasets."""
         with jax_scope(self.needs_x64):
-            result = checked(self, self.function(argument, to_jax), "traced")
+            result = self._checked(self.function(argument, to_jax), "traced")
         return detach(retyped(result, Dataset), argument)
 
     @functools.cached_property
@@ -108,9 +105,6 @@ class JaxKernel(Kernel):
 
         run.__name__ = self.name
         return tuned_jit(run)
-
-    def _leaves(self, argument: Any) -> list[Any]:
-        return [] if argument is None else structs.flatten(argument)
 
 
 def _infer(kernel: JaxKernel) -> None:

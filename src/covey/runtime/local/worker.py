@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -44,12 +45,10 @@ class Worker:
             self.shared, self.zeros = self.fused.to_device(task.broadcast, task.zeros)
 
     def run(self, shard: Task) -> Partial:
-        partial = self.start()
-        for chunk in self.chunks(shard):
-            partial = self.fold(partial, chunk)
-        return partial
+        return functools.reduce(self.fold, self.chunks(shard), self.start())
 
     def start(self) -> Partial:
+        """The result of no clients."""
         return Partial(self.zeros, [])
 
     def chunks(self, shard: Task) -> Iterator[Chunk]:
