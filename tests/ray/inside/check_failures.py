@@ -182,12 +182,12 @@ def test_a_run_moves_between_runtimes_and_outlives_all_workers(
 
     train(2)
     with covey.runtime.ray(timeout=300) as runtime:
-        patience = runtime._pool.demand
-        runtime._pool.demand = dataclasses.replace(patience, timeout=2)
+        patience = runtime._pool.options
+        runtime._pool.options = dataclasses.replace(patience, timeout=2)
         with pytest.raises(ConnectionError, match="no worker for 2 seconds"):
             train(8, callback=lose_all_nodes)
         assert len(covey.program.open_run(tmp_path / "run").history) == 4
-        runtime._pool.demand = patience
+        runtime._pool.options = patience
         loopback.add_node(cluster)
         train(6)
     resumed, whole = train(8), train(8, directory=None)

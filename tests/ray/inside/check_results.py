@@ -80,6 +80,7 @@ AGGREGATORS = {
     "median": aggregators.median(),
     "trimmed_mean": aggregators.trimmed_mean(0.2),
     "krum": aggregators.krum(3, keep=2),
+    "gathering": aggregators.gathering("greatest", lambda rows: rows.max(axis=0)),
     "clipped": aggregators.clipped(aggregators.mean(), aggregators.Quantile(0.5)),
     "zeroed": aggregators.zeroed(aggregators.mean(), 4.0),
     "private_mean": aggregators.private_mean(**PRIVATE),
