@@ -36,7 +36,8 @@ def test_training_ignores_a_column_of_one_file(covey, write, tmp_path):
     write(folder / "a.csv", columns)
     write(folder / "b.csv", columns | {"notes": ["late"] * 10})
     flags = "--label y --one-vs-rest a --rounds 1 --json --out"
-    covey("train", folder, flags, tmp_path / "run").refuses("'notes'", "--ignore")
+    warned = covey("inspect", folder).err
+    assert "no column 'notes'" in warned and "--ignore" in warned
     result = covey("train", folder, flags, tmp_path / "run", "--ignore notes")
     assert result.json["features"] == ["x"] and "Left out: 'Unnamed: 0'" in result.err
     assert "--client" not in result.err

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
-from covey.data import read_images, read_leaf
+from covey.data import read_images, read_leaf, read_table
 
 
 @pytest.fixture
@@ -118,3 +118,18 @@ def test_a_bad_leaf_file_is_named(tmp_path):
         (tmp_path / "1.json").write_text(text)
         with pytest.raises(ValueError, match=f"1.json.*{message}"):
             read_leaf(tmp_path)
+
+
+@pytest.mark.parametrize(("last", "dtype"), [(2.0, "int32"), (2.5, "float32"), (-1.0, "float32")])
+def test_leaf_class_numbers_may_be_written_as_floats(tmp_path, last, dtype):
+    path = leaf(tmp_path / "0.json", a={"x": [1.0], "y": [1.0]}, b={"x": [0.0], "y": [last]})
+    assert str(read_leaf(path).element_type) == f"<x=float32,y={dtype}>"
+    assert read_leaf(path).pooled().columns()["y"].tolist() == [1, last]
+
+
+def test_a_json_document_does_not_pass_for_one_row(tmp_path):
+    with pytest.raises(ValueError, match=r"is a LEAF file.*read_leaf"):
+        read_table(leaf(tmp_path / "0.json", a={"x": [1], "y": [1]}))
+    (tmp_path / "0.json").write_text('{"age": {"0": 61, "1": 45}}')
+    with pytest.raises(ValueError, match="one JSON document"):
+        read_table(tmp_path / "0.json")

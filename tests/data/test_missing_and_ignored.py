@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from reading import plain
 
 from covey.data import read_table
 
@@ -61,7 +62,7 @@ def test_false_is_not_the_number_zero():
 def test_an_ignored_column_needs_to_be_in_only_one_file(tmp_path):
     (tmp_path / "a.csv").write_text("x,y\n1,2\n")
     (tmp_path / "b.csv").write_text("x,Notes,y\n3,late,4\n")
-    with pytest.raises(ValueError, match=r"no column 'Notes'.*ignore="):
+    with pytest.warns(UserWarning, match=r"no column 'Notes'.*ignore="):
         read_table(tmp_path)
     assert list(read_table(tmp_path, ignore=["notes"]).pooled()) == [
         {"x": 1, "y": 2},
@@ -71,3 +72,25 @@ def test_an_ignored_column_needs_to_be_in_only_one_file(tmp_path):
         read_table(tmp_path, ignore=["nots"])
     with pytest.raises(ValueError, match="no column to read"):
         read_table(tmp_path, ignore=["x", "y", "notes"])
+
+
+@pytest.mark.parametrize("missing", [["chol=0", "sex=x"], {"Chol": [0, -9], "sex": "x"}])
+def test_a_code_can_belong_to_one_column(tmp_path, missing):
+    (tmp_path / "t.csv").write_text("chol,n,sex,ward\n0.0,0,x,x\n200,1,f,y\n")
+    want = {"chol": [None, 200], "n": [0, 1], "sex": ["", "f"], "ward": ["x", "y"]}
+    assert plain(read_table(tmp_path, missing=missing)) == {"t": want}
+
+
+def test_a_code_for_no_column_is_pointed_out():
+    with pytest.raises(ValueError, match=r"names no column\. Did you mean 'chol'"):
+        read_table({"chol": [0]}, missing=["chl=0"])
+    with pytest.warns(UserWarning, match="'age=0' in missing= names no column"):
+        read_table({"chol": [0]}, missing=["age=0"])
+    assert plain(read_table({"s": ["a=b", "c"]}, missing=["a=b"]))["table"] == {"s": ["", "c"]}
+
+
+def test_a_column_that_one_site_lacks_is_missing_there(tmp_path):
+    (tmp_path / "a.csv").write_text("age,pulse\n50,60\n")
+    (tmp_path / "b.csv").write_text("age\n70\n")
+    with pytest.warns(UserWarning, match="b.csv has no column 'pulse'"):
+        assert plain(read_table(tmp_path))["b"] == {"age": [70], "pulse": [None]}

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from reading import plain
 
 from covey.data import read_table
 from covey.data.readers.tables import loading, source
@@ -26,19 +27,6 @@ WANT = {
 }
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",").replace("a; b", "a, b")
 HEART = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num"
-
-
-def plain(clients):
-    """All the data as lists, with None for NaN."""
-
-    def values(column):
-        items = [v.tolist() if hasattr(v, "tolist") else v for v in column.tolist()]
-        return [None if item != item else item for item in items]
-
-    return {
-        client_id: {name: values(column) for name, column in dataset.columns().items()}
-        for client_id, dataset in zip(clients.client_ids, clients.datasets(), strict=True)
-    }
 
 
 @pytest.fixture
@@ -302,11 +290,11 @@ def test_a_folder_has_one_type_for_each_column(write, tmp_path, in_memory):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("b.csv", "x\n1\n", r"b.csv has no column 'y', which .*a.csv has"),
+        ("b.csv", "z\n1\n", r"a.csv has none of the columns 'z'"),
         ("b.csv", "x,y\n" + "low,1\n" * 50, r"b.csv, row 2, column 'x': 'low'"),
         ("b.csv", "x,y\n", "b.csv has no rows"),
         ("a.tsv", "x\ty\n1\t2\n", "both be the client 'a'"),
-        ("b.xlsx", "PK", "Save it as CSV"),
+        ("b.xlsx", "PK", "b.xlsx cannot be read as a workbook"),
         ("b.parquet", "PAR1", "b.parquet cannot be read as Parquet"),
     ],
 )

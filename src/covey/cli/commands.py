@@ -25,7 +25,8 @@ app = typer.Typer(
 Table = Annotated[
     Path,
     typer.Argument(
-        metavar="PATH", help="A CSV, TSV, Parquet or JSON Lines file, or a folder of them."
+        metavar="PATH",
+        help="A CSV, TSV, Excel, Parquet, JSON Lines, SPSS, Stata or SAS file, or a folder.",
     ),
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `covey train` wrote.")]

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar, get_args
 
@@ -57,6 +57,9 @@ class Format(Group):
     columns: list[str] | None = None
     encoding: str = "utf-8"
     decimal: Literal[".", ","] | None = None
+    separator: str | None = None
+    quote: str | None = None
+    sheet: str | None = None
 
 
 @dataclass
@@ -68,6 +71,13 @@ class Columns(Group):
     categorical: list[str] | None = None
     numeric: list[str] | None = None
     missing: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.missing, Mapping):
+            from covey.data.readers.tables.missing import spelled_out  # `--help` loads no JAX
+
+            self.missing = spelled_out(self.missing)
+        super().__post_init__()
 
 
 @dataclass

@@ -13,6 +13,7 @@ from covey import program
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, RunError, option, warn
 from covey.data import ClientData, FromTensorSlicesClientData, digest
+from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key, listed
 from covey.tabular import features, reading, values
 from covey.tabular.features import Category, Feature, Gaps, Number
@@ -43,14 +44,22 @@ class Counts:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """All of a model but its weights. `flags` are the options that a resumed run must repeat."""
+    """All of a model but its weights. `flags` are the options that a resumed run must repeat.
+
+    `missing` has the codes for a missing value that count in only one of the model's columns.
+    """
 
     flags: dict[str, Any]
     label: Label
     features: list[Feature]
+    missing: dict[str, list[str]]
 
     def to_json(self) -> dict[str, Any]:
-        parts = {"label": _tagged(self.label), "features": list(map(_tagged, self.features))}
+        parts: dict[str, Any] = {
+            "label": _tagged(self.label),
+            "features": list(map(_tagged, self.features)),
+        }
+        parts |= {"missing": self.missing} if self.missing else {}
         return {"format": _FORMAT, "version": _VERSION, "flags": self.flags, **parts}
 
     @classmethod
@@ -62,7 +71,8 @@ class Preprocessing:
             raise RunError(f"The model in {run.directory} has version {version}. Upgrade covey.")
         try:
             features = list(map(_untagged, stored["features"]))
-            return cls(stored["flags"], _untagged(stored["label"]), features)
+            label = _untagged(stored["label"])
+            return cls(stored["flags"], label, features, stored.get("missing", {}))
         except (KeyError, TypeError) as error:
             raise RunError(f"The settings in {run.directory} are damaged: {error!r}.") from None
 
@@ -77,17 +87,17 @@ class Preprocessing:
             select=[*numeric, *more],
             categorical=[name for name in numeric if not numeric[name]],
             numeric=[name for name in numeric if numeric[name]],
-            missing=self.flags["missing"],
         )
+        codes = Codes(self.flags["missing"] or (), self.missing)
         if not reading.is_path(data):
-            return reading.read(data, client, form, columns)
+            return reading.read(data, client, form, columns, codes=codes)
         # Where the files of training had no header, this one may be like them, or have its own.
         headers = [self.flags["columns"]] if self.flags["columns"] and not form.columns else []
         failures = []
         for header in (*headers, form.columns):
             try:
                 written = dataclasses.replace(form, columns=header)
-                return reading.read(data, client, written, columns, verbatim=more)
+                return reading.read(data, client, written, columns, verbatim=more, codes=codes)
             except InputError as error:
                 failures.append(error)
         if str(failures[0]) == str(failures[-1]):

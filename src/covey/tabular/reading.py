@@ -13,6 +13,7 @@ from covey.core.errors import InputError, InputTypeError, option, spelling_optio
 from covey.core.types import STRING, StructType, TensorType
 from covey.data import ClientData, read_table
 from covey.data.readers.tables import arrays
+from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.read import TableLike
 from covey.tabular import values
@@ -28,9 +29,14 @@ def read(
     columns: Columns,
     needed: Sequence[str] = (),
     verbatim: Sequence[str] = (),
+    codes: Codes | None = None,
 ) -> ClientData:
-    """The columns `needed` are read whatever is selected, and those `verbatim` as written."""
-    ignore, text, missing = columns.ignore or [], columns.categorical or [], columns.missing or []
+    """The columns `needed` are read whatever is selected, and those `verbatim` as written.
+
+    A model gives the `codes` for missing values that it was trained with.
+    """
+    ignore, text = columns.ignore or [], columns.categorical or []
+    codes = codes or Codes.parse(columns.missing or [])
     if clash := [name for name in needed if key(name) in map(key, ignore)]:
         raise InputError(
             f"The column {listed(clash)} is needed. Take it out of {option('ignore')}."
@@ -41,11 +47,14 @@ def read(
     select += [name for name in needed if select and key(name) not in map(key, select)]
     if isinstance(data, ClientData):
         if client is not None or form != Format():
+            given = ["client"] * (client is not None)
+            given += [name for name, value in vars(form).items() if value != getattr(Format, name)]
             raise InputError(
-                "The data has been read already. Give client=, columns=, encoding= and decimal= "
-                "to read_table, or pass the table itself."
+                f"The data has been read already. Give {' and '.join(map(option, given))} to "
+                "read_table, or pass the table itself."
             )
-        return _converted(data, replace(columns, select=select), blank_all=True)
+        codes.check(column_types(data))
+        return _converted(data, replace(columns, select=select), codes, blank_all=True)
     with spelling_options(text="categorical", numbers="numeric"):
         clients = read_table(
             data,
@@ -54,13 +63,13 @@ def read(
             ignore=ignore,
             text=[*text, *verbatim],
             numbers=columns.numeric or (),
-            missing=missing,
+            missing=codes,
             **vars(form),
         )
-    if not (missing and text):
+    if not (codes.written and text):
         return clients
     # `read_table` leaves the columns that it was told are text exactly as they are written.
-    return _converted(clients, Columns(categorical=text, missing=missing), blank_all=False)
+    return _converted(clients, Columns(categorical=text), Codes(codes.written), blank_all=False)
 
 
 def is_path(data: Data) -> bool:
@@ -90,13 +99,15 @@ def column_types(clients: ClientData) -> dict[str, TensorType]:
     return types
 
 
-def _converted(clients: ClientData, columns: Columns, *, blank_all: bool) -> ClientData:
+def _converted(
+    clients: ClientData, columns: Columns, codes: Codes, *, blank_all: bool
+) -> ClientData:
     """Does to clients what these options do to a table.
 
     The ways to write a missing value count in all columns, or only in the categorical ones.
     """
-    types, missing = column_types(clients), columns.missing or []
-    if columns == Columns():
+    types = column_types(clients)
+    if columns == Columns() and codes == Codes():
         return clients
     as_text, numbers, ignored = (
         {spelled(types, name) for name in some or ()}
@@ -113,7 +124,8 @@ def _converted(clients: ClientData, columns: Columns, *, blank_all: bool) -> Cli
             return column, types[name]
         if name in as_text and isinstance(column, np.ndarray):
             column = arrays.as_text(pa.array(column))
-        if missing and (blank_all or name in as_text):
+        everywhere = codes.written if blank_all or name in as_text else ()
+        if missing := [*everywhere, *codes.only_in(name, types)]:
             column = values.without(column, missing)
         return column, TensorType(column.dtype if isinstance(column, np.ndarray) else STRING)
 

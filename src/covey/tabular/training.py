@@ -14,6 +14,7 @@ import numpy as np
 from covey import learning, program, runtime
 from covey.core.errors import InputError, RunError, option, warn
 from covey.data import ClientData, split_across_clients, split_within_clients
+from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import listed
 from covey.program.store import settings
 from covey.program.store.folder import Folder
@@ -54,20 +55,24 @@ def train(
     """
     algorithms.check(recipe, budget)
     origin = {"client": client, "columns": form.columns}
+    codes = Codes.parse(columns.missing or ())
     if isinstance(data, ClientData):  # later tables must be read as these clients were
         origin = {name: data._read_with.get(name) for name in origin}
-        columns.missing = [*data._read_with.get("missing", ()), *(columns.missing or ())] or None
+        missing = [*data._read_with.get("missing", ()), *(columns.missing or ())]
+        columns.missing = missing or None
+        codes = dataclasses.replace(Codes.parse(missing), unchecked=codes.unchecked)
     flags = _lasting(origin, columns, recipe, target, budget)
     done = 0 if out is None else _rounds_done(Path(out), flags)
     with contextlib.nullcontext() if ray is None else runtime.ray(ray):
         with progress_bar("Reading the table") if progress else contextlib.nullcontext():
-            clients = reading.read(data, client, form, columns, needed=[recipe.label])
+            clients = reading.read(data, client, form, columns, [recipe.label], codes=codes)
             train_rows, test_rows = _split(clients, recipe)
             name = reading.spelled(reading.column_types(clients), recipe.label)
             column = profile.of_label(train_rows, name)
             predicted = label.choose(column, target)
             inputs, left_out = _choose_features(train_rows, name, columns)
-            steps = Preprocessing(flags, predicted, inputs)
+            used = [name, *(feature.name for feature in inputs)]
+            steps = Preprocessing(flags, predicted, inputs, _own_codes(clients, codes, used))
             train_data, counts = steps.examples(train_rows)
             test_data, test_counts = steps.examples(test_rows)
         assert train_data is not None
@@ -195,6 +200,11 @@ def _choose_features(
     for why in dict.fromkeys(left_out.values()):
         warn(f"Left out: {listed((c for c in left_out if left_out[c] == why), 10)} ({why}).")
     return chosen, left_out
+
+
+def _own_codes(clients: ClientData, codes: Codes, used: list[str]) -> dict[str, list[str]]:
+    names = reading.column_types(clients)
+    return {name: own for name in used if (own := codes.only_in(name, names))}
 
 
 def _label_type(data: reading.Data, clients: ClientData, name: str) -> np.dtype:

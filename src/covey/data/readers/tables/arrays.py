@@ -16,6 +16,7 @@ from covey.data.readers.tables.typed_formats import too_deep
 
 Shape = tuple[int | None, ...]
 
+_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -89,11 +90,16 @@ def to_column(chunks: list[pa.Array], leaf: TensorType) -> table.Column:
 def as_text(values: pa.Array) -> pa.Array:
     """Any values as text. What is missing becomes the empty string."""
     if pa.types.is_floating(values.type):
-        values = pc.if_else(pc.is_nan(values), None, values)
-        whole = pc.and_(pc.equal(pc.trunc(values), values), pc.less(pc.abs(values), 2.0**53))
-        if not whole.false_count:  # integers that a missing value made floats: 1e+10 is no id
-            values = values.cast(pa.int64())
+        values = whole_as_integers(pc.if_else(pc.is_nan(values), None, values))  # 1e+10 is no id
     return values.cast(pa.large_string()).fill_null("")
+
+
+def whole_as_integers(values: pa.Array) -> pa.Array:
+    """For formats, and columns with a missing value, that hold every number as a float."""
+    if not pa.types.is_floating(values.type):
+        return values
+    whole = pc.and_(pc.equal(pc.trunc(values), values), pc.less(pc.abs(values), 2.0**53))
+    return values if whole.false_count else values.cast(pa.int64())
 
 
 def dtype_of(type_: pa.DataType) -> np.dtype:
@@ -106,6 +112,9 @@ def _simplified(array: pa.Array) -> pa.Array:
         return _simplified(array.dictionary_decode())
     if is_.is_decimal(array.type):
         return array.cast(pa.large_string()).cast(pa.float64() if array.type.scale else pa.int64())
+    if is_.is_duration(array.type):
+        ticks = array.cast(pa.int64()).cast(pa.float64(), safe=False)
+        return pc.divide(ticks, _TICKS_A_SECOND[array.type.unit])
     if is_.is_float16(array.type):
         return array.cast(pa.float32())
     if is_.is_integer(array.type) or is_.is_floating(array.type) or array.type in ("bool", "null"):

@@ -71,6 +71,11 @@ def is_missing(cells: pa.Array, spellings: Sequence[str], decimal: str | None = 
     return absent
 
 
+def has_padding(cells: pa.Array) -> bool:
+    """Whether some cell is like 007."""
+    return pc.match_substring_regex(cells, r"^0\d+$").true_count > 0
+
+
 def to_numbers(cells: pa.Array, dtype: np.dtype, decimal: str, missing: Sequence[str]) -> pa.Array:
     """Converts cells that are all numbers, truth values or missing."""
     absent = is_missing(cells, (*MISSING, *missing), decimal)

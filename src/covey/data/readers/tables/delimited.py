@@ -3,10 +3,11 @@
 import functools
 import itertools
 import os
+import re
 import reprlib
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,53 +15,50 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from covey.core.errors import InputError, option
-from covey.data.readers.limits import MAX_ROW_BYTES, MAX_TITLE_ROWS
-from covey.data.readers.tables import source
-from covey.data.readers.tables.dialect import find_layout, records
+from covey.core.errors import InputError, option, warn
+from covey.data.readers.limits import MAX_ROW_BYTES
+from covey.data.readers.tables import header, source
+from covey.data.readers.tables.dialect import find_dialect
+from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.source import Chunk, Source
-
-_HEAD_ROWS = 3 * MAX_TITLE_ROWS
-_TOTALS = ("total", "totals", "total:", "grand total", "sum")
 
 
 class Delimited(Source):
-    def __init__(
-        self, path: Path, encoding: str, columns: Sequence[str] | None, wanted: Sequence[str]
-    ) -> None:
+    def __init__(self, path: Path, encoding: str, options: Options) -> None:
         super().__init__(path)
-        self.encoding, self.named = encoding, columns is not None
+        self.encoding, self.options = encoding, options
         head, size = [], 0
         with source.open_text(path, encoding) as file:
-            for line in itertools.islice(source.lines(file, path), _HEAD_ROWS):
+            for line in itertools.islice(source.lines(file, path), header.HEAD_ROWS):
                 head.append(line)
                 if (size := size + len(line)) > 2**20 and len(head) > 20:
                     break
         if head and "\0" in head[0]:
             raise source.not_encoded(f"{path}, row 1", encoding)
-        self.layout = find_layout(head, self.name, columns, wanted)
-        self.separator = self.layout.separator
+        self.dialect, rows = find_dialect(head, options)
+        self.separator = self.dialect.separator
+        self.names, self.skip = header.find_header(rows, self.name, options)
         self.chunk_rows = source.rows_per_chunk(size / len(head))
 
     def chunks(self) -> Iterator[Chunk]:
-        count, arrays = 0, []
+        count, last = 0, None
         cursor = _database(os.getpid()).cursor()
         with cursor, tempfile.TemporaryDirectory(prefix="covey-") as folder:
             for batch in self._parse(cursor, self._plain_copy(Path(folder, "table.csv"))):
-                if filled := _filled_rows(batch):
-                    arrays = filled
+                self._doubt_swallowed_rows(batch, count)
+                if arrays := _filled_rows(batch):
                     count += len(arrays[0])
-                    yield Chunk(self.layout.names, arrays, [True] * len(arrays), len(arrays[0]))
+                    yield (last := Chunk(self.names, arrays, [True] * len(arrays), len(arrays[0])))
             self._refuse_broken_rows(cursor)
-        if count > 2:
-            self._refuse_totals(arrays, count)
+        if last:
+            header.refuse_totals(last, self, count)
 
     def row_number(self, record: int) -> int:
         """The row in a spreadsheet, which is the line unless some cells have several."""
         with source.open_text(self.path, self.encoding) as file:
-            rows = enumerate(records(file, self.layout.separator), 1)
-            data = (number for number, row in rows if number > self.layout.skip and any(row))
-            return next(itertools.islice(data, record, None), self.layout.skip + record + 1)
+            rows = enumerate(self.dialect.records(self.dialect.plain(file)), 1)
+            data = (number for number, row in rows if number > self.skip and any(row))
+            return next(itertools.islice(data, record, None), self.skip + record + 1)
 
     def _plain_copy(self, copy: Path) -> Path:
         """Copies the data rows as UTF-8 with line feeds. DuckDB knows few encodings and one kind
@@ -69,51 +67,76 @@ class Delimited(Source):
             source.open_text(self.path, self.encoding) as file,
             copy.open("w", encoding="utf-8", newline="") as out,
         ):
-            for _ in itertools.islice(records(file, self.layout.separator), self.layout.skip):
+            lines = iter(self.dialect.plain(source.lines(file, self.path)))
+            for _ in itertools.islice(self.dialect.records(lines), self.skip):
                 pass
-            shutil.copyfileobj(file, out, 2**20)
+            if self.dialect.delimiter == self.separator:
+                shutil.copyfileobj(file, out, 2**20)
+            else:
+                out.writelines(lines)
         return copy
 
     def _parse(self, cursor: duckdb.DuckDBPyConnection, path: Path) -> pa.RecordBatchReader:
-        columns = {f"c{index}": "VARCHAR" for index in range(len(self.layout.names))}
-        query = """FROM read_csv(?, delim = ?, columns = ?, max_line_size = ?, buffer_size = ?,
-            auto_detect = false, header = false, quote = '"', escape = '"', store_rejects = true,
-            hive_partitioning = false)"""
+        columns = {f"c{index}": "VARCHAR" for index in range(len(self.names))}
+        query = """FROM read_csv(?, delim = ?, quote = ?, escape = ?, columns = ?,
+            max_line_size = ?, buffer_size = ?, auto_detect = false, header = false,
+            store_rejects = true, hive_partitioning = false)"""
         size = min(path.stat().st_size + 1024, MAX_ROW_BYTES)
-        values = [str(path), self.separator, columns, size, 2 * size]
+        quote = self.dialect.quote
+        values = [str(path), self.dialect.delimiter, quote, quote, columns, size, 2 * size]
         return cursor.sql(query, params=values).to_arrow_reader(self.chunk_rows)
 
     def _refuse_broken_rows(self, cursor: duckdb.DuckDBPyConnection) -> None:
         query = """SELECT line, error_type, trim(csv_line, chr(10)) FROM reject_errors
             WHERE regexp_matches(csv_line, ?) ORDER BY line, error_type DESC LIMIT 1"""
-        filled = f"[^\\s\\x{{a0}}{self.separator}]"
+        filled = f"[^\\s\\x{{a0}}{self.dialect.delimiter}]"
         if (reject := cursor.execute(query, [filled]).fetchone()) is None:
             return
         line, kind, text = reject
-        place = f"{self.name}, row {self.layout.skip + line}"
+        place = f"{self.name}, row {self.skip + line}"
         if "LINE SIZE" in kind:
             raise source.row_too_long(place)
+        shown = reprlib.repr(text.replace(self.dialect.delimiter, self.separator))
+        quote = self.dialect.quote
         if "COLUMNS" not in kind:
             raise InputError(
-                f"{place}: a quoted cell does not end at a quote, in {reprlib.repr(text)}. Close "
-                'it, and write a quote inside a quoted cell as "".'
+                f"{place}: a quoted cell does not end at a quote, in {shown}. Close it, and write "
+                f"a quote inside a quoted cell as {quote * 2}. {_if_never_quoted()}"
             )
-        cells = len(next(records(text.splitlines(keepends=True), self.layout.separator), []))
-        names = f"{option('columns')} names" if self.named else "the header has"
+        cells = len(next(self.dialect.records(text.splitlines(keepends=True)), []))
+        names = f"{option('columns')} names" if self.options.columns else "the header has"
+        cure = f"If that is not the separator, give {option('separator')}."
         raise InputError(
-            f"{place}: {names} {len(self.layout.names)} columns, but the row has {cells}: "
-            f"{reprlib.repr(text)}. Every row needs one cell for each column, and a cell that "
-            f"holds {self.separator!r} needs quotes."
+            f"{place}: {names} {len(self.names)} columns, but the row has {cells}: {shown}. Every "
+            f"row needs one cell for each column, and a cell that holds {self.separator!r} needs "
+            f"quotes. {_if_never_quoted() if quote and quote in text else cure}"
         )
 
-    def _refuse_totals(self, arrays: list[pa.Array], count: int) -> None:
-        """Refuses a last row of totals, which would pass for one more example or client."""
-        first, *rest = (array[-1].as_py() for array in arrays)
-        if first.casefold() not in _TOTALS or pc.sum(pc.equal(arrays[0], first)).as_py() > 1:
+    def _doubt_swallowed_rows(self, batch: pa.RecordBatch, start: int) -> None:
+        """Refuses a quoted cell whose lines are also whole rows. CSV is nearly always quoted, and
+        its separators are common in prose, so there it takes three columns, and only warns."""
+        is_csv, last = self.separator in (",", ";"), len(self.names) - 1
+        if self.options.quote is not None or last < 1 + is_csv:
             return
-        if any(rest) and not any(character.isalpha() for character in "".join(rest)):
-            cell = source.Cell(self, count - 1, self.layout.names[0], first)
-            raise cell.error("starts a row of totals. Delete that row, or rename it if it is data.")
+        gap = r"[ \t]+" if self.separator == " " else re.escape(self.dialect.separator)
+        for index, (name, column) in enumerate(zip(self.names, batch.columns, strict=True)):
+            several = pc.indices_nonzero(pc.match_substring(column, "\n"))
+            for at, text in zip(several.to_pylist(), column.take(several).to_pylist(), strict=True):
+                gaps = [len(re.findall(gap, line)) for line in re.split("\n+", text)]
+                if gaps == [last - index, *[last] * (len(gaps) - 2), index]:
+                    quoted = option("quote", self.dialect.quote)
+                    above = sum(map(len, _filled_rows(batch[:at])[:1]))
+                    error = source.Cell(self, start + above, name, text).error(
+                        "may be one quoted cell, or several rows between two stray quotes. "
+                        f"{_if_never_quoted()} If it does, say {quoted}."
+                    )
+                    if not is_csv:
+                        raise error
+                    return warn(str(error))
+
+
+def _if_never_quoted() -> str:
+    return f"If the file does not quote its cells, say {option('quote', 'none')}."
 
 
 def _filled_rows(batch: pa.RecordBatch) -> list[pa.Array]:

@@ -1,131 +1,145 @@
-"""Finds the separator and the header of a delimited file from its first rows.
+"""How a delimited file is cut into cells, and how to tell that from its first rows.
 
-DuckDB can guess both, but it takes a title for the header and drops rows that do not fit.
+DuckDB can guess too, but it takes a title for the header and drops rows that do not fit.
 """
 
 import contextlib
 import csv
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from covey.core.errors import InputError, option
-from covey.data.readers.limits import MAX_COLUMNS, MAX_TITLE_ROWS
-from covey.data.readers.tables.names import key
+from covey.data.readers.tables.header import NUMBER, Row, has, usual_width
+from covey.data.readers.tables.options import Options
 
 _SEPARATORS = "\t;,|"  # the earlier wins a tie: a row such as 1,5;2,5 has as many of two kinds
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-
-Row = list[str]
+_UNUSUAL = re.compile(r"[\t;,|:~^#@!*]{2,}|<>|[~^\x01\x1f]")
+_UNIT = "\x1f"  # ASCII's own separator
 
 
 @dataclass(frozen=True)
-class Layout:
+class Dialect:
+    """A space as `separator` is any run of spaces and tabs. `quote` is "" if there is none."""
+
     separator: str
-    names: list[str]  # empty where the header has a blank
-    skip: int  # the rows above the data
+    quote: str
 
+    @property
+    def delimiter(self) -> str:
+        """What separates the cells in `plain` lines."""
+        return self.separator if self.separator in tuple(_SEPARATORS) else _UNIT
 
-def records(lines: Iterable[str], separator: str) -> Iterator[Row]:
-    """The rows up to the first that Python's reader refuses for its length."""
-    with contextlib.suppress(csv.Error):
-        for row in csv.reader(lines, delimiter=separator, skipinitialspace=True):
-            yield [cell.strip() for cell in row]
+    def plain(self, lines: Iterable[str]) -> Iterable[str]:
+        """The lines with one character between cells, which is all that CSV parsers take."""
+        return lines if self.delimiter == self.separator else self._recut(lines)
 
-
-def find_layout(
-    head: list[str], name: str, columns: Sequence[str] | None, wanted: Sequence[str]
-) -> Layout:
-    """`columns` are the names for a file without a header, and `wanted` some that it must have."""
-    parsed = {separator: list(records(head, separator)) for separator in _SEPARATORS}
-    separator = max(_SEPARATORS, key=lambda s: _fitness(parsed[s], s, columns, wanted))
-    rows = parsed[separator]
-    if not any(map(any, rows)):
-        raise InputError(f"{name} has no rows.")
-    if (widest := max(map(len, rows))) > MAX_COLUMNS:
-        raise InputError(f"{name} has {widest:,} columns, and the limit is {MAX_COLUMNS:,}.")
-    if columns is not None:
-        return Layout(separator, list(columns), _rows_above_data(rows, name, columns))
-    at = _find_header(rows, name, wanted)
-    return Layout(separator, rows[at], at + 1)
-
-
-def _fitness(
-    rows: list[Row], separator: str, columns: Sequence[str] | None, wanted: Sequence[str]
-) -> tuple[bool, int, bool]:
-    """Ranks a separator by the names it reveals, then by the rows it cuts to one width."""
-    width, count = _usual_width(rows)
-    expected = len(columns) == width if columns else any(_has(row, wanted) for row in rows)
-    # One column is best read with commas, which are what its writer would have quoted.
-    return expected, count if width > 1 else 0, width == 1 and separator == ","
-
-
-def _usual_width(rows: list[Row]) -> tuple[int, int]:
-    counts = Counter(len(row) for row in rows if any(row) and not row[0].startswith("# "))
-    return max(counts.items(), key=lambda item: item[::-1], default=(1, 0))
-
-
-def _has(row: Row, names: Sequence[str]) -> bool:
-    return bool(names) and set(map(key, names)) <= set(map(key, row))
-
-
-def _find_header(rows: list[Row], name: str, wanted: Sequence[str]) -> int:
-    width = _usual_width(rows)[0]
-    used = len({at for row in rows if len(row) >= width for at, cell in enumerate(row) if cell})
-    top = list(enumerate(rows[: MAX_TITLE_ROWS + 1]))
-    named = [at for at, row in top if _has(row, wanted)]
-    full = [at for at, row in top if not _is_title(row, width, used)]
-    if named:
-        return next((at for at in named if at in full), named[0])
-    if not full:
-        raise InputError(f"{name} has no header in its first {MAX_TITLE_ROWS} rows.")
-    numbers = [cell for cell in rows[full[0]] if _NUMBER.fullmatch(cell)]
-    if numbers and not _counts_up(numbers):
-        raise InputError(
-            f"{name}, row {full[0] + 1}: this should be the header, but holds the number "
-            f"{numbers[0]}. If the file has no header, or such names, name the columns, in order, "
-            f"with {option('columns')}."
+    def records(self, lines: Iterable[str]) -> Iterator[Row]:
+        """The rows of `plain` lines, up to the first that Python refuses for its length."""
+        reader = csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quotechar=self.quote or None,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            skipinitialspace=True,
         )
-    return full[0]
+        with contextlib.suppress(csv.Error):
+            for row in reader:
+                yield [cell.strip() for cell in row]
+
+    def _recut(self, lines: Iterable[str]) -> Iterator[str]:
+        spaces, mark = self.separator == " ", re.escape(self.quote)
+        gap = re.compile(r"[ \t]+" if spaces else re.escape(self.separator))
+        quoted = f" *{mark}(?:[^{mark}]|{mark}{mark})*+({mark})?" if mark else ""
+        start = re.compile(f"({gap.pattern}|^)({quoted})?")
+        inside = False  # whether a quoted cell goes on in the next line
+
+        def replaced(found: re.Match[str]) -> str:
+            nonlocal inside
+            inside = bool(found[2] and not found[3])
+            margin = spaces and (not found.start() or found.end(1) >= len(line.rstrip("\n")))
+            return (_UNIT if found[1] and not margin else "") + (found[2] or "")
+
+        for line in lines:
+            if inside:
+                line = self.quote + line
+                yield start.sub(replaced, line)[1:]
+            elif self.quote and self.quote in line:
+                yield start.sub(replaced, line)
+            else:
+                yield gap.sub(_UNIT, line.strip(" \t\n") + "\n" if spaces else line)
 
 
-def _is_title(row: Row, width: int, used: int) -> bool:
-    """Whether a row has too little in it to be the header of `used` columns."""
-    filled = sum(map(bool, row))
-    if not filled or _is_remark(row, width):
-        return True
-    if len(row) < width:
-        return filled <= 2
-    # pandas leaves the first name blank.
-    return filled < used - (not row[0]) and (filled <= 2 or filled <= used / 2)
+def find_dialect(head: list[str], options: Options) -> tuple[Dialect, list[Row]]:
+    """The dialect of the first lines of a file, and their rows."""
+    dialect = Dialect(options.separator or "", '"' if options.quote is None else options.quote)
+
+    @functools.cache
+    def cut(separator: str) -> list[Row]:
+        each = replace(dialect, separator=separator)
+        return list(each.records(each.plain(head)))
+
+    def expected(separator: str) -> bool:
+        if options.columns:
+            return len(options.columns) == usual_width(cut(separator))[0]
+        return any(has(row, options.named) for row in cut(separator))
+
+    def fitness(separator: str) -> tuple[bool, int, bool]:
+        """Ranks a separator by the names it reveals, then by the rows it cuts to one width."""
+        width, count = usual_width(cut(separator))
+        # One column is best read with commas, which are what its writer would have quoted.
+        return expected(separator), count if width > 1 else 0, width == 1 and separator == ","
+
+    def rarer(usual: str) -> str | None:
+        """Spaces or unusual marks. Both occur in text too, so they need more evidence."""
+        fits, count, _ = fitness(usual)
+        if fits and not count:
+            return None
+        for run, _ in Counter(_UNUSUAL.findall("".join(head))).most_common(1):
+            if not count:
+                if _is_grid(cut(run)):
+                    return run
+            elif _surrounds(run, usual) or (usual in run and not fits and expected(run)):
+                rows = [row for row in _body(cut(run)) if len(row) > 1]
+                if len(rows) >= count and usual not in "".join(map("".join, rows)):
+                    return run
+        if fits or usual_width(rows := cut(" "))[0] == 1:
+            return None
+        if not expected(" "):
+            return " " if not count and _is_grid(rows) and _has_numbers(_body(rows)) else None
+        if not count or (usual == "\t" and options.columns):
+            return " "
+        marked = (cell for row in _body(rows) for cell in row if usual in cell and " " not in cell)
+        return " " if usual == "," and all(map(NUMBER.fullmatch, marked)) else None
+
+    separator = options.separator or rarer(usual := max(_SEPARATORS, key=fitness)) or usual
+    return replace(dialect, separator=separator), cut(separator)
 
 
-def _counts_up(numbers: list[str]) -> bool:
-    """Whether these are like the years or pixel numbers that name columns."""
-    first = int(numbers[0]) if numbers[0].isdecimal() and len(numbers[0]) < 5 else 0
-    return len(numbers) >= 4 and numbers == [str(first + step) for step in range(len(numbers))]
+def _surrounds(run: str, separator: str) -> bool:
+    """Whether a run is like ~|~, and not like ,# where cells merely start with a mark."""
+    return separator in run.strip(run[0])
 
 
-def _rows_above_data(rows: list[Row], name: str, columns: Sequence[str]) -> int:
-    for at, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
-        if _has(row, columns):
-            if [key(cell) for cell in row if cell] != list(map(key, columns)):
-                raise InputError(
-                    f"{name}, row {at + 1}: the file has a header, and {option('columns')} differs "
-                    f"from it. Leave that option out. To choose columns, use {option('select')}."
-                )
-            return at + 1
-    several = len(columns) > 1 and _usual_width(rows)[0] > 1
-    for at, row in enumerate(rows):
-        if not any(row):
-            continue
-        # A spreadsheet pads a title with separators. The empty row below tells it from data.
-        set_off = not any([*row[1:], *rows[min(at + 1, len(rows) - 1)], _NUMBER.fullmatch(row[0])])
-        if not (several and (len(row) == 1 or set_off or _is_remark(row, len(columns)))):
-            return at
-    return 0
+def _body(rows: list[Row]) -> list[Row]:
+    width = usual_width(rows)[0]
+    return [row for row in rows if len(row) == width]
 
 
-def _is_remark(row: Row, width: int) -> bool:
-    return row[0].startswith(("#", "sep=")) and (len(row) != width or row[0] == "sep=")
+def _is_grid(rows: list[Row]) -> bool:
+    """Whether most rows have the same several cells, and no one name stands over them."""
+    width, count = usual_width(rows)
+    filled = [at for at, row in enumerate(rows) if any(row) and not row[0].startswith("#")]
+    if width == 1 or not filled:
+        return False
+    if len(rows[filled[0]]) == 1 and filled[0] + 1 in filled:
+        return False
+    return count > 0.6 * (len(filled) - (len(rows[filled[0]]) != width))
+
+
+def _has_numbers(rows: Sequence[Row]) -> bool:
+    counts = (
+        sum(bool(NUMBER.fullmatch(cell)) for cell in each) for each in zip(*rows, strict=True)
+    )
+    return any(count >= len(rows) / 2 for count in counts)

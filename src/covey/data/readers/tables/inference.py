@@ -19,6 +19,7 @@ from covey.data.readers.tables.source import Cell, Source
 CellAt = Callable[[SupportsInt], Cell]
 
 _MARKED = (Kind.POINT, Kind.COMMA, Kind.POINT_3, Kind.COMMA_3)
+_SHOWS = {Kind.POINT: ".", Kind.COMMA: ","}
 _NUMBERS = (Kind.INTEGER, Kind.PLAIN, *_MARKED)
 
 
@@ -35,7 +36,7 @@ class Column:
         self._first: dict[Kind | str, Cell] = {}
         self._dtypes: set[np.dtype] = set()
         self._shape: arrays.Shape | None = None
-        self._inferred = self._raw = False
+        self._inferred = self._raw = self._padded = False
 
     def observe(self, array: pa.Array, untyped: bool, source: Source, start: int) -> None:
         """Takes note of the values in the rows from `start` on."""
@@ -55,6 +56,7 @@ class Column:
             self._raw |= values.type == pa.large_binary()
         elif values.type == pa.large_string():
             self._inferred |= untyped
+            self._padded |= source.keeps_zeros and cells.has_padding(values)
             self._observe_text(values.fill_null(""), source, cell)
         elif not pa.types.is_null(values.type):
             self._observe_numbers(cells.without(values, self.missing), source, cell)
@@ -92,7 +94,7 @@ class Column:
             values = values.cast(pa.large_binary()).fill_null(b"")
         else:
             values = arrays.as_text(values)
-            if self.missing and self.forced is None:
+            if self.missing:
                 values = pc.if_else(cells.is_missing(values, self.missing, decimal), "", values)
         return arrays.nest(values, array, self.type)
 
@@ -143,7 +145,8 @@ class Column:
             return False
         total = sum(self._counts.values(), Counter[Kind]())
         mostly_numbers = _count_numbers(total) >= max(total[Kind.WORD] + total[Kind.BOOLEAN], 1)
-        if not (self._inferred or self._dtypes or self.forced) and total:
+        stored_as_text = self._padded or not (self._inferred or self._dtypes)
+        if stored_as_text and not self.forced and total:
             if mostly_numbers:
                 warn(
                     f"The column {self.name!r} looks like numbers but is stored as text, and so "
@@ -183,31 +186,34 @@ class Column:
         return dtype
 
 
-def decimal_mark(columns: Sequence[Column], source: Source, given: str | None) -> str:
-    """The one decimal mark of a file: the given one, or else that which its numbers show."""
-    seen: dict[Kind, Cell] = {}
-    for column in columns:
-        if column.type.dtype != STRING:
-            seen = column.marks.get(source, {}) | seen
-    point, comma = seen.get(Kind.POINT), seen.get(Kind.COMMA)
+def decimal_marks(columns: Sequence[Column], source: Source, given: str | None) -> list[str]:
+    """Each column's mark in a file: that which its numbers show, or else the file's one mark."""
+    marks = [c.marks.get(source, {}) if c.type.dtype != STRING else {} for c in columns]
+    shown = {_SHOWS[kind]: seen[kind] for seen in marks[::-1] for kind in _SHOWS if kind in seen}
+    if given is not None and len(shown) == 1 and given not in shown:
+        raise shown.popitem()[1].error(f"is not a number with the decimal mark {given!r}.")
+    common = given or (next(iter(shown)) if len(shown) == 1 else None)
     # Where cells are not separated by semicolons, nobody means 1234 by 1.234.
-    either = seen.get(Kind.COMMA_3) or (seen.get(Kind.POINT_3) if source.separator == ";" else None)
-    if given is not None:
-        if wrong := (comma if given == "." else point):
-            raise wrong.error(f"is not a number with the decimal mark {given!r}.")
-        return given
+    doubtful = (Kind.COMMA_3, Kind.POINT_3) if shown or source.separator == ";" else (Kind.COMMA_3,)
+    return [_decimal_mark(seen, common, doubtful) for seen in marks]
+
+
+def _decimal_mark(seen: dict[Kind, Cell], common: str | None, doubtful: Sequence[Kind]) -> str:
+    point, comma = seen.get(Kind.POINT), seen.get(Kind.COMMA)
     if point and comma:
         earlier, later = sorted((point, comma), key=lambda cell: cell.record)
         raise later.error(
             f"has another decimal mark than {earlier.value!r} in {earlier}. Use one mark in a "
-            f"file, or if one of these is text, {_as_text()}."
+            f"column, or if this one is text, {_as_text()}."
         )
-    if point or comma or not either:
+    if point or comma:
         return "," if comma else "."
-    raise either.error(
-        "may have a decimal mark or a mark between thousands. Say which the file's decimal mark "
-        f"is with {option('decimal', '.')} or {option('decimal', ',')}."
-    )
+    if common is None and (either := next(filter(None, map(seen.get, doubtful)), None)):
+        raise either.error(
+            "may have a decimal mark or a mark between thousands. Say which the decimal mark is "
+            f"with {option('decimal', '.')} or {option('decimal', ',')}."
+        )
+    return common or "."
 
 
 def _count_numbers(counts: Counter[Kind]) -> int:

@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,25 @@ from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory
 from covey.data.readers.tables.client_column import Owners
 from covey.data.readers.tables.delimited import Delimited
-from covey.data.readers.tables.names import listed
+from covey.data.readers.tables.labelled import READERS, Labelled
+from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.on_disk import FilePerClient, SortedCopy
-from covey.data.readers.tables.schema import Options, Schema
+from covey.data.readers.tables.options import Options
+from covey.data.readers.tables.schema import Schema
 from covey.data.readers.tables.source import Chunk, Source
 from covey.data.readers.tables.typed_formats import Frame, JsonLines, Parquet
+from covey.data.readers.tables.workbook import Workbook
 
 _COMPRESSED = (".gz", ".bz2", ".zst")
 _PARQUET = (".parquet", ".pq")
 _JSON_LINES = (".jsonl", ".ndjson")
-_TABLES = (".csv", ".tsv", ".tab", ".data", *_PARQUET, *_JSON_LINES)
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_TABLES = (".csv", ".tsv", ".tab", ".data", *_PARQUET, *_JSON_LINES, *_WORKBOOKS)
 _MAYBE_TABLES = (".txt", ".dat")  # in a folder, these count only where there is nothing else
-_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _NOT_DATA = re.compile(
-    r"[.~]|_(success|(common_)?metadata)$|(readme|licen[cs]e)\b|(thumbs\.db|desktop\.ini)$", re.I
+    r"[.~]|_(success|(common_)?metadata)$|(readme|licen[cs]e)\b|(thumbs\.db|desktop\.ini)$"
+    r"|.*\.sas7bcat$",
+    re.I,
 )
 
 MEMORY_BUDGET = 2**30  # bytes of cells; converting them takes about three times as much
@@ -40,18 +45,14 @@ def load(table: Any, options: Options, in_memory: bool | None) -> ClientData:
             _require_distinct_ids(paths)
         sources = {_open_source(p, options): _split(p)[0] for p in paths}
     elif isinstance(table, Mapping) or hasattr(table, "__arrow_c_stream__"):
-        sources = {Frame(table, options.only): "table"}
+        sources = _frames(table, options)
         in_memory = True
     else:
         raise InputTypeError(
             "Expected a path, a pandas or Arrow table, or a dict of columns, but got a "
             f"{type(table).__name__}."
         )
-    if options.columns is not None and not any(source.separator for source in sources):
-        raise InputError(
-            f"{option('columns')} names the columns of a CSV file without a header, but this "
-            f"table has its own names. To choose among them, use {option('select')}."
-        )
+    _require_use(options, sources)
     budget = {None: MEMORY_BUDGET, True: np.inf, False: -1}[in_memory]
     schema = Schema(options)
     owners = Owners(schema, options.client, sources)
@@ -75,6 +76,44 @@ def load(table: Any, options: Options, in_memory: bool | None) -> ClientData:
     return InMemory.of_rows(owners.ids, rows, np.argsort(numbers, kind="stable"), owners.sizes)
 
 
+def _frames(table: Any, options: Options) -> dict[Source, str]:
+    """A table in memory, or a dict of them, which is like a folder."""
+    parts = table if isinstance(table, Mapping) else {}
+    if not parts or not all(map(_is_table, parts.values())):
+        return {Frame(table, options.only): "table"}
+    if len(set(map(str, parts))) < len(parts):
+        raise InputError(f"Two of the keys {listed(parts)} would be one client. Rename one.")
+    names = [key(str(name)) for part in parts.values() for name, _ in Frame(part, None).columns]
+    if len(parts) > 1 and len(set(names)) == len(names):
+        raise InputError(
+            f"The tables {listed(parts, 5)} have no column in common. As clients they need the "
+            "same names. If they are parts of one table, such as x and y, give each as an array."
+        )
+    return {Frame(p, options.only, f"The table {name!r}"): str(name) for name, p in parts.items()}
+
+
+def _is_table(value: Any) -> bool:
+    is_frame = hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
+    return is_frame or isinstance(value, Mapping)
+
+
+def _require_use(options: Options, sources: Collection[Source]) -> None:
+    """Refuses an option that none of the sources has a use for."""
+    text, books = (any(isinstance(s, kind) for s in sources) for kind in (Delimited, Workbook))
+    if options.columns is not None and not (text or books):
+        raise InputError(
+            f"{option('columns')} names the columns of a CSV file without a header, but this "
+            f"table has its own names. To choose among them, use {option('select')}."
+        )
+    for name, used, kind in (
+        ("separator", text, "CSV"),
+        ("quote", text, "CSV"),
+        ("sheet", books, ".xlsx"),
+    ):
+        if getattr(options, name) is not None and not used:
+            raise InputError(f"{option(name)} is for files such as {kind}. Leave it out.")
+
+
 def _require_distinct_ids(paths: list[Path]) -> None:
     seen: dict[str, Path] = {}
     for path in paths:
@@ -90,8 +129,12 @@ def _table_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     entries = sorted(entry for entry in path.iterdir() if not _NOT_DATA.match(entry.name))
-    for suffixes in (_TABLES + _SPREADSHEETS, _MAYBE_TABLES):
-        if tables := [e for e in entries if not e.is_dir() and _split(e)[1] in suffixes]:
+    files = {entry: _split(entry) for entry in entries if not entry.is_dir()}
+    exported = {name for name, suffix in files.values() if suffix in _TABLES + _MAYBE_TABLES}
+    # A file of SPSS, Stata or SAS gives way to its own export.
+    files = {f: (n, s) for f, (n, s) in files.items() if s not in READERS or n not in exported}
+    for suffixes in ((*_TABLES, *READERS, ".numbers"), _MAYBE_TABLES):
+        if tables := [file for file, (_, suffix) in files.items() if suffix in suffixes]:
             if others := sorted(entry.name for entry in set(entries) - set(tables)):
                 warn(f"In {path}, these are not read as tables: {listed(others, 5)}.")
             return tables
@@ -108,13 +151,17 @@ def _open_source(path: Path, options: Options) -> Source:
             f"There is no encoding {encoding!r}. Try utf-8, cp1252 or utf-16."
         ) from None
     suffix = _split(path)[1]
-    if suffix in _SPREADSHEETS:
-        raise InputError(f"{path} is a spreadsheet. Save it as CSV.")
+    if suffix == ".numbers":
+        raise InputError(f"{path} is a file of Apple's Numbers. Export it as CSV or .xlsx.")
+    if suffix in _WORKBOOKS:
+        return Workbook(path, options)
+    if suffix in READERS:
+        return Labelled(path, options)
     if suffix in _PARQUET:
         return Parquet(path, options.only)
     if suffix in (*_JSON_LINES, ".json"):
         return JsonLines(path, encoding)
-    return Delimited(path, encoding, options.columns, options.named)
+    return Delimited(path, encoding, options)
 
 
 def _split(path: Path) -> tuple[str, str]:

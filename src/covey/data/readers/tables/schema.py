@@ -2,46 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from covey.core.datasets.table import Table
-from covey.core.errors import InputError, option
+from covey.core.errors import InputError, option, warn
 from covey.core.types import StructType
 from covey.data.readers.tables import arrays
-from covey.data.readers.tables.inference import Column, decimal_mark
+from covey.data.readers.tables.inference import Column, decimal_marks
 from covey.data.readers.tables.names import Spellings, listed
+from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.source import Chunk, Source
-
-
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `read_table`, checked."""
-
-    client: str | None
-    select: Sequence[str] | None
-    ignore: Sequence[str]
-    text: Sequence[str]
-    numbers: Sequence[str]
-    missing: Sequence[str]
-    decimal: str | None
-    columns: Sequence[str] | None
-    encoding: str
-
-    @property
-    def only(self) -> list[str] | None:
-        """The only columns that need reading, or None for all."""
-        return None if self.select is None else self.named
-
-    @property
-    def named(self) -> list[str]:
-        """The columns that every source must have."""
-        client = [] if self.client is None else [self.client]
-        return [*client, *(self.select or ()), *self.text, *self.numbers]
 
 
 class Schema:
@@ -52,16 +28,19 @@ class Schema:
         self._spellings = spellings = Spellings()
         self._select = None if options.select is None else spellings.resolve(options.select)
         self._client = None if options.client is None else spellings.resolve([options.client])[0]
-        self._text, self._numbers = map(spellings.resolve, (options.text, options.numbers))
+        self._selected = set(self._select or ())
+        self._text = set(spellings.resolve(options.text))
+        self._numbers = set(spellings.resolve(options.numbers))
         self._named = [spellings.resolve([name])[0] for name in options.named]
-        self._ignore = [spellings.resolve([name])[0] for name in options.ignore]
-        if both := set(self._text) & set(self._numbers):
+        self._ignore = dict.fromkeys(spellings.resolve([name])[0] for name in options.ignore)
+        if both := self._text & self._numbers:
             kinds = f"{option('text')} and {option('numbers')}"
             raise InputError(f"The column {listed(both)} is named in both {kinds}.")
         self._columns: dict[str, Column] = {}
         self._headers: dict[Source, dict[str, None]] = {}
         self._unnamed: set[str] = set()
-        self._decimals: dict[Source, str] = {}
+        self._decimals: dict[Source, list[str]] = {}
+        self._found: set[str] = set()  # the missing codes like a=b that some cell has
 
     def scan(self, source: Source) -> Iterator[tuple[Chunk, int]]:
         """Observes a source's chunks, and yields each with the position of its first row."""
@@ -76,11 +55,13 @@ class Schema:
                     )
             for name, array, untyped in zip(names, chunk.arrays, chunk.untyped, strict=True):
                 if self._keeps(name):
+                    column = self._column(name, names)
                     if start and name not in header:
-                        self._column(name).observe_gap(source, 0)
-                    self._column(name).observe(array, untyped, source, start)
+                        column.observe_gap(source, 0)
+                    column.observe(array, untyped, source, start)
+                    self._look_for_codes(array)
             for name in filter(self._keeps, header.keys() - set(names)):
-                self._column(name).observe_gap(source, start)
+                self._columns[name].observe_gap(source, start)
             header |= dict.fromkeys(names)
             if self._client is not None and self._client not in header:
                 raise self._lacks(source, self._client)
@@ -88,34 +69,27 @@ class Schema:
             start += chunk.length
         if not start:
             raise InputError(f"{source.name} has no rows of data. Add some, or leave it out.")
-        for name in self._named:
-            if name not in header:
-                raise self._lacks(source, name)
 
     def settle(self) -> None:
+        present = {name: None for header in self._headers.values() for name in header}
+        for name in [*self._named, *(() if self._select else self._ignore)]:
+            if name not in present:
+                raise self._lacks(next(iter(self._headers)), name)
+        self._options.missing.check(present, self._found)
         unnamed = self._unnamed.difference(self._select or ())
         blank = {name for name, c in self._columns.items() if name in unnamed and c.is_blank}
         names = [n for n in self._select or self._columns if self._keeps(n) and n not in blank]
         self._columns = {name: self._columns[name] for name in names}
-        for name in () if self._select else self._ignore:
-            if not any(name in header for header in self._headers.values()):
-                raise self._lacks(next(iter(self._headers)), name)
         if not names:
             ignored = f"those in {option('ignore')}"
             rest = ignored if self._ignore else f"{self._client!r}, the client's id"
             raise InputError(f"There is no column to read besides {rest}.")
-        for source, header in self._headers.items():
-            for name in names:
-                if name not in header:
-                    other = next(s for s, theirs in self._headers.items() if name in theirs)
-                    raise InputError(
-                        f"{source.name} has no column {name!r}, which {other.name} has. Give all "
-                        f"files the same columns, or name this one in {option('ignore')}."
-                    )
+        self._fill_in_absent_columns()
         columns = list(self._columns.values())
         for column in columns:
             column.settle()
-        self._decimals = {s: decimal_mark(columns, s, self._options.decimal) for s in self._headers}
+        given = self._options.decimal
+        self._decimals = {source: decimal_marks(columns, source, given) for source in self._headers}
         self.row_type = StructType({column.name: column.type for column in columns})
 
     def ids(self, chunk: Chunk) -> pa.Array:
@@ -124,8 +98,11 @@ class Schema:
 
     def convert(self, chunk: Chunk, source: Source) -> pa.RecordBatch:
         """An Arrow record batch, with one schema for all chunks."""
-        found, gap, decimal = self._arrays(chunk), pa.nulls(chunk.length), self._decimals[source]
-        converted = [c.convert(found.get(name, gap), decimal) for name, c in self._columns.items()]
+        found, gap = self._arrays(chunk), pa.nulls(chunk.length)
+        converted = [
+            column.convert(found.get(column.name, gap), decimal)
+            for column, decimal in zip(self._columns.values(), self._decimals[source], strict=True)
+        ]
         return pa.record_batch(converted, [f"c{index}" for index in range(len(converted))])
 
     def to_table(self, batches: Sequence[pa.RecordBatch]) -> Table:
@@ -133,6 +110,37 @@ class Schema:
         leaves = enumerate(self.row_type.tensors)
         columns = (arrays.to_column([b.column(at) for b in batches], leaf) for at, leaf in leaves)
         return Table(columns, self.row_type)
+
+    def _fill_in_absent_columns(self) -> None:
+        """A site that did not record something has it missing. A stray file is no such site."""
+        holders = Counter(name for header in self._headers.values() for name in header)
+        lacking: dict[tuple[str, ...], list[str]] = {}
+        for source, header in self._headers.items():
+            if not (absent := tuple(name for name in self._columns if name not in header)):
+                continue
+            if len(self._selected) != 1 and all(
+                name not in header or (holders[name] == 1 and not self._select)
+                for name in self._columns
+            ):
+                raise InputError(
+                    f"{source.name} has none of the columns {listed(absent, 5)}. Its columns are "
+                    f"{listed(header)}. Give it the others' header, or leave it out."
+                )
+            for name in absent:
+                self._columns[name].observe_gap(source, 0)
+            lacking.setdefault(absent, []).append(source.name)
+        for absent, (first, *others) in itertools.islice(lacking.items(), 10):
+            who = f"{first} and {len(others)} more have" if others else f"{first} has"
+            warn(
+                f"{who} no column {listed(absent, 10)}, so those cells are missing. If it has "
+                f"another name there, rename it. To leave it out, name it in {option('ignore')}."
+            )
+
+    def _look_for_codes(self, array: pa.Array) -> None:
+        if array.type in (pa.string(), pa.large_string()):
+            for code in set(self._options.missing.unchecked) - self._found:
+                if pc.index(array, code).as_py() >= 0:
+                    self._found.add(code)
 
     def _names(self, chunk: Chunk) -> list[str]:
         names = [name.strip() or f"Unnamed: {at}" for at, name in enumerate(chunk.names)]
@@ -145,16 +153,18 @@ class Schema:
     def _keeps(self, name: str) -> bool:
         if name in self._ignore:
             return False
-        return name != self._client if self._select is None else name in self._select
+        return name != self._client if self._select is None else name in self._selected
 
-    def _column(self, name: str) -> Column:
+    def _column(self, name: str, header: Sequence[str]) -> Column:
         if name not in self._columns:
             forced: Literal["text", "numbers"] | None = None
             if name in self._numbers:
                 forced = "numbers"
             elif name in self._text or name == self._client:
                 forced = "text"
-            self._columns[name] = Column(name, forced, self._options.missing)
+            codes = self._options.missing
+            missing = (codes.only_in if forced == "text" else codes.of)(name, header)
+            self._columns[name] = Column(name, forced, missing)
         return self._columns[name]
 
     def _lacks(self, source: Source, name: str) -> InputError:

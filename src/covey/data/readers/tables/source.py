@@ -14,7 +14,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from covey.core.errors import InputError, add_context, option
-from covey.data.readers.limits import MAX_ROW_BYTES
+from covey.data.readers.limits import MAX_COLUMNS, MAX_ROW_BYTES
 
 CHUNK_BYTES = 16 * 2**20  # about this much of a file is handled at a time
 
@@ -33,6 +33,7 @@ class Source(abc.ABC):
     """A file or a table in memory, which can be read any number of times."""
 
     separator: str | None = None
+    keeps_zeros = False  # whether whoever wrote 007 in it meant text
 
     def __init__(self, name: str | Path) -> None:
         self.name = str(name)
@@ -63,6 +64,11 @@ class Cell:
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self}: {reprlib.repr(self.value)} {problem}")
+
+
+def check_width(count: int, source: Source) -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"{source.name} has more columns than the limit of {MAX_COLUMNS:,}.")
 
 
 def rows_per_chunk(row_bytes: float) -> int:

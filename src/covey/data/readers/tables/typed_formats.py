@@ -3,14 +3,16 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from covey.core.checks import require
 from covey.core.errors import InputError
-from covey.data.readers.limits import MAX_COLUMNS, MAX_NESTING
+from covey.data.readers.limits import MAX_NESTING
 from covey.data.readers.tables import source
 from covey.data.readers.tables.names import Spellings, key
 from covey.data.readers.tables.source import Chunk, Source
@@ -26,6 +28,7 @@ class Parquet(Source):
         import pyarrow.parquet as pq
 
         try:
+            _register_pandas_types(pq.read_schema(self.path))
             with pa.OSFile(str(self.path)) as raw, pq.ParquetFile(raw, pre_buffer=False) as file:
                 groups = map(file.metadata.row_group, range(file.num_row_groups))
                 row_bytes = sum(g.total_byte_size for g in groups) / max(file.metadata.num_rows, 1)
@@ -56,7 +59,7 @@ class JsonLines(Source):
                 values = columns.setdefault(name, [])
                 values += [None] * (length - len(values))
                 values.append(value)
-            _check_width(len(columns), self)
+            source.check_width(len(columns), self)
             length, size = length + 1, size + len(line)
             if size > source.CHUNK_BYTES:
                 yield self._padded(columns, length)
@@ -77,14 +80,30 @@ class JsonLines(Source):
         place, cure = f"{self.name}, row {number}", "JSON Lines has one whole object on each line."
         try:
             row = json.loads(line)
-            if type(row) is dict and row:
-                return _flat(row) if dict in map(type, row.values()) else row
+            flat = _flat(row) if type(row) is dict and dict in map(type, row.values()) else row
         except RecursionError:
             raise too_deep(place) from None
         except ValueError as error:
             problem = f"{error.msg} at character {error.colno}" if hasattr(error, "msg") else error  # type: ignore[attr-defined]
             raise InputError(f"{place}: this is not valid JSON ({problem}). {cure}") from None
-        raise InputError(f"{place}: this is not a JSON object with fields. {cure}")
+        if type(row) is not dict or not row:
+            raise InputError(f"{place}: this is not a JSON object with fields. {cure}")
+        if number == 1:
+            self._refuse_document(row)
+        return flat
+
+    def _refuse_document(self, first: dict[str, Any]) -> None:
+        """Refuses a whole table on one line, which would pass for one row."""
+        if {"users", "user_data"} <= first.keys():
+            raise InputError(
+                f"{self.name} is a LEAF file, not a table. Read it with covey.data.read_leaf."
+            )
+        nested = all(isinstance(value, list | dict) for value in first.values())
+        if nested and ".json" in self.path.suffixes and len(list(islice(self._lines(), 2))) == 1:
+            raise InputError(
+                f"{self.name} is one JSON document, and not a row on each line. Save it as JSON "
+                "Lines; in pandas, with to_json(orient='records', lines=True)."
+            )
 
     def _padded(self, columns: dict[str, list[Any]], length: int) -> Chunk:
         return _chunk([(n, v + [None] * (length - len(v))) for n, v in columns.items()], self)
@@ -93,8 +112,8 @@ class JsonLines(Source):
 class Frame(Source):
     """A pandas or Arrow table, or a mapping from names to columns."""
 
-    def __init__(self, table: Any, wanted: Sequence[str] | None) -> None:
-        super().__init__("The table")
+    def __init__(self, table: Any, wanted: Sequence[str] | None, name: str = "The table") -> None:
+        super().__init__(name)
         if hasattr(table, "iloc"):
             levels = [(n, table.index.get_level_values(n)) for n in table.index.names if n]
             self.columns = [*(item for item in levels if item[0] not in table), *table.items()]
@@ -137,6 +156,8 @@ def _chunk(columns: list[tuple[str, Any]], origin: Source) -> Chunk:
         if depth > MAX_NESTING:
             raise too_deep(place)
         array, mixed = _to_arrow(values, place)
+        if _is_pandas(array.type):
+            array = _as_pandas_shows(array)
         if pa.types.is_struct(array.type):
             fields = zip(array.type, array.flatten(), strict=True)
             pending += reversed([(f"{name}.{f.name}", child, depth + 1) for f, child in fields])
@@ -144,7 +165,7 @@ def _chunk(columns: list[tuple[str, Any]], origin: Source) -> Chunk:
         names.append(name)
         arrays.append(array)
         untyped.append(mixed)
-    _check_width(len(names), origin)
+    source.check_width(len(names), origin)
     if len(set(map(len, arrays))) > 1:
         lengths = ", ".join(f"{n!r} has {len(a)}" for n, a in zip(names, arrays, strict=True))
         raise InputError(f"All columns need the same number of rows, but {lengths}.")
@@ -167,6 +188,8 @@ def _to_arrow(values: Any, place: str) -> tuple[Any, bool]:
         return array, False
     if hasattr(values, "__dlpack__"):
         values = np.asanyarray(values)
+        if values.dtype.kind == "m" and np.datetime_data(values.dtype)[0] in ("W", "D", "h", "m"):
+            values = values.astype("m8[s]")  # Arrow has no longer unit
     try:
         # Arrow would take True for 1.0 in a list that also holds floats.
         if not isinstance(values, list) or not {bool, float} <= set(map(type, values)):
@@ -186,6 +209,22 @@ def _as_cell(value: Any) -> str:
     return "" if absent or type(value).__name__ == "NAType" else str(value).strip()
 
 
-def _check_width(count: int, origin: Source) -> None:
-    if count > MAX_COLUMNS:
-        raise InputError(f"{origin.name} has more columns than the limit of {MAX_COLUMNS:,}.")
+def _is_pandas(type_: pa.DataType) -> bool:
+    """Whether these are pandas' intervals or periods, which Arrow holds as plain numbers."""
+    values = type_.value_type if pa.types.is_dictionary(type_) else type_
+    return getattr(values, "extension_name", "").startswith("pandas.")
+
+
+def _as_pandas_shows(array: pa.Array) -> pa.Array:
+    if pa.types.is_dictionary(array.type):
+        return _as_pandas_shows(array.dictionary).take(array.indices)
+    values = array.type.to_pandas_dtype().__from_arrow__(array)
+    return pa.array(map(str, values), pa.large_string()).take(
+        pa.array(np.arange(len(values)), mask=values.isna())
+    )
+
+
+def _register_pandas_types(schema: pa.Schema) -> None:
+    """Arrow knows pandas' own types only once pandas has converted a value of one."""
+    if any(b"pandas." in (f.metadata or {}).get(b"ARROW:extension:name", b"") for f in schema):
+        pa.array(require("pandas", extra="pandas").array([], "period[D]"))
