@@ -6,7 +6,9 @@ from typing import Any
 
 import covey
 from covey import CLIENTS, SERVER, FederatedType, Type, Value
+from covey.core.containers import split
 from covey.privacy import Gaussian, Tree
+from covey.privacy.flow import released
 from covey.templates import MeasuredProcess, MeasuredProcessOutput
 
 
@@ -20,13 +22,26 @@ class Aggregator:
     and if no client counts the result is zeros.
 
     `name` says what it does, with all its settings. `mechanism` describes the noise of an
-    aggregator that is differentially private, for the accountant.
+    aggregator that is differentially private, for the accountant, which takes its word for the
+    noise and finds its uses in a round.
     """
 
     init: Callable[[Type], Value]
     update: Callable[[Value, Value, Value], MeasuredProcessOutput]
     name: str = "custom"
     mechanism: Gaussian | Tree | None = None
+
+    def __post_init__(self) -> None:
+        if (mechanism := self.mechanism) is None:
+            return
+        update = self.update
+
+        def marked(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
+            after, result, measurements = update(state, value, weight)
+            made = released(mechanism, (state, value, weight), (after, result))
+            return MeasuredProcessOutput(*_like((after, result), made), measurements)
+
+        object.__setattr__(self, "update", marked)
 
     def create(self, value_type: Any) -> MeasuredProcess:
         """A process that aggregates values of one type: `next(state, values, weights)`."""
@@ -42,6 +57,13 @@ class Aggregator:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def _like(example: Any, value: Value) -> Any:
+    """`value`, in Python's containers wherever `example` has them."""
+    if isinstance(example, Value) or (parts := split(example)) is None:
+        return value
+    return parts[0].build(map(_like, parts[1], value))
 
 
 def at_server(values: Any) -> Value:

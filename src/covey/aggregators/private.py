@@ -21,12 +21,13 @@ from covey.aggregators import common
 from covey.aggregators.base import Aggregator
 from covey.aggregators.clipping import Quantile, check_norm, first_estimate, limit_of
 from covey.core.checks import check_integer, check_number
-from covey.core.errors import InputError
+from covey.core.errors import InputError, warn
 from covey.privacy import Gaussian, Tree
+from covey.privacy.mechanisms import SEED
 from covey.templates import MeasuredProcessOutput
 
 _BYTES = "the measurement bytes_uploaded, which tells how many clients took part"
-_SEED = "the aggregator's seed, from which all the noise follows"
+_TOO_MUCH = 1.25  # times the noise of a fixed clip
 _KEY = "the key in the aggregator's state, and so in checkpoints, from which all the noise follows"
 
 
@@ -45,8 +46,9 @@ def private_mean(
     a seed each round's noise comes from the system's entropy, and nothing stored can reveal it.
 
     If `clip_norm` is a `Quantile`, the count of clients within it gets noise of deviation
-    `count_noise` (`clients_per_round / 20` unless given), and the sum gets a little more, so that
-    both together cost what `noise_multiplier` alone would. Measures `clip_norm` and `noise_std`.
+    `count_noise` (`clients_per_round / 20` unless given), and the sum gets more, so that both
+    together cost what `noise_multiplier` alone would. Over a quarter more brings a warning.
+    Measures `clip_norm` and `noise_std`.
     """
     clip_norm = check_norm("clip_norm", clip_norm)
     mechanism, settings = _describe(Gaussian, noise_multiplier, clip_norm, clients_per_round, seed)
@@ -166,7 +168,15 @@ def _share_of_sum(noise_multiplier: float, count_noise: float) -> float:
             f"{2 * count_noise:g}, but is {noise_multiplier:g}: the count alone would spend the "
             "whole budget. Raise count_noise or clients_per_round, or fix the clip_norm."
         )
-    return (noise_multiplier**-2 - (2 * count_noise) ** -2) ** -0.5
+    share = (noise_multiplier**-2 - (2 * count_noise) ** -2) ** -0.5
+    if share > _TOO_MUCH * noise_multiplier:
+        warn(
+            f"The clip_norm that adapts makes the noise {share / noise_multiplier:.2g} times that "
+            f"of a fixed one, because count_noise={count_noise:g} spends much of the budget on the "
+            f"count. Raise count_noise to {2 * noise_multiplier:g} or more, take more clients in a "
+            "round, or fix the clip_norm."
+        )
+    return share
 
 
 def _describe(
@@ -180,7 +190,7 @@ def _describe(
     noise = check_number("noise_multiplier", noise, "[0, inf)")
     cohort = check_number("clients_per_round", cohort)
     seed = None if seed is None else check_integer("seed", seed)
-    secrets = (_SEED,) * (seed is not None) + (_KEY,) * (kind is Tree)
+    secrets = (SEED,) * (seed is not None) + (_KEY,) * (kind is Tree)
     return (
         kind(noise, clients_per_round=cohort, unprotected=(_BYTES, *secrets)),
         f"noise_multiplier={noise}, clip_norm={norm}, clients_per_round={cohort}, seed={seed}",

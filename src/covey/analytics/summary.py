@@ -1,4 +1,4 @@
-"""Summary statistics of all columns of a table, in two passes over the clients."""
+"""Summary statistics of all columns of a table, in two or three passes over the clients."""
 
 import json
 import math
@@ -53,10 +53,12 @@ class Summary:
 _Cells = Iterator[tuple[tuple[str, Column], NumberSummary | TextSummary]]  # by group and column
 
 
-def summarize(clients: Clients, *, by: str | None = None) -> Any:
+def summarize(clients: Clients, *, by: str | None = None, exact: bool = False) -> Any:
     """The `Summary` of all columns, or a dict of it for each value of the column `by`.
 
-    It is not private. The entries of a column of vectors or lists are pooled.
+    It is not private. The entries of a column of vectors or lists are pooled. A quartile is a
+    value that occurs, within 0.1%. With `exact`, a third pass finds the quartiles that R and pandas
+    give, and shows the server the values near them.
     """
     steps: _Summarizer
 
@@ -71,10 +73,17 @@ def summarize(clients: Clients, *, by: str | None = None) -> Any:
         moments = sparse.aggregate_by_key(
             apply("moments", steps.moments, numbers, data), variance.merge
         )
-        sketches = apply(
-            "sketch", steps.sketch, quantile_sketch.TYPE, data, federated_broadcast(moments)
-        )
-        return sizes, texts, moments, sparse.aggregate_by_key(sketches, quantile_sketch.merge)
+
+        def sketched(*known: Value) -> Value:
+            sent = map(federated_broadcast, known)
+            sketches = apply("sketch", steps.sketch, quantile_sketch.TYPE, data, *sent)
+            return sparse.aggregate_by_key(sketches, quantile_sketch.merge)
+
+        rough = sketched(moments)
+        if not exact:
+            return sizes, texts, moments, rough
+        bins = apply("deciding_bins", steps.deciding_bins, "int64[?]", moments, rough)
+        return sizes, texts, moments, rough, sketched(moments, bins)
 
     def present(totals: Any) -> Any:
         summaries = steps.finish(*totals)
@@ -122,7 +131,9 @@ class _Summarizer:
 
         return self._in_parts(dataset, measure, variance.merge)
 
-    def sketch(self, dataset: Dataset, moments: sparse.Keyed) -> sparse.Keyed:
+    def sketch(
+        self, dataset: Dataset, moments: sparse.Keyed, only: np.ndarray | None = None
+    ) -> sparse.Keyed:
         places = {key: place for place, key in enumerate(sparse.unpack(moments[0]))}
         width, ranges = len(self.numbers), moments[1].reshape(-1, 7)
 
@@ -130,11 +141,13 @@ class _Summarizer:
             groups = np.array([places[key] for key in keys], np.intp)
             cells = groups[cells // width] * width + cells % width
             floats = np.concatenate([column.astype(np.float64) for column in values])
-            return quantile_sketch.of(
-                floats, cells, *ranges[:, [variance.LEAST, variance.GREATEST]].T
-            )
+            least, most = ranges[:, [variance.LEAST, variance.GREATEST]].T
+            return quantile_sketch.of(floats, cells, least, most, only)
 
         return self._in_parts(dataset, measure, quantile_sketch.merge)
+
+    def deciding_bins(self, moments: sparse.Keyed, sketch: sparse.Keyed) -> np.ndarray:
+        return quantile_sketch.deciding_bins(sketch, len(moments[1]) * len(self.numbers))
 
     def _in_parts(
         self, dataset: Dataset, measure: Callable[..., sparse.Keyed], reduce: sparse.Reducer
@@ -181,9 +194,13 @@ class _Summarizer:
             missing = counts.pop("", 0)
             yield (group, self.text[position]), TextSummary(sum(counts.values()), missing, counts)
 
-    def _number_summaries(self, moments: sparse.Keyed, sketches: sparse.Keyed) -> _Cells:
+    def _number_summaries(
+        self, moments: sparse.Keyed, sketches: sparse.Keyed, listed: sparse.Keyed | None = None
+    ) -> _Cells:
         keys, rows = sparse.unpack(moments[0]), moments[1].reshape(-1, 7)
-        for cell, (quartiles, histogram) in enumerate(quantile_sketch.read(sketches, len(rows))):
+        for cell, (quartiles, histogram) in enumerate(
+            quantile_sketch.read(sketches, len(rows), listed)
+        ):
             group, position = divmod(cell, len(self.numbers))
             found = variance.finish(rows[cell])
             edges = quantile_sketch.edges(found.min, found.max)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from covey.core.errors import InputError, InputTypeError, MissingExtraError
+from covey.core.errors import InputError, InputTypeError, MissingExtraError, NoNumberError
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def check_integer(name: str, value: Any, least: int = 0, most: float = math.inf)
 def check_number(name: str, value: Any, interval: str = "(0, inf)") -> float:
     """`value` as a float, if it lies in an interval written like `[0, 1)`."""
     if isinstance(value, bool) or not hasattr(value, "__float__") or np.ndim(value):
-        raise InputTypeError(f"{name} must be a number in {interval}, not {value!r}.")
+        raise NoNumberError(f"{name} must be a number in {interval}, not {value!r}.")
     low, high = map(float, interval[1:-1].split(","))
     closed = [end for end, mark in ((low, interval[0]), (high, interval[-1])) if mark in "[]"]
     if not (low < float(value) < high or value in closed):

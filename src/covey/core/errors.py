@@ -29,6 +29,10 @@ class InputTypeError(CoveyError, TypeError):
     """An argument is of the wrong kind."""
 
 
+class NoNumberError(InputTypeError, InputError):
+    """An argument is no number, and so is not in its range either."""
+
+
 class FederatedTypeError(InputTypeError):
     """A value does not have the type that its use requires."""
 

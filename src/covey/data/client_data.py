@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,16 +13,18 @@ from typing import Any
 import numpy as np
 
 from covey.core import structs
-from covey.core.checks import require
+from covey.core.checks import check_integer, require
 from covey.core.datasets import elements
 from covey.core.datasets.cohort import Cohort, Lasting
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table
-from covey.core.errors import FederatedTypeError, InputTypeError, add_context
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError, add_context
 from covey.core.types import STRING, SequenceType, Type
 from covey.core.values import to_dataset
 from covey.data import digest
 from covey.data.ids import ClientIds
+
+_SAMPLED_CLIENTS, _SAMPLED_ROWS = 64, 200_000
 
 
 class ClientData(Lasting, abc.ABC):
@@ -33,6 +36,7 @@ class ClientData(Lasting, abc.ABC):
     """
 
     _read_with: Mapping[str, Any] = MappingProxyType({})  # options of `read_table`, if it made them
+    _needs_round = False
 
     def __init__(self, client_ids: Iterable[str]) -> None:
         self._ids = client_ids if isinstance(client_ids, ClientIds) else ClientIds(client_ids)
@@ -64,6 +68,10 @@ class ClientData(Lasting, abc.ABC):
 
     def datasets(self, client_ids: Iterable[str] | None = None) -> Cohort:
         """A lazy cohort of these clients, or of all. Pass it where `{T*}@CLIENTS` is expected."""
+        if self._needs_round:
+            raise InputError(
+                "These clients' data differs by round. Say which: clients.in_round(1).datasets()."
+            )
         return Cohort(self, self._ids if client_ids is None else self._ids.checked(client_ids))
 
     def pooled(self) -> Dataset:
@@ -84,6 +92,29 @@ class ClientData(Lasting, abc.ABC):
     ) -> ClientData:
         """These clients, with `function` applied to a dataset each time that it is read."""
         return _Preprocessed(self, function, element_type)
+
+    def preprocess_by_round(
+        self,
+        function: Callable[[Dataset, int, int], Any],
+        *,
+        seed: int = 0,
+        element_type: Any = None,
+    ) -> ClientData:
+        """Like `preprocess`, with `function(dataset, round, seed)`. Its seed differs for each round
+        and client, and follows from the `seed` given here.
+
+        `program.train` says which round it is. In a loop of your own, call `in_round`.
+
+        >>> clients = ClientData.from_function(["a"], lambda client_id: [7, 8, 9])
+        >>> in_turn = clients.preprocess_by_round(lambda rows, round, seed: rows.skip(round))
+        >>> [len(in_turn.in_round(number).dataset("a")) for number in (1, 2)]
+        [2, 1]
+        """
+        return _ByRound(self, function, element_type, check_integer("The seed", seed))
+
+    def in_round(self, number: int) -> ClientData:
+        """These clients as they are in a round, counted from 1. See `preprocess_by_round`."""
+        return self
 
     def create_tf_dataset_for_client(self, client_id: str) -> Any:
         """One client's data as a `tf.data.Dataset`."""
@@ -122,7 +153,8 @@ class ClientData(Lasting, abc.ABC):
         """A summary by which a resumed run notices other data. Its keys appear in messages.
 
         It covers all data in memory, and files up to 256 MB; of larger files, their size and 64
-        samples. Of a user's function it sees only the result for the first client that has data.
+        samples. Of a user's function it sees the result for the first client that has data, and
+        `_function_digest` more.
         """
         return {
             "client ids": f"{len(self)} ids with the hash {digest.of_json(self._ids)[:16]}",
@@ -134,10 +166,15 @@ class ClientData(Lasting, abc.ABC):
     def _digest(self) -> str:
         return digest.of_dataset(self._sample())
 
+    @property
+    def _function_digest(self) -> str | None:
+        """A hash of what the user's functions make of many clients, or None if there are none."""
+        return None
+
     def _sample(self) -> Dataset:
         """The first dataset that has elements, or else the last."""
         for client_id in self._ids:
-            if len(dataset := self.dataset(client_id)):
+            if len(dataset := self.in_round(1).dataset(client_id)):
                 break
         return dataset
 
@@ -147,7 +184,7 @@ class _Computed(ClientData):
     else that of the first dataset with elements."""
 
     def __init__(
-        self, client_ids: Iterable[str], function: Callable[[Any], Any], element_type: Any
+        self, client_ids: Iterable[str], function: Callable[..., Any], element_type: Any
     ) -> None:
         if not callable(function):
             raise InputTypeError(f"Expected a function that returns a dataset, not {function!r}.")
@@ -161,6 +198,22 @@ class _Computed(ClientData):
         if self._declared is not None:
             return self._declared
         return self._sample().element_type if self._model is None else self._model[0]
+
+    @functools.cached_property
+    def _function_digest(self) -> str:
+        """The largest client shows a limit on rows that the others stay below."""
+        ids, found, rows = self._ids, list[Any](), 0
+        sizes = self._sizes(ids)
+        largest = [] if sizes is None else [ids[int(np.argmax(sizes))]]
+        for number, client_id in enumerate(largest + ids[:: -(-len(ids) // _SAMPLED_CLIENTS)], 1):
+            try:
+                dataset = self.in_round(number).dataset(client_id)
+            except Exception:  # the run may never ask for this client, and says why if it does
+                continue
+            found.append((digest.of_dataset(dataset), dataset.batch_size))
+            if (rows := rows + dataset.num_examples) > _SAMPLED_ROWS:
+                break
+        return digest.of_json(found)
 
     def _arguments(self, client_ids: Sequence[str]) -> Iterable[Any]:
         """What the function is given for each client."""
@@ -176,9 +229,12 @@ class _Computed(ClientData):
                     row_type, unbatched = dataset._table.row_type, dataset._cuts is None
             yield dataset if dataset._owner == client_id else dataset._owned_by(client_id)
 
+    def _apply(self, argument: Any, client_id: str) -> Any:
+        return self._function(argument)
+
     def _call(self, argument: Any, client_id: str) -> Dataset:
         try:
-            result = self._function(argument)
+            result = self._apply(argument, client_id)
             if self._declared is not None:
                 return to_dataset(result, self._declared)
             if type(result) is Dataset:
@@ -202,9 +258,21 @@ class _Computed(ClientData):
 
 
 class _Preprocessed(_Computed):
-    def __init__(self, source: ClientData, function: Callable[[Any], Any], element_type: Any):
+    _round: int
+
+    def __init__(self, source: ClientData, function: Callable[..., Any], element_type: Any):
         super().__init__(source._ids, function, element_type)
-        self._source = source
+        self._source, self._needs_round = source, source._needs_round
+
+    def in_round(self, number: int) -> ClientData:
+        if not self._needs_round:
+            return self
+        fixed = copy.copy(self)
+        fixed._round, fixed._needs_round = check_integer("The round", number), False
+        fixed._source = self._source.in_round(number)
+        for cached in ("_digest", "_function_digest"):
+            vars(fixed).pop(cached, None)
+        return fixed
 
     def _arguments(self, client_ids: Sequence[str]) -> Iterable[Any]:
         return self._source._load(client_ids)
@@ -215,6 +283,16 @@ class _Preprocessed(_Computed):
     @functools.cached_property
     def _digest(self) -> str:
         return digest.of_json([self._source._digest, digest.of_dataset(self._sample())])
+
+
+class _ByRound(_Preprocessed):
+    def __init__(self, source: ClientData, function: Callable[..., Any], type_: Any, seed: int):
+        super().__init__(source, function, type_)
+        self._seed, self._needs_round = seed, True
+
+    def _apply(self, argument: Any, client_id: str) -> Any:
+        seed = int(digest.of_json([self._seed, self._round, client_id])[:8], 16)
+        return self._function(argument, self._round, seed)
 
 
 def require_type(dataset: Dataset, client_id: str, want: Type, model_id: str, cure: str) -> None:

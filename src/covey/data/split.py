@@ -69,6 +69,10 @@ class _Subset(ClientData):
     def _digest(self) -> str:
         return self._source._digest
 
+    @property
+    def _function_digest(self) -> str | None:
+        return self._source._function_digest
+
 
 class _Part(_Subset):
     def __init__(self, source: ClientData, fraction: float, seed: int, is_test: bool) -> None:
@@ -88,6 +92,8 @@ class _Part(_Subset):
 def _check(clients: ClientData, fraction: float, seed: int) -> None:
     if not isinstance(clients, ClientData):
         raise InputTypeError(f"Expected a ClientData but got a {type(clients).__name__}.")
+    if clients._needs_round:
+        raise InputError("Split the clients first, and call preprocess_by_round on a part.")
     check_number("test_fraction", fraction, "(0, 1)")
     check_integer("The seed", seed)
 

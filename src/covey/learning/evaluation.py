@@ -1,5 +1,6 @@
 """Federated evaluation: broadcast the weights, measure at each client, sum, then finalise."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,15 @@ from covey.templates import MeasuredProcess, is_stateful
 ModelFn = Model | Callable[[], VariableModel | Model]
 
 
+class Evaluation(Computation):
+    """`evaluate(weights, cohort)`. `personal()` builds its twin, in which each client has its own
+    weights; see `LearningProcess.evaluate`."""
+
+    def __init__(self, shared: Computation, personal: Callable[[], Computation]) -> None:
+        super().__init__(shared.node, shared.__name__)
+        self.personal = functools.cache(personal)
+
+
 def build_federated_evaluation(
     model_fn: ModelFn,
     broadcast_process: MeasuredProcess | None = None,
@@ -58,6 +68,14 @@ def build_federated_evaluation(
     local = model.counted_evaluation(use_experimental_simulation_loop)
     weights_type, data_type = model.evaluation_types
 
+    def measure(weights: Value, data: Value, **measured: Value) -> Any:
+        metrics, examples = federated_map(local, (weights, data))
+        # Summed securely, so that it tells no more than the most careful aggregator does.
+        active = federated_secure_sum(federated_map(_has_examples, examples), 1)
+        result = {"eval": _unless_empty(active, aggregate(model.finalizer(), metrics)), **measured}
+        at_server = all(is_at(t, SERVER) for t in _to_value(result).type_signature.leaves)
+        return federated_zip(result) if at_server else result
+
     @federated_computation(FederatedType(weights_type, SERVER), FederatedType(data_type, CLIENTS))
     def evaluate(weights: Value, data: Value) -> Any:
         if broadcast_process is None:
@@ -65,14 +83,12 @@ def build_federated_evaluation(
         else:
             _, sent, measurements = broadcast_process.next(broadcast_process.initialize(), weights)
             measured = {"broadcast": measurements}
-        metrics, examples = federated_map(local, (sent, data))
-        # Summed securely, so that it tells no more than the most careful aggregator does.
-        active = federated_secure_sum(federated_map(_has_examples, examples), 1)
-        result = {"eval": _unless_empty(active, aggregate(model.finalizer(), metrics)), **measured}
-        at_server = all(is_at(t, SERVER) for t in _to_value(result).type_signature.leaves)
-        return federated_zip(result) if at_server else result
+        return measure(sent, data, **measured)
 
-    return evaluate
+    if broadcast_process is not None:
+        return evaluate
+    takes = FederatedType(weights_type, CLIENTS), FederatedType(data_type, CLIENTS)
+    return Evaluation(evaluate, lambda: federated_computation(measure, *takes))
 
 
 def build_local_evaluation(

@@ -10,10 +10,11 @@ from covey.aggregators.base import Aggregator
 from covey.core import structs
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
-from covey.core.errors import FederatedTypeError, InputError, InputTypeError
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError, warn
 from covey.core.types import StructType, unplaced, varies_by_client
 from covey.core.values import from_python
 from covey.learning.client_states import ClientStates, client_ids
+from covey.learning.evaluation import Evaluation
 from covey.learning.trees import Tree, Weights
 from covey.templates import IterativeProcess
 
@@ -82,6 +83,35 @@ class LearningProcess:
         if self.client_weights_of and client_id in state.clients:
             return self.client_weights_of(server, state.clients[client_id])
         return self.weights_of(server) if self.weights_of else server
+
+    def evaluate(
+        self, evaluation: Callable[..., Tree], state: Tree, cohort: Iterable[Dataset]
+    ) -> Tree:
+        """What `evaluation`, from `build_federated_evaluation`, gives if each client of the cohort
+        uses its own weights. One that has not trained yet uses the server's, with a warning."""
+        if self.client_weights_of and (new := self._untrained(state, cohort)):
+            warn(
+                f"{new} of the clients have not taken part in training. They are evaluated with "
+                "the server's weights, in which the local layers may be untrained."
+            )
+        return self._evaluate(evaluation, state, cohort)
+
+    def _untrained(self, state: Tree, cohort: Iterable[Dataset]) -> int:
+        return sum(client_id not in state.clients for client_id in client_ids(cohort))
+
+    def _evaluate(
+        self, evaluation: Callable[..., Tree], state: Tree, cohort: Iterable[Dataset]
+    ) -> Tree:
+        if not self.client_weights_of:
+            return evaluation(self.get_model_weights(state), cohort)
+        if not isinstance(evaluation, Evaluation):
+            raise InputTypeError(
+                "To give each client its own weights, the evaluation must come from "
+                "build_federated_evaluation, without a broadcast_process. For any other, call it "
+                "for each client with get_model_weights(state, client_id=...)."
+            )
+        own = [self.get_model_weights(state, client_id=name) for name in client_ids(cohort)]
+        return evaluation.personal()(own, cohort)
 
     def set_model_weights(self, state: Tree, weights: Weights) -> Tree:
         """A copy of `state` in which the server has other weights."""

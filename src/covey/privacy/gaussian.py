@@ -78,6 +78,47 @@ def epsilon_without_replacement(
     return _from_renyi(rounds * np.fmin(sampled, _renyi(noise, 1.0)), delta)
 
 
+def tight_epsilon(noise: float, rate: float, rounds: int, delta: float) -> tuple[float, str]:
+    """Like `epsilon` with "pld", within about 0.01%, and quick enough to ask in every round. Also
+    names the accountant, which is RDP where that is lower."""
+    from scipy.optimize import brentq
+
+    loose = epsilon(noise_multiplier=noise, sampling_rate=rate, rounds=rounds, delta=delta)
+    if not 0 < loose < math.inf:
+        return loose, "PLD"
+    if rate == 1:  # the rounds are one Gaussian release, whose loss has a closed form
+        return float(_library().get_epsilon_gaussian(noise / rounds**0.5, delta)) + 1e-11, "PLD"
+    if loose > 200:  # it promises nothing either way, and the grid would be vast
+        return loose, "RDP"
+    losses = _losses(noise, rate, rounds)
+
+    @functools.cache
+    def excess(bound: float) -> float:
+        return math.log(max(losses.get_delta_for_epsilon(bound), 1e-300) / delta)
+
+    if excess(loose) >= 0:
+        return loose, "RDP"
+    if excess(0.0) <= 0:
+        return 0.0, "PLD"
+    return min(loose, brentq(excess, 0.0, loose, xtol=1e-9) + 2e-9), "PLD"
+
+
+@functools.lru_cache(maxsize=64)
+def _losses(noise: float, rate: float, rounds: int) -> Any:
+    """The privacy loss distribution of so many rounds, put together by their binary digits. So a
+    run's next round costs one convolution, and a resumed run gets the very same figures."""
+    if rounds > 1:
+        last = min(rounds & -rounds, rounds // 2)
+        before, after = (_losses(noise, rate, part) for part in (rounds - last, last))
+        return before.compose(after, tail_mass_truncation=1e-14)  # what is cut off counts as lost
+    # Any grid gives a bound. This one is fine beside the spread of one round's loss.
+    spread = rate * math.expm1(min(noise**-2, 50)) ** 0.5
+    grid = max(min(spread / 30, 0.005), 1e-4 / noise**2, 1e-6)
+    return _library().pld.privacy_loss_distribution.from_gaussian_mechanism(
+        noise, sampling_prob=rate, value_discretization_interval=grid
+    )
+
+
 def least_noise(spend: Callable[[float], float], target: float) -> float:
     """Inverts a falling function. The result never spends more than `target`."""
     from scipy.optimize import brentq

@@ -8,8 +8,9 @@ it was before any dropout.
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from covey.core.checks import check_integer, check_number
+from covey.core.checks import check_choice, check_integer, check_number
 from covey.core.errors import InputError, InputTypeError
 from covey.privacy import gaussian
 from covey.privacy.mechanisms import Gaussian, Mechanism, Tree
@@ -73,18 +74,29 @@ class Guarantee:
 _SECRET_COHORTS = "who was sampled in each round, and the sampler's seed or state, which tells it"
 
 
-def spent(mechanism: Mechanism, sampling: Sampling, rounds: int, delta: float) -> Guarantee:
+def spent(
+    mechanism: Mechanism, sampling: Sampling, rounds: int, delta: float, *, accountant: str = "pld"
+) -> Guarantee:
     """The guarantee after `rounds` rounds. Raises ValueError if no bound here is valid for them.
 
-    `mechanism` is an aggregator's. Only the first call for a mechanism and a sampling is slow.
+    `mechanism` is an aggregator's. Only the first call for a mechanism and a sampling is slow. The
+    accountant "pld" gives the tightest bound known here, and "rdp" keeps to Renyi divergences.
     """
     rounds, delta = check_integer("rounds", rounds), check_number("delta", delta, "(0, 1)")
+    tight = check_choice("accountant", accountant, ("pld", "rdp")) == "pld"
     if not isinstance(mechanism, Gaussian | Tree):
         raise InputError(
             f"An aggregator whose mechanism is {mechanism!r} has no privacy guarantee. "
             "Use covey.aggregators.private_mean."
         )
     noise, unprotected = float(mechanism.noise_multiplier), mechanism.unprotected
+
+    def account(noise: float, rate: float, rounds: int) -> tuple[float, str]:
+        if tight:
+            return gaussian.tight_epsilon(noise, rate, rounds, delta)
+        plan: dict[str, Any] = {"sampling_rate": rate, "rounds": rounds, "delta": delta}
+        return gaussian.epsilon(noise_multiplier=noise, **plan), "RDP"
+
     match mechanism, sampling:
         case _, HandPicked(participations):
             if participations > rounds:
@@ -94,17 +106,15 @@ def spent(mechanism: Mechanism, sampling: Sampling, rounds: int, delta: float) -
                 )
             tree = isinstance(mechanism, Tree)
             releases = _tree_sensitivity_squared(sampling, rounds) if tree else participations
-            epsilon = gaussian.epsilon(noise_multiplier=noise, rounds=releases, delta=delta)
+            epsilon, by = account(noise, 1.0, releases)
             bound = (
-                f"RDP of {'tree aggregation' if tree else 'the Gaussian mechanism'} without "
+                f"{by} of {'tree aggregation' if tree else 'the Gaussian mechanism'} without "
                 f"sampling, each client in at most {participations} of the rounds"
             )
             neighbours = "one client's data is there or is empty"
         case Gaussian(), Poisson(rate):
-            epsilon = gaussian.epsilon(
-                noise_multiplier=noise, sampling_rate=rate, rounds=rounds, delta=delta
-            )
-            bound = f"RDP of the Gaussian mechanism with Poisson sampling at rate {rate:.6g}"
+            epsilon, by = account(noise, float(rate), rounds)
+            bound = f"{by} of the Gaussian mechanism with Poisson sampling at rate {rate:.6g}"
             neighbours = "one client is added or removed"
             unprotected += (_SECRET_COHORTS,) * (rate < 1)
         case Gaussian(), FixedSize(size, population):
@@ -112,8 +122,10 @@ def spent(mechanism: Mechanism, sampling: Sampling, rounds: int, delta: float) -
             epsilon = gaussian.epsilon_without_replacement(
                 noise / 2, size, population, rounds, delta
             )
+            unsampled, by = account(noise / 2, 1.0, rounds)  # lower if most clients take part
+            epsilon, by = (unsampled, by) if tight and unsampled < epsilon else (epsilon, "RDP")
             bound = (
-                f"RDP of the Gaussian mechanism with {size} of {population} clients sampled "
+                f"{by} of the Gaussian mechanism with {size} of {population} clients sampled "
                 "without replacement"
             )
             neighbours = "one client's data is replaced by any other"
@@ -137,10 +149,14 @@ def noise_for(
     delta: float,
     rounds: int,
     mechanism: type[Mechanism] = Gaussian,
+    accountant: str = "pld",
 ) -> float:
     """The least noise multiplier, to within 0.01%, for which `spent` stays within `epsilon`."""
     return gaussian.least_noise(
-        lambda noise: spent(mechanism(noise), sampling, rounds, delta).epsilon, epsilon
+        lambda noise: (
+            spent(mechanism(noise), sampling, rounds, delta, accountant=accountant).epsilon
+        ),
+        epsilon,
     )
 
 

@@ -4,6 +4,8 @@ from dataclasses import KW_ONLY, dataclass
 
 from covey.core.checks import check_number
 
+SEED = "the aggregator's seed, from which all the noise follows"
+
 
 @dataclass(frozen=True)
 class Mechanism:

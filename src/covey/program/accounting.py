@@ -1,14 +1,22 @@
-"""The privacy that a run has spent, from the aggregator and the sampler that it really uses."""
+"""The privacy that a run has spent, from the round and the sampler that it really uses."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from covey.core.checks import check_number
-from covey.core.errors import InputError
-from covey.privacy import guarantees
+from covey.core.computation import Computation
+from covey.core.errors import InputError, RunError, warn
+from covey.learning import LearningProcess
+from covey.privacy import flow, gaussian, guarantees
 from covey.privacy.mechanisms import Mechanism
 from covey.program.sampling import Sampler
+from covey.program.store.folder import Folder
+from covey.program.store.logs import PathLike
+
+_PYTHON = "its next is plain Python, through which the clients' data cannot be followed"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,18 +31,51 @@ class Accountant:
     delta: float
     budget: float | None
     unprotected: Sequence[str]
+    method: str
 
     def spent(self, rounds: int, repeated: int = 0) -> guarantees.Guarantee:
         """The guarantee after `rounds` rounds, of which `repeated` were lost and run again."""
+        sampling = self.sampler.accounted_as(rounds)
         found = guarantees.spent(
-            self.mechanism, self.sampler.accounted_as(rounds), rounds, self.delta
+            self.mechanism, sampling, rounds, self.delta, accountant=self.method
         )
+        just_over = self.budget and self.budget < found.epsilon < 1.002 * self.budget
+        if just_over and self.method == "pld" and isinstance(sampling, guarantees.Poisson):
+            # Noise that was chosen on the slower, finer grid must last for all its rounds.
+            finer = gaussian.epsilon(
+                noise_multiplier=self.mechanism.noise_multiplier,
+                sampling_rate=sampling.rate,
+                rounds=rounds,
+                delta=self.delta,
+                accountant="pld",
+            )
+            found = dataclasses.replace(found, epsilon=min(finer, found.epsilon))
         names = [*found.unprotected, *self.unprotected]
         if repeated:
             names.append(
                 f"what was seen of rounds that were lost in a crash and run again ({repeated})"
             )
         return dataclasses.replace(found, unprotected=tuple(dict.fromkeys(names)))
+
+
+def method_for(directory: PathLike | None) -> str:
+    """A run keeps the accountant that it began with, which is "rdp" if its settings name none."""
+    with contextlib.suppress(RunError):
+        if directory is not None and (folder := Folder(directory)).has_begun():
+            return folder.settings().get("privacy", {"accountant": "pld"}).get("accountant", "rdp")
+    return "pld"
+
+
+def round_of(process: object) -> Computation | None:
+    """The computation that is all of a process's `next`, or None if that is other Python."""
+    next_ = getattr(process, "next", None)
+    if getattr(next_, "__func__", None) is LearningProcess._next_with_clients:
+        return next_.__self__.round  # type: ignore[union-attr]
+    return next_ if isinstance(next_, Computation) else None
+
+
+def claims_privacy(process: object) -> bool:
+    return getattr(getattr(process, "aggregator", None), "mechanism", None) is not None
 
 
 def accountant_for(
@@ -44,17 +85,29 @@ def accountant_for(
     budget: float | None,
     delta: float | None,
     unprotected: Sequence[str],
+    method: str,
 ) -> Accountant | None:
     """The accountant of a run, or None if its process is not private."""
-    aggregator = getattr(process, "aggregator", None)
-    mechanism = getattr(aggregator, "mechanism", None)
-    if mechanism is None:
+    aggregator: Any = getattr(process, "aggregator", None)
+    if not claims_privacy(process):
         if budget is None and delta is None:
             return None
         raise InputError(
             f"epsilon and delta need a private aggregator, but this process has {aggregator}. "
             "Build it with aggregator=covey.aggregators.private_mean(...)."
         )
+    mechanism, round_ = aggregator.mechanism, round_of(process)
+    flaw, exact = flow.audit(round_, mechanism) if round_ else (_PYTHON, ())
+    if flaw:
+        message = (
+            f"The process names the private aggregator {aggregator}, but {flaw}. So the run has no "
+            "privacy guarantee. For one, let the state learn of the clients only through one call "
+            "of that aggregator's update, in a federated computation."
+        )
+        if budget is not None or delta is not None:
+            raise InputError(message)
+        warn(message)
+        return None
     budget = None if budget is None else check_number("epsilon", budget, "(0, inf]")
     divisor, expected = mechanism.clients_per_round, sampler.expected_size
     if divisor and expected and not 0.5 <= expected / divisor <= 2:
@@ -64,7 +117,7 @@ def accountant_for(
             stacklevel=3,
         )
     delta = min(1e-5, 0.1 / population) if delta is None else delta
-    unprotected = [*getattr(process, "unprotected", ()), *unprotected]
-    accountant = Accountant(mechanism, sampler, delta, budget, unprotected)
+    unprotected = [*getattr(process, "unprotected", ()), *exact, *unprotected]
+    accountant = Accountant(mechanism, sampler, delta, budget, unprotected, method)
     accountant.spent(0)  # refuses now what no bound covers
     return accountant

@@ -16,6 +16,7 @@ from covey.program.store.folder import Folder
 from covey.program.store.records import Record
 
 _SECONDS, _WORK_PER_SAVE = 10.0, 20  # by default, saving takes at most a twentieth of the time
+_BEST = "best_state."
 
 
 class Progress(NamedTuple):
@@ -65,11 +66,15 @@ class Journal:
     weights_of: Callable[[Any], Any]
     sampler: Sampler
     accountant: Accountant | None
+    untrained: Callable[[Any], list[str]]
     repeated: int = 0
     _saved: int = -1
 
-    def resume(self, start: Progress, rounds: int) -> tuple[Progress, list[Record]]:
-        """The progress that was saved, or else `start`, and the history up to it."""
+    def resume(
+        self, start: Progress, rounds: int, check: Callable[[Progress, list[Record]], None]
+    ) -> tuple[Progress, list[Record]]:
+        """The progress that was saved, or else `start`, and the history up to it. `check` may
+        refuse those before anything is written."""
         logged, found = self.folder.history(), self.folder.checkpoints.newest()
         if found is None and (logged or self.folder.weights.exists()):
             raise RunError(
@@ -83,6 +88,7 @@ class Journal:
                 f"end after {rounds}. Ask for at least as many, or train in another folder."
             )
         history = self.folder.first_rounds(logged, progress.round)
+        check(progress, history)
         lost = sum(number > progress.round for number in logged)
         self.repeated = self.folder.read_note("status").get("repeated_rounds", 0) + lost
         self._saved = -1 if found is None else progress.round
@@ -111,6 +117,8 @@ class Journal:
         values, best = self.state_layout.take_apart(progress.state), progress.best
         if best.round:
             values |= self._best_layout(progress).take_apart(best.weights)
+        if best.state is not None:
+            values |= {_BEST + k: v for k, v in self.state_layout.take_apart(best.state).items()}
         facts = {
             "sampler_key": progress.key.hex(),
             "cohorts": self.sampler.digest(progress.round),
@@ -130,6 +138,8 @@ class Journal:
             state = self.state_layout.put_together(values)
             if best.round:
                 best = best._replace(weights=self._best_layout(start).put_together(values))
+            if own := {k.removeprefix(_BEST): v for k, v in values.items() if k.startswith(_BEST)}:
+                best = best._replace(state=self.state_layout.put_together(own))
         except KeyError as error:
             raise RunError(
                 f"The run in {self.folder.path} is of another process: it has no {error}."
@@ -147,6 +157,8 @@ class Journal:
             self.folder.weights.unlink(missing_ok=True)
         note: dict[str, Any] = {"round": progress.round, "stopped": stopped}
         note["repeated_rounds"] = self.repeated
+        if untrained := self.untrained(progress.state):
+            note["untrained"] = untrained
         if self.accountant:
             spent = self.accountant.spent(progress.round, self.repeated)
             note["privacy"] = records.strict(dataclasses.asdict(spent))

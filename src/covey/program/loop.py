@@ -5,11 +5,17 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from covey.core import structs
 from covey.core.containers import split
 from covey.core.errors import InputError, InputTypeError
+from covey.core.tensors import kind_of
 from covey.data.client_data import ClientData
+from covey.learning import StateWithClients
 from covey.program import sampling, stopping
 from covey.program.accounting import Accountant
+from covey.program.evaluating import Evaluator, is_personal
 from covey.program.journal import Journal, Progress
 from covey.program.store import records
 from covey.program.store.logs import Log
@@ -28,7 +34,7 @@ class Loop:
     rounds: int
     sampler: sampling.Sampler
     dropout: float
-    evaluate: Callable[[Any], Any] | None
+    evaluate: Evaluator | None
     evaluate_every: int
     early_stopping: stopping.EarlyStopping | None
     accountant: Accountant | None
@@ -90,22 +96,55 @@ class Loop:
     ) -> tuple[Progress, Record, Record]:
         number = progress.round + 1
         cohort = sampling.remaining(invited, self.dropout, progress.key, number)
-        output = self.process.next(progress.state, self.data.datasets(cohort))
-        state, metrics = _state_and_metrics(output)
+        output = self._next(progress.state, cohort, number)
+        state, metrics = output or (progress.state, {"skipped": True})
         logged, clients = _without_clients(metrics)
         own = {"round": number, "cohort_size": len(cohort)}
         if self.dropout:
             own["dropped"] = len(invited) - len(cohort)
         record = {**own, **logged, **own, **spent}
         evaluated = self.evaluate is not None and number % self.evaluate_every == 0
-        if self.evaluate and evaluated:
-            record["eval"] = _evaluation(self.evaluate(self.weights_of(state)))
+        if evaluated:
+            record |= self.evaluation(state, number)
         best, rule = progress.best, self.early_stopping
-        if rule and (evaluated or self.evaluate is None or not rule.metric.startswith("eval/")):
-            best = stopping.updated_best(rule, best, record, self.weights_of(state))
+        of_evaluation = rule and self.evaluate and rule.metric.startswith("eval/")
+        if rule and (evaluated if of_evaluation else output):
+            whole = state if is_personal(self.process) else None
+            best = stopping.updated_best(rule, best, record, self.weights_of(state), whole)
         if clients:
             clients["client_ids"] = list(cohort)
         return Progress(number, state, progress.key, best), record, clients
+
+    def _next(self, state: Any, cohort: Sequence[str], number: int) -> tuple[Any, Any] | None:
+        """The next state and the metrics, or None if nobody came and the process cannot cope."""
+        datasets = self.data.in_round(number).datasets(cohort)
+        try:
+            output = self.process.next(state, datasets)
+        except Exception as error:
+            if cohort:
+                raise
+            if self.accountant is None:
+                return None
+            error.add_note(
+                "Nobody took part in this round. To skip it would give that away, so a private "
+                "round must work without clients: use federated_sum in place of federated_mean."
+            )
+            raise
+        after, metrics = _state_and_metrics(output)
+        if cohort or self.accountant or _not_finite(after) <= _not_finite(state):
+            return after, metrics
+        return None  # it divided by zero
+
+    def evaluation(self, state: Any, number: int) -> Record:
+        assert self.evaluate is not None
+        result, beside = self.evaluate(state, number)
+        return {"eval": _evaluation(result), **beside}
+
+
+def _not_finite(state: Any) -> int:
+    state = state.server if isinstance(state, StateWithClients) else state
+    arrays = map(np.asarray, structs.leaves_of(state, structs.outline(state)))
+    return sum(int((~np.isfinite(x)).sum()) for x in arrays if kind_of(x.dtype) in "fc")
 
 
 def _state_and_metrics(output: Any) -> tuple[Any, Any]:

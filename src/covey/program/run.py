@@ -1,11 +1,11 @@
 """`Run`, the result of training, and `open_run`, which reads one from its folder."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from covey.core.errors import InputTypeError, RunError
+from covey.core.errors import InputTypeError, RunError, warn
 from covey.privacy.guarantees import Guarantee
 from covey.program.store import records
 from covey.program.store.folder import Folder
@@ -20,6 +20,10 @@ class Run:
     `weights` are those after `weights_round`: the last round, or with early stopping the best.
     `stopped` is "rounds", "early stopping" or "privacy budget", or None for an unfinished run.
     `privacy` is the guarantee that covers all its rounds, or None if it has none.
+
+    Where clients have weights of their own, `weights` are the server's, and reading them warns if
+    that leaves layers untrained. The clients' own are in `weights_state`, the state after
+    `weights_round`.
     """
 
     state: Any
@@ -30,6 +34,19 @@ class Run:
     privacy: Guarantee | None
     settings: dict[str, Any]
     directory: Path | None
+    weights_state: Any = None
+    _untrained: Sequence[str] = ()
+
+    if not TYPE_CHECKING:  # or any misspelt attribute would pass
+
+        def __getattribute__(self, name):
+            if name == "weights" and self._untrained:
+                warn(
+                    f"run.weights are the server's, whose copy of the local layers is untrained: "
+                    f"{', '.join(self._untrained[:5])}. Use process.evaluate(evaluation, "
+                    "run.weights_state, cohort), or get_model_weights with a client_id."
+                )
+            return super().__getattribute__(name)
 
     def attach_evaluation(
         self,
@@ -96,4 +113,5 @@ def open_run(directory: PathLike) -> Run:
         privacy=privacy,
         settings=settings,
         directory=folder.path,
+        _untrained=status.get("untrained", ()),
     )

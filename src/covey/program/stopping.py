@@ -10,12 +10,14 @@ from covey.program.store import records
 
 
 class Best(NamedTuple):
-    """The best round so far, and how many measurements since have not beaten it."""
+    """The best round so far, and how many measurements since have not beaten it. Its whole
+    `state` is kept only where clients have weights of their own."""
 
     round: int = 0
     value: float | None = None
     weights: Any = None
     waited: int = 0
+    state: Any = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ class EarlyStopping:
         check_number("min_delta", self.min_delta, "[0, inf]")
 
 
-def updated_best(rule: EarlyStopping, best: Best, record: records.Record, weights: Any) -> Best:
+def updated_best(
+    rule: EarlyStopping, best: Best, record: records.Record, weights: Any, state: Any
+) -> Best:
     """`best` after a round that should have measured the rule's metric."""
     measured = records.numbers(record)
     if rule.metric not in measured:
@@ -53,5 +57,5 @@ def updated_best(rule: EarlyStopping, best: Best, record: records.Record, weight
     value, sign = measured[rule.metric], 1 if rule.mode == "max" else -1
     improves = best.value is None or sign * (value - best.value) > rule.min_delta
     if improves and math.isfinite(value):
-        return Best(record["round"], value, weights)
+        return Best(record["round"], value, weights, state=state)
     return best._replace(waited=best.waited + 1)

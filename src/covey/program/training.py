@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,13 +14,14 @@ from covey.core.types import StructType
 from covey.core.values import type_of
 from covey.data.client_data import ClientData
 from covey.learning import LearningProcess
-from covey.program import randomness, sampling
-from covey.program.accounting import accountant_for
+from covey.program import edits, evaluating, randomness, sampling
+from covey.program.accounting import accountant_for, claims_privacy, method_for, round_of
+from covey.program.fingerprint import Fingerprint, fingerprint
 from covey.program.journal import Journal, Progress, Schedule
 from covey.program.loop import NO_PAIR, Loop
 from covey.program.run import Run
 from covey.program.stopping import Best, EarlyStopping
-from covey.program.store import layout, logs
+from covey.program.store import layout, logs, records
 from covey.program.store.folder import Folder
 from covey.program.store.settings import as_json
 from covey.templates import IterativeProcess
@@ -54,15 +56,17 @@ def train(
 
     Cohorts: `clients_per_round` drawn uniformly, or each client with the chance `sampling_rate`,
     or `cohorts` (lists of ids, or a function of the round), or else all clients. Each one then
-    leaves with the chance `dropout`. Without a `seed`, a private run draws from the system's
+    leaves with the chance `dropout`. A round that nobody joins is skipped if the process cannot
+    run it. Without a `seed`, a private run draws from the system's
     entropy and any other uses 0.
 
     Every `evaluate_every` rounds, `evaluate(weights, eval_data.datasets())` is logged under
-    "eval"; without `eval_data` the call is `evaluate(weights)`. With `early_stopping`, the
-    run's `weights` are the best ones.
+    "eval"; without `eval_data` the call is `evaluate(weights)`. Clients that have weights of
+    their own are evaluated with those. With `early_stopping`, the run's `weights` are the best.
 
-    With a private aggregator, each round logs the epsilon spent at `delta`, and the run stops
-    before it would pass `epsilon`. `unprotected` names what else you release about the data.
+    If the state learns of the clients only through the process's private aggregator, each round
+    logs the epsilon spent at `delta`, and the run stops before it would pass `epsilon`.
+    `unprotected` names what else you release about the data.
 
     With a `directory`, the same call resumes. Checkpoints come `checkpoint_every` so many rounds
     or so much time, by default 10 seconds. `settings` is your own JSON, which is stored as
@@ -100,23 +104,28 @@ def train(
         ),
     }
     left_out = [*(name for name, is_so in released.items() if is_so), *unprotected]
-    accountant = accountant_for(process, sampler, len(data), epsilon, delta, left_out)
-    seed = 0 if seed is None and accountant is None else seed
+    accountant = accountant_for(
+        process, sampler, len(data), epsilon, delta, left_out, method_for(directory)
+    )
+    seed = 0 if seed is None and not claims_privacy(process) else seed
     key, schedule, paths = randomness.key_for(seed), Schedule(checkpoint_every), logs.checked(log)
     loop = Loop(
         process=process,
-        weights_of=getattr(process, "get_model_weights", lambda state: state),
+        weights_of=evaluating.weights_getter(process),
         data=data,
         rounds=rounds,
         sampler=sampler,
         dropout=dropout,
-        evaluate=_on(eval_data, evaluate),
+        evaluate=None
+        if evaluate is None
+        else evaluating.evaluator_for(process, data, evaluate, eval_data),
         evaluate_every=evaluate_every,
         early_stopping=early_stopping,
         accountant=accountant,
         callback=callback,
     )
     reached = Progress(0, process.initialize(), key, Best())
+    untrained = functools.partial(evaluating.untrained_layers, process, reached.state)
     described = _describe(loop, eval_data, seed, settings, stored=directory is not None)
 
     with contextlib.ExitStack() as stack:
@@ -125,8 +134,11 @@ def train(
             folder = Folder(directory)
             names = layout.StateLayout(reached.state, getattr(process, "client_state", None))
             stack.enter_context(folder.claimed(described))
-            journal = Journal(folder, schedule, names, loop.weights_of, sampler, accountant)
-            reached, history = journal.resume(reached, rounds)
+            journal = Journal(
+                folder, schedule, names, loop.weights_of, sampler, accountant, untrained
+            )
+            check = functools.partial(_refuse_edits, folder, loop, evaluate, eval_data)
+            reached, history = journal.resume(reached, rounds, check)
             paths = [path for path in paths if path != folder.metrics.resolve()]
         sinks = [history.append, *stack.enter_context(logs.opened(paths, tensorboard, history))]
         if progress:
@@ -144,6 +156,8 @@ def train(
         privacy=accountant.spent(reached.round, repeated) if accountant else None,
         settings=described,
         directory=journal.folder.path if journal else None,
+        weights_state=reached.state if weights_round == reached.round else reached.best.state,
+        _untrained=untrained(reached.state),
     )
 
 
@@ -158,9 +172,38 @@ def _check_process(process: object) -> None:
             raise InputTypeError(f"{NO_PAIR} This one returns {result}.")
 
 
-def _on(data: ClientData | None, evaluate: Any) -> Callable[[Any], Any] | None:
-    """`evaluate` as a function of the weights alone."""
-    return evaluate if data is None else lambda weights: evaluate(weights, data.datasets())
+def _refuse_edits(
+    folder: Folder,
+    loop: Loop,
+    evaluate: Any,
+    eval_data: ClientData | None,
+    reached: Progress,
+    history: list[records.Record],
+) -> None:
+    """Compares the code with that of the rounds that are done, and stores it for the next call."""
+    process, own = loop.process, getattr(loop.process, "client_state", None)
+    parts = {
+        "the process's round": fingerprint(round_of(process) or process.next, own),
+        "the process's initialize": fingerprint(
+            getattr(process, "initialize_server", process.initialize)
+        ),
+        "evaluate": fingerprint(evaluate),
+    }
+    for name, data in (("data", loop.data), ("eval_data", eval_data)):
+        made = data and data._function_digest
+        parts[f"the preprocessing of {name}"] = Fingerprint((made or "")[:16], "")
+
+    def is_harmless(name: str) -> bool:
+        """Python code may have been mended, or may print something else, and measure the same."""
+        if name != "evaluate":
+            return False
+        if isinstance(evaluate, Computation) or "eval" not in history[-1]:
+            return not any("eval" in record for record in history)
+        return loop.evaluation(reached.state, reached.round)["eval"] == history[-1]["eval"]
+
+    if reached.round:
+        edits.refuse_edits(folder, parts, is_harmless)
+    edits.remember(folder, parts)
 
 
 def _describe(
@@ -168,6 +211,10 @@ def _describe(
 ) -> dict[str, Any]:
     """What must stay the same for a run to be the same run. The costly parts need a folder."""
     evaluation = {"evaluate_every": loop.evaluate_every} if loop.evaluate else None
+    privacy: dict[str, Any] | None = None
+    if accountant := loop.accountant:  # a run that names no accountant is accounted by RDP
+        privacy = {"delta": accountant.delta}
+        privacy |= {"accountant": accountant.method} if accountant.method != "rdp" else {}
     found = {
         "process": _describe_process(loop.process) if stored else None,
         "data": loop.data._fingerprint() if stored else None,
@@ -175,7 +222,7 @@ def _describe(
         "evaluation": evaluation,
         "eval_data": eval_data._fingerprint() if stored and eval_data else None,
         "early_stopping": loop.early_stopping and dataclasses.asdict(loop.early_stopping),
-        "privacy": loop.accountant and {"delta": loop.accountant.delta},
+        "privacy": privacy,
         "custom": custom,
     }
     return as_json({name: value for name, value in found.items() if value is not None})

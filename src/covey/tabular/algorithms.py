@@ -57,7 +57,7 @@ def plan(recipe: Recipe, budget: Budget, model: Preprocessing, sizes: list[int])
 
 
 def build(
-    recipe: Recipe, chosen: Plan, budget: Budget, model: learning.FunctionalModel
+    recipe: Recipe, chosen: Plan, budget: Budget, model: learning.FunctionalModel, accountant: str
 ) -> learning.LearningProcess:
     def rate(round_number: Array, first: float = chosen.learning_rate) -> Array:
         return first / (1 + round_number / 20)
@@ -74,7 +74,7 @@ def build(
 
     common: dict[str, Any] = {
         "seed": recipe.seed,
-        "aggregator": _aggregator(recipe, chosen, budget),
+        "aggregator": _aggregator(recipe, chosen, budget, accountant),
     }
     local = {"epochs": chosen.epochs, "shuffle": True, **common}
     match recipe.algorithm:
@@ -127,7 +127,9 @@ def check(recipe: Recipe, budget: Budget) -> None:
         raise InputError(f"{algorithm} takes no local steps. Leave out {option('epochs')}.")
 
 
-def _aggregator(recipe: Recipe, chosen: Plan, budget: Budget) -> aggregators.Aggregator:
+def _aggregator(
+    recipe: Recipe, chosen: Plan, budget: Budget, accountant: str
+) -> aggregators.Aggregator:
     cohort = chosen.clients_per_round
     if budget.epsilon is not None and budget.delta is not None:
         noise = privacy.noise_for(
@@ -135,6 +137,7 @@ def _aggregator(recipe: Recipe, chosen: Plan, budget: Budget) -> aggregators.Agg
             epsilon=budget.epsilon,
             delta=budget.delta,
             rounds=recipe.rounds,
+            accountant=accountant,
         )
         return aggregators.private_mean(
             noise_multiplier=noise, clip_norm=_PRIVATE_CLIP, clients_per_round=cohort

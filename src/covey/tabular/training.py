@@ -16,6 +16,7 @@ from covey.core.errors import InputError, RunError, option, warn
 from covey.data import ClientData, split_across_clients, split_within_clients
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import listed
+from covey.program.accounting import method_for
 from covey.program.store import settings
 from covey.program.store.folder import Folder
 from covey.tabular import algorithms, features, label, networks, profile, reading, values
@@ -137,7 +138,7 @@ def _run(
                 Folder(out).write_note(name, note)
 
     run = program.train(
-        algorithms.build(recipe, plan, budget, network),
+        algorithms.build(recipe, plan, budget, network, method_for(out)),
         train_data.preprocess(lambda rows: rows.batch(plan.batch_size)),
         rounds=recipe.rounds,
         **algorithms.sampling(plan, budget),

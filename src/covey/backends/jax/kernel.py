@@ -40,6 +40,7 @@ _NEEDS_CONTENT = (
 
 class JaxKernel(FunctionKernel):
     jaxpr: ClosedJaxpr | None = None  # kept where it is valid for every argument
+    example: ClosedJaxpr | None = None  # for one size of argument; it shows what the code does
 
     def __init__(self, function: Function) -> None:
         super().__init__(function)
@@ -57,7 +58,10 @@ class JaxKernel(FunctionKernel):
         self.untraceable: set[Any] = set()  # the layouts of data for which compiling failed
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "compiled"} | {"jaxpr": None}
+        return {k: v for k, v in vars(self).items() if k != "compiled"} | {
+            "jaxpr": None,
+            "example": None,
+        }
 
     def trace(self, argument: RuntimeValue) -> RuntimeValue:
         if self.obstacle:
@@ -210,7 +214,7 @@ def _traced(kernel: JaxKernel, size: int) -> Type:
         found.append(type_of(function.returned(result)))
         return _result_leaves(result, _in_given_order(found[0], parameter))
 
-    jaxpr = jax.make_jaxpr(flat)(*map(stand_in, parameter.leaves))
+    jaxpr = kernel.example = jax.make_jaxpr(flat)(*map(stand_in, parameter.leaves))
     kernel.jaxpr = jaxpr if parameter.is_static else None
     return found[0]
 

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from covey.aggregators import Aggregator
 from covey.backends import jax_computation
@@ -142,7 +143,7 @@ class Rounds:
         )
         new = after.weights, private, after.shared, screening.averaged(buffers, total), aggregator
         # A private round must look the same whoever took part, so it is never skipped.
-        counts = (total.weight > 0) | self.private
+        counts = jnp.array(True) if self.private else total.weight > 0
         return (
             select(counts, new, old),
             number + 1,

@@ -16,6 +16,7 @@ from covey.program.store.records import Record
 _FORMAT, _VERSION = "covey run", 1
 _RUN, _LOCK = "run.json", "run.lock"
 _UNFINISHED_RUN = f"{_RUN}.*{files.UNFINISHED}"
+_BY_RDP = '(It is accounted by RDP. If noise_for chose its noise, pass that accountant="rdp".)'
 
 
 class Folder:
@@ -44,7 +45,7 @@ class Folder:
                 f"Another run is writing to {self.path}. Wait for it, or choose another folder."
             ) from None
         with lock:
-            if any(self.checkpoints.rounds()) or self.history() or self.weights.exists():
+            if self.has_begun():
                 self._refuse_if_different(given)
             else:  # no round has ended here, so a call that failed at once may be corrected
                 self.checkpoints.remove([0])
@@ -54,6 +55,10 @@ class Folder:
                 for leftover in self.path.glob(f"{place}*{files.UNFINISHED}"):
                     leftover.unlink(missing_ok=True)
             yield
+
+    def has_begun(self) -> bool:
+        """Whether a round has ended here."""
+        return any(self.checkpoints.rounds()) or bool(self.history()) or self.weights.exists()
 
     def settings(self) -> dict[str, Any]:
         try:
@@ -134,8 +139,13 @@ class Folder:
                     )
 
     def _refuse_if_different(self, given: Mapping[str, Any]) -> None:
-        if found := list(settings.differences(self.settings(), given)):
+        stored = self.settings()
+        if "privacy" not in given:  # a guarantee that the round does not bear out is dropped
+            stored.pop("privacy", None)
+        if found := list(settings.differences(stored, given)):
             shown = found[:10] + [f"and {len(found) - 10} more"] * (len(found) > 10)
+            by_rdp = "accountant" not in given.get("privacy", {"accountant": None})
+            shown += [_BY_RDP] * (by_rdp and any("noise_multiplier" in line for line in found))
             raise RunError(
                 f"The run in {self.path} has other settings or data:\n  " + "\n  ".join(shown)
                 + "\nResume it with what it began with, or train in another folder."

@@ -1,0 +1,192 @@
+"""Follows the clients' data through a round, to see whether noise stands between it and the state.
+
+A private aggregator marks its place in the IR with a `Release`. The round is then evaluated on
+sets of origins instead of values. Inside JAX code each result is followed on its own; any other
+local computation is taken to mix all that it is given.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from covey.core import ir, structs
+from covey.core.computation import Computation
+from covey.core.kernel import Kernel
+from covey.core.operator_table import OPERATORS, Kind
+from covey.core.tracing import Value, current_trace, to_node
+from covey.core.traversal import Recursion, free_variables, gather, recurse
+from covey.core.types import StructType, Type, unplaced, varies_by_client
+from covey.privacy.mechanisms import SEED, Mechanism, Tree
+
+
+@dataclass(frozen=True, repr=False)
+class Release(ir.Lambda):
+    """Takes an aggregator's `<<state, value, weight>, <new state, result>>`, and gives the latter.
+    The compiler inlines it like any function, so it costs nothing."""
+
+    mechanism: Mechanism | None = None
+
+
+def released(mechanism: Mechanism, given: Sequence[Any], made: Sequence[Any]) -> Value:
+    """`made`, marked as what `mechanism` makes of `given`."""
+    pair = to_node((tuple(given), tuple(made)))
+    parameter = ir.Reference("release", pair.type_signature)
+    mark = Release(parameter, ir.Selection(parameter, 1), None, mechanism)
+    return current_trace("An aggregator").bind(ir.Call(mark, pair))
+
+
+class Audit(NamedTuple):
+    """`flaw` says why a round has no guarantee. If it has one, `unprotected` names what the round
+    gives out beside it."""
+
+    flaw: str | None
+    unprotected: tuple[str, ...] = ()
+
+
+def audit(round_: Computation, mechanism: Mechanism) -> Audit:
+    """Checks that in `(state, data, ...) -> (state, metrics, ...)` the new state learns of the
+    clients by one use of `mechanism`, and in no other way."""
+    takes, gives = round_.type_signature.parameter, round_.type_signature.result
+    if not all(isinstance(side, StructType) and len(side) >= 2 for side in (takes, gives)):
+        return Audit("it is not of the form (state, data) -> (state, metrics)")
+    assert takes is not None
+    if any(map(varies_by_client, takes.parts[0].leaves)):
+        return Audit("its state holds values at the clients")
+    given = frozenset({_Origin.STATE}), *[frozenset({_Origin.CLIENT})] * (len(takes.parts) - 1)
+    output = recurse(_call(recurse(_evaluate(round_.node, {})), given))
+    state, metrics, *kept = (_part(output, index) for index in range(len(gives.parts)))
+    uses = [origin for origin in _all(output) if isinstance(origin, _Use)]
+    if not uses:
+        return Audit("its round never uses that aggregator")
+    if len(uses) > 1:
+        return Audit(f"its round uses private aggregators {len(uses)} times, and not once")
+    use, used = uses[0], uses[0].mechanism
+    if (type(used), used.noise_multiplier) != (type(mechanism), mechanism.noise_multiplier):
+        return Audit(
+            f"its round uses another, with {type(used).__name__} noise of the multiplier "
+            f"{used.noise_multiplier:g}"
+        )
+    if _Origin.COHORT in use.given | _all(tuple(kept)):
+        return Audit(
+            "what a client sends to it or keeps depends on the other clients, by an aggregate "
+            "without noise or by federated_index"
+        )
+    if _all(state) & _EXACT:
+        return Audit("the clients' data also reaches the state around it, without noise")
+    carried = _Origin.STATE in use.state and use.after in _all(state)
+    if not carried and (isinstance(used, Tree) or SEED in used.unprotected):
+        return Audit("its round does not hand the aggregator's state on, so the noise repeats")
+    exact = ", ".join(_exact_parts(metrics, unplaced(gives.parts[1])))
+    return Audit(
+        None, (*used.unprotected, *[f"the round's metrics without noise: {exact}"] * bool(exact))
+    )
+
+
+class _Origin(enum.Enum):
+    STATE = "the state before the round"
+    CLIENT = "one client's own data"
+    COHORT = "several clients, without noise"
+
+
+_EXACT = {_Origin.CLIENT, _Origin.COHORT}
+
+
+class _Use:
+    """The origin of a private aggregator's outputs. Its new state also has the origin `after`."""
+
+    def __init__(self, mechanism: Mechanism, given: _Flow) -> None:
+        self.mechanism, self.after = mechanism, object()
+        self.given, self.state = _all(given), _all(_part(given, 0))
+
+
+@dataclass(frozen=True)
+class _Closure:
+    function: ir.Lambda
+    names: dict[str, _Flow]
+
+
+# The origins of all of a value, or those of each of its parts, or a function.
+_Flow = frozenset[Any] | tuple[Any, ...] | _Closure | Kernel
+
+
+def _all(flow: _Flow) -> frozenset[Any]:
+    if isinstance(flow, _Closure):
+        flow = tuple(flow.names.values())
+    if isinstance(flow, tuple):
+        return frozenset().union(*map(_all, flow))
+    return flow if isinstance(flow, frozenset) else frozenset()
+
+
+def _part(flow: _Flow, index: int) -> _Flow:
+    return flow[index] if isinstance(flow, tuple) else flow
+
+
+def _evaluate(node: ir.Node, names: dict[str, _Flow]) -> Recursion[_Flow]:
+    match node:
+        case ir.Reference(name):
+            return names[name]
+        case ir.Lambda():
+            return _Closure(node, {name: names[name] for name in free_variables(node)})
+        case ir.Local(kernel):
+            return kernel
+        case ir.Block(bindings, result):
+            names = dict(names)
+            for name, value in bindings:
+                names[name] = yield _evaluate(value, names)
+            return (yield _evaluate(result, names))
+    parts = tuple((yield gather(_evaluate(child, names) for child in node.children)))
+    kind = OPERATORS[node.name].kind if isinstance(node, ir.Operation) else None
+    if isinstance(node, ir.Struct):
+        return parts
+    if isinstance(node, ir.Selection):
+        return _part(parts[0], node.index)
+    if isinstance(node, ir.Call) or kind is Kind.APPLY:
+        return (yield _call(*parts))
+    if kind in (Kind.PLACE, Kind.BROADCAST):
+        return parts[0]
+    return _all(parts) | ({_Origin.COHORT} if kind in (Kind.AGGREGATE, Kind.INDEX) else set())
+
+
+def _call(callee: _Flow, argument: _Flow = ()) -> Recursion[_Flow]:
+    if isinstance(callee, Kernel):
+        return _through(callee, argument)
+    if not isinstance(callee, _Closure):
+        return _all((callee, argument))
+    function = callee.function
+    if isinstance(function, Release) and function.mechanism:
+        given, made = _part(argument, 0), _part(argument, 1)
+        if any(isinstance(origin, _Use) for origin in _all(made) - _all(given)):
+            return made  # a wrapper is as private as what it does with the aggregator inside
+        use = _Use(function.mechanism, given)
+        earlier = {origin for origin in use.given if isinstance(origin, _Use)}
+        return frozenset({use, use.after, *earlier}), frozenset({use, *earlier})
+    bound = {function.parameter.name: argument} if function.parameter else {}
+    return (yield _evaluate(function.body, callee.names | bound))
+
+
+def _through(kernel: Kernel, argument: _Flow) -> _Flow:
+    closed = getattr(kernel, "jaxpr", None)
+    if closed is None or closed.effects or kernel.type.parameter is None:
+        return _all(argument)
+    jaxpr = closed.jaxpr
+    known = dict(zip(map(id, jaxpr.invars), _leaves(argument, kernel.type.parameter), strict=True))
+    origins: Callable[[Any], _Flow] = lambda variable: known.get(id(variable), frozenset())  # noqa: E731
+    for step in jaxpr.eqns:
+        known |= dict.fromkeys(map(id, step.outvars), _all(tuple(map(origins, step.invars))))
+    return structs.unflatten(map(origins, jaxpr.outvars), kernel.type.result)
+
+
+def _leaves(flow: _Flow, type_: Type) -> list[_Flow]:
+    if not isinstance(type_, StructType):
+        return [_all(flow)]
+    return [leaf for at, part in enumerate(type_) for leaf in _leaves(_part(flow, at), part)]
+
+
+def _exact_parts(flow: _Flow, type_: Type) -> list[str]:
+    if not isinstance(type_, StructType):
+        return ["value"] if _all(flow) & _EXACT else []
+    names = enumerate(type_.names)
+    return [name or str(at) for at, name in names if _all(_part(flow, at)) & _EXACT]
