@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -136,3 +138,11 @@ def test_an_audit_finds_no_more_leakage_than_is_claimed(need, share, passes):
         found = max(found, np.log(max(least - 0.01, 1e-9) / most))
     assert found > 0.2  # the audit does see the canary
     assert (found <= 2.0) == passes
+
+
+def test_an_adaptive_clip_that_multiplies_the_noise_is_pointed_out():
+    settings = {"noise_multiplier": 0.99, "clip_norm": aggregators.Quantile(0.5)}
+    with pytest.warns(UserWarning, match="7.1 times that of a fixed one"):
+        aggregators.private_mean(clients_per_round=10, **settings)
+    with warnings.catch_warnings(action="error"):
+        aggregators.private_mean(clients_per_round=10, count_noise=1.98, **settings)

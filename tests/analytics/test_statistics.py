@@ -247,3 +247,23 @@ def test_questions_share_one_pass_and_agree_on_both_runtimes(table):
 def test_refusals(function, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         function([[{"g": "a", "v": np.zeros(2)}]], **options)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 500])
+def test_exact_quartiles_equal_numpys(rows):
+    rng = np.random.default_rng(rows)
+    columns = {
+        "wide": rng.normal(size=rows) * 10.0 ** rng.integers(-3, 9, rows),
+        "close": np.append(0, 1e9 + rng.random(rows - 1)),
+        "ties": rng.integers(-1, 2, rows),
+        "gaps": np.where(np.arange(rows) % 3 == 1, np.nan, rng.random(rows)),
+        "group": np.arange(rows) % 2,
+    }
+    parts = [{name: x[start::3] for name, x in columns.items()} for start in range(3)]
+    clients = list(map(covey.Dataset.from_tensor_slices, parts))
+    for group, each in analytics.summarize(clients, by="group", exact=True).items():
+        for name, found in each.columns.items():
+            values = columns[name][columns["group"] == group]
+            expected = np.nanquantile(values, [0.25, 0.5, 0.75]) if found.count else [np.nan] * 3
+            np.testing.assert_allclose(found.quartiles, expected, rtol=1e-14)
+            assert sum(found.histogram) == found.count

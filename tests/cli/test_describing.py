@@ -56,6 +56,12 @@ def test_stats_by_group_equal_numpys(covey, write, visits, tmp_path):
     assert "ward = east" in covey("stats", table, "--client site --by ward").out
 
 
+def test_stats_shows_what_r_and_pandas_show(covey, write, tmp_path):
+    table = write(tmp_path / "t.csv", {"site": list("abab"), "x": [1, 2, 10, 20]})
+    row = "x 0 8.25 8.808 1 1.75 6 12.5 20"
+    assert row in " ".join(covey("stats", table, "--client site").out.split())
+
+
 def test_missing_codes_count_in_categorical_columns_too(covey, write, tmp_path):
     table = write(tmp_path / "t.csv", {"code": [1, "-9.0", 2], "word": ["a", "Unknown", "b"]})
     for named in ("code", "code,word"):

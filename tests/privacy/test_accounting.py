@@ -23,7 +23,19 @@ def test_the_known_figure_and_the_tighter_accountant():
     run = {"noise_multiplier": 1.3, "sampling_rate": 0.0025, "rounds": 6000, "delta": 1e-5}
     assert privacy.epsilon(**run) == pytest.approx(0.724223, abs=1e-6)
     assert 0.6 < privacy.epsilon(**run, accountant="pld") < 0.7
-    assert spent(Gaussian(1.3), Poisson(0.0025), 6000, 1e-5).epsilon == privacy.epsilon(**run)
+    assert spent(
+        Gaussian(1.3), Poisson(0.0025), 6000, 1e-5, accountant="rdp"
+    ).epsilon == privacy.epsilon(**run)
+
+
+def test_the_ledger_takes_the_tighter_bound():
+    found = [spent(Gaussian(1.0), Poisson(0.05), rounds, 1e-5) for rounds in range(95, 101)]
+    assert found[-1].epsilon == pytest.approx(3.5022, abs=5e-4) and "PLD" in found[-1].bound
+    assert all(a.epsilon < b.epsilon for a, b in itertools.pairwise(found))
+    assert "RDP" in spent(Gaussian(1.0), Poisson(0.05), 100, 1e-30).bound  # below the grid's reach
+    for sampling, noise in ((Poisson(1.0), 2.0), (HandPicked(4), 2.0), (FixedSize(3, 3), 1.0)):
+        epsilon = spent(Gaussian(4.0), sampling, 4, 1e-5).epsilon
+        assert exact_delta(epsilon, noise) == pytest.approx(1e-5)
 
 
 @pytest.mark.parametrize("noise", [0.3, 8.0])
@@ -85,7 +97,7 @@ def test_fixed_cohorts_pay_for_replacing_a_client(dp):
 
 def test_hand_picked_cohorts_pay_for_each_participation():
     guarantee = spent(Gaussian(3.0, unprotected=("x",)), HandPicked(9), 1000, 1e-5)
-    assert guarantee.epsilon == pytest.approx(privacy.epsilon(noise_multiplier=1.0, delta=1e-5))
+    assert exact_delta(guarantee.epsilon, 1.0) == pytest.approx(1e-5)
     assert guarantee.unprotected == ("x",)
 
 
@@ -93,7 +105,7 @@ def test_hand_picked_cohorts_pay_for_each_participation():
 def test_a_tree_with_one_participation_matches_the_library(dp, rounds):
     accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_SPECIAL)
     expected = accountant.compose(dp.SingleEpochTreeAggregationDpEvent(2.0, rounds))
-    found = spent(Tree(2.0), HandPicked(1), rounds, 1e-5).epsilon
+    found = spent(Tree(2.0), HandPicked(1), rounds, 1e-5, accountant="rdp").epsilon
     assert found == pytest.approx(expected.get_epsilon(1e-5))
 
 
@@ -126,7 +138,7 @@ def test_the_trees_bound_holds_for_every_pattern_of_participation():
         (lambda: Poisson(10), r"\[0, 1\]"),
         (lambda: privacy.epsilon(noise_multiplier=math.nan, delta=0.1), "noise_multiplier"),
         (lambda: privacy.epsilon(noise_multiplier=1, rounds=2.5, delta=0.1), "whole number"),
-        (lambda: privacy.epsilon(noise_multiplier=1, delta=0.1, accountant="x"), "'rdp' or 'pld'"),
+        (lambda: privacy.epsilon(noise_multiplier=1, delta=0.1, accountant="x"), "'rdp', 'pld'"),
         (lambda: privacy.noise_multiplier(epsilon=0, delta=0.1), "epsilon must lie"),
         (lambda: privacy.noise_multiplier(epsilon=1e-9, delta=1e-15), "No noise reaches"),
     ],

@@ -68,6 +68,33 @@ def chain(metrics=lambda number: {}, **attributes):
     return SimpleNamespace(initialize=lambda: start, next=next_, **attributes)
 
 
+def own_round(step, aggregator=None, start=0.0):
+    """A process whose round is `step(state, each client's sum)`, on the data of `letters`."""
+    initialize = covey.federated_computation(lambda: covey.federated_value(start, covey.SERVER))
+
+    @covey.federated_computation(initialize.type_signature.result, "{int32*}@CLIENTS")
+    def round_(state, data):
+        sums = covey.federated_map(lambda rows: rows.reduce(0, lambda a, b: a + b) * 1.0, data)
+        return step(state, sums)
+
+    return LearningProcess(initialize, round_, aggregator=aggregator)
+
+
+@functools.cache
+def private(mechanism):
+    """It counts the rounds, and uses an aggregator that claims `mechanism`."""
+    aggregator = covey.aggregators.Aggregator(
+        None, lambda state, value, weight: (state, covey.federated_sum(value), {}), "x", mechanism
+    )
+
+    def step(state, sums):
+        after, total, _ = aggregator.update(state["noise"], sums, sums)
+        number = covey.federated_map(lambda number: number + 1, state["round"])
+        return covey.federated_zip({"round": number, "noise": after, "total": total}), {}
+
+    return own_round(step, aggregator, {"round": 0, "noise": 0, "total": 0.0})
+
+
 @functools.cache
 def counting():
     """Each client counts its rounds, and the server adds up those counts. All is in integers."""

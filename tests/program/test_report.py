@@ -1,11 +1,10 @@
 import math
 import re
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from program.runs import chain, letters
+from program.runs import chain, letters, private
 
 from covey.privacy.mechanisms import Gaussian
 from covey.program import RunError, open_run, report, train
@@ -94,7 +93,7 @@ def test_a_large_run_makes_a_small_page(tmp_path):
 @pytest.mark.parametrize("noise", [2.0, 0.0])
 def test_it_shows_the_budget_and_what_that_leaves_out(tmp_path, need, noise):
     need("dp_accounting")
-    process = chain(aggregator=SimpleNamespace(mechanism=Gaussian(noise)))
+    process = private(Gaussian(noise))
     budget = 5 if noise else math.inf
     run = train(process, letters(), rounds=9, epsilon=budget, directory=tmp_path)
     page = page_of(tmp_path)

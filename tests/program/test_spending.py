@@ -1,14 +1,14 @@
 import functools
+import json
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import optax
 import pytest
 from program import runs
-from program.runs import chain, letters
+from program.runs import letters
 
-from covey import aggregators, learning
+from covey import aggregators, learning, privacy
 from covey.privacy.mechanisms import Gaussian, Tree
 from covey.program import EarlyStopping, RunError, open_run, train
 
@@ -19,7 +19,11 @@ def dp(need):
 
 
 def private(mechanism=None):
-    return chain(aggregator=SimpleNamespace(mechanism=mechanism or Gaussian(2.0)))
+    return runs.private(mechanism or Gaussian(2.0))
+
+
+def exact(dp, releases):
+    return dp.get_epsilon_gaussian(2.0 / releases**0.5, 1e-5)
 
 
 def rdp(dp, event, count, **options):
@@ -30,7 +34,8 @@ def test_poisson_sampling_is_accounted_at_its_rate_before_dropout(dp):
     run = train(private(), letters(), rounds=20, sampling_rate=0.02, dropout=0.5)
     event = dp.PoissonSampledDpEvent(0.02, dp.GaussianDpEvent(2.0))
     for number in (1, 20):
-        assert run.history[number - 1]["epsilon"] == pytest.approx(rdp(dp, event, number))
+        expected = dp.pld.PLDAccountant().compose(event, number).get_epsilon(1e-5)
+        assert run.history[number - 1]["epsilon"] == pytest.approx(expected, rel=1e-3)
     assert (run.privacy.epsilon, run.privacy.delta) == (run.history[-1]["epsilon"], 1e-5)
     assert "Poisson" in run.privacy.bound
 
@@ -48,7 +53,7 @@ def test_hand_picked_cohorts_are_accounted_by_the_busiest_client(dp, tmp_path):
     cohorts = [["a", "b"], ["c"], ["b", "c"], ["a"], ["b"]]
     for rounds in (2, 5):
         run = train(private(), letters(), rounds=rounds, cohorts=cohorts, directory=tmp_path)
-    expected = [rdp(dp, dp.GaussianDpEvent(2.0), times) for times in (1, 1, 2, 2, 3)]
+    expected = [exact(dp, times) for times in (1, 1, 2, 2, 3)]
     assert [record["epsilon"] for record in run.history] == pytest.approx(expected)
     stopped = train(private(), letters(), rounds=5, cohorts=cohorts, epsilon=expected[3] + 0.01)
     assert (len(stopped.history), stopped.privacy.epsilon) == (4, pytest.approx(expected[3]))
@@ -56,7 +61,7 @@ def test_hand_picked_cohorts_are_accounted_by_the_busiest_client(dp, tmp_path):
 
 def test_tree_aggregation_takes_picked_cohorts_and_no_sampling(dp, tmp_path):
     run = train(private(Tree(2.0)), letters(), rounds=4, cohorts=[["a"], ["b"], ["c"], ["d"]])
-    assert run.privacy.epsilon == pytest.approx(rdp(dp, dp.GaussianDpEvent(2.0), 3))  # 3 levels
+    assert run.privacy.epsilon == pytest.approx(exact(dp, 3))  # 3 levels
     with pytest.raises(ValueError, match="Pick the cohorts yourself"):
         train(private(Tree(2.0)), letters(), rounds=4, sampling_rate=0.5, directory=tmp_path)
     assert not list(tmp_path.iterdir())
@@ -68,8 +73,8 @@ def test_it_stops_before_passing_the_budget_and_a_larger_one_goes_on(dp, tmp_pat
         go(epsilon=0.5)
     for budget in (5.0, 5.0, 8.0):
         run = go(epsilon=budget)
-        done, event = len(run.history), dp.GaussianDpEvent(2.0)
-        assert rdp(dp, event, done) <= budget < rdp(dp, event, done + 1)
+        done = len(run.history)
+        assert exact(dp, done) <= budget < exact(dp, done + 1)
         assert (run.stopped, run.state["round"]) == ("privacy budget", done)
         assert open_run(tmp_path).privacy == run.privacy
     with pytest.raises(RunError, match="privacy/delta"):
@@ -85,6 +90,26 @@ def test_a_restart_spends_the_same(tmp_path):
     assert [r["epsilon"] for r in resumed.history] == [r["epsilon"] for r in whole.history]
     assert set(process.unprotected) < set(whole.privacy.unprotected)
     assert np.all(go(rounds=1, sampling_rate=0.011).weights["w"] != 0)  # even if nobody came
+
+
+def test_a_run_that_names_no_accountant_stays_with_rdp(dp, tmp_path):
+    go = functools.partial(train, private(), letters(), directory=tmp_path)
+    go(rounds=1)
+    stored = json.loads((tmp_path / "run.json").read_text())
+    assert stored["settings"]["privacy"].pop("accountant") == "pld"
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    assert go(rounds=3).privacy.epsilon == pytest.approx(rdp(dp, dp.GaussianDpEvent(2.0), 3))
+
+
+@pytest.mark.slow
+def test_noise_chosen_for_a_budget_lasts_for_its_rounds():
+    plan = {"epsilon": 1.0, "delta": 1e-5, "rounds": 10}
+    for noise in (
+        privacy.noise_for(privacy.Poisson(0.1), **plan),
+        privacy.noise_multiplier(sampling_rate=0.1, accountant="pld", **plan),
+    ):
+        run = train(private(Gaussian(noise)), letters(), sampling_rate=0.1, **plan)
+        assert run.stopped == "rounds" and 0.999 < run.privacy.epsilon <= 1
 
 
 def test_rounds_lost_in_a_crash_are_named(tmp_path):
@@ -121,7 +146,7 @@ def test_what_the_guarantee_leaves_out_is_named(options, named, tmp_path, monkey
 
 
 def test_a_private_run_samples_in_secret_unless_seeded():
-    go = functools.partial(train, private(), letters(), rounds=400, sampling_rate=0.02)
+    go = functools.partial(train, private(), letters(), rounds=30, sampling_rate=0.5)
     assert go().history != go().history
 
 

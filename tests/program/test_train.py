@@ -1,10 +1,12 @@
 import csv
 import json
 import math
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
+from program import runs
 from program.runs import batched, bits, chain, evaluation, fed_adam, letters, train_fed_adam
 
 import covey
@@ -208,3 +210,51 @@ def test_mistakes_are_named(options, error, message):
 def test_only_a_loss_needs_no_mode():
     with pytest.raises(ValueError, match='mode="max"'):
         EarlyStopping("eval/accuracy")
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_round_that_nobody_joins_is_skipped_if_the_process_cannot_run_it(by_hand):
+    def step(state, sums):
+        if by_hand:
+            totals = covey.federated_sum(sums), covey.federated_sum(sums)
+            mean = covey.federated_map(lambda a, b: 3 * a / b, totals)
+        else:
+            mean = covey.federated_mean(sums)
+        return covey.federated_map(lambda a, b: a + b, (state, mean)), {"loss": mean}
+
+    options = {"dropout": 0.7, "early_stopping": EarlyStopping("loss", patience=99)}
+    run = train(runs.own_round(step), letters("ab"), rounds=12, **options)
+    empty = [record["cohort_size"] == 0 for record in run.history]
+    assert any(empty) and [record.get("skipped", False) for record in run.history] == empty
+    assert run.state == 3 * empty.count(False)
+
+
+def test_preprocessing_varies_by_round_and_client_and_resumes(tmp_path):
+    rows = covey.data.FromTensorSlicesClientData({name: np.arange(1000) for name in "ab"})
+
+    def drawn(seed=0):
+        varied = rows.preprocess_by_round(lambda ds, _, seed: ds.shuffle(seed=seed), seed=seed)
+        return varied.preprocess(lambda ds: ds.take(3).batch(3))
+
+    def seen(cohort):
+        return [ds.columns().tolist() for ds in cohort]
+
+    process = SimpleNamespace(initialize=int, next=lambda s, cohort: (s, {"rows": seen(cohort)}))
+    for rounds in (1, 3):
+        run = train(process, drawn(), rounds=rounds, directory=tmp_path)
+    by_hand = [seen(drawn().in_round(number).datasets()) for number in (1, 2, 3)]
+    assert [record["rows"] for record in run.history] == by_hand
+    assert len({tuple(own) for cohort in by_hand for own in cohort}) == 6
+    assert seen(drawn(seed=1).in_round(1).datasets()) != by_hand[0]
+    assert str(drawn().element_type) == "int64[?]"
+    with pytest.raises(ValueError, match="in_round"):
+        drawn().datasets()
+    with pytest.raises(ValueError, match="Split the clients first"):
+        covey.data.split_within_clients(drawn())
+
+
+@pytest.mark.parametrize("name", ["dropout", "sampling_rate", "epsilon"])
+def test_text_for_a_number_is_a_value_error(name):
+    process = runs.private(covey.privacy.Gaussian(1.0))
+    with pytest.raises(ValueError, match=f"{name} must be a number"):
+        train(process, letters(), rounds=1, **{name: "0.5"})

@@ -93,8 +93,8 @@ def stats(
 ) -> None:
     """Summarise each column across clients: counts, means, quartiles, commonest values.
 
-    The summary is a federated computation, without noise. The standard deviation (sd) divides
-    by n, not by n - 1.
+    The summary is a federated computation, without noise. As in R and pandas, the standard
+    deviation (sd) divides by n - 1, and the quartiles are interpolated.
 
     Example: `covey stats visits.csv --client site --by ward`
     """

@@ -1,57 +1,115 @@
 """Refuses to resume a run whose code was edited, by the fingerprints in its note `code`.
 
-A fingerprint also changes with the libraries that traced the code. So the note holds their
-versions, and a difference that an upgrade may explain is a warning.
+A fingerprint also changes with the libraries that traced the code, so the note holds their
+versions. A difference that an upgrade may explain is a warning, as is one in code that failed.
 """
 
+import contextlib
+import dataclasses
 import functools
 import platform
 import sys
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Iterable
+from typing import Any, Self
 
 import numpy as np
 
+from covey.core.computation import Computation
 from covey.core.errors import RunError, warn
 from covey.data import digest
-from covey.program.fingerprint import PACKAGE, Fingerprint
+from covey.data.client_data import ClientData
+from covey.program.accounting import round_of
+from covey.program.fingerprint import PACKAGE, Fingerprint, fingerprint
+from covey.program.journal import Progress
+from covey.program.loop import Loop
 from covey.program.store.folder import Folder
+from covey.program.store.records import Record
 
 _NOTE = "code"
+_START, _ROUND, _EVALUATE = "the process's initialize", "the process's round", "evaluate"
+_DATA, _EVAL_DATA = "the preprocessing of data", "the preprocessing of eval_data"
 
 
-def remember(folder: Folder, parts: Mapping[str, Fingerprint]) -> None:
-    found = {name: part._asdict() for name, part in parts.items()}
-    folder.write_note(_NOTE, {"parts": found, "versions": _versions(), "processor": _processor()})
+@dataclasses.dataclass
+class Guard:
+    """Watches over the code of one call of `train`. As a context, it notes which part failed."""
 
+    folder: Folder
+    loop: Loop
+    evaluate: Any
+    eval_data: ClientData | None
+    _note: dict[str, Any] | None = None
 
-def refuse_edits(
-    folder: Folder, parts: Mapping[str, Fingerprint], is_harmless: Callable[[str], bool]
-) -> None:
-    """`is_harmless(name)` may vouch for a part that differs."""
-    note = folder.read_note(_NOTE)
-    stored = note.get("parts", {})
-    keys = Fingerprint._fields if note.get("processor") == _processor() else ("code",)
-    edited = " and ".join(
-        name
-        for name, part in parts.items()
-        if name in stored
-        and any(stored[name].get(key) != getattr(part, key) for key in keys)
-        and not is_harmless(name)
-    )
-    if not edited:
-        return
-    then = note.get("versions", {})
-    if upgraded := [name for name, now in _versions().items() if then.get(name, now) != now]:
-        warn(
-            f"The run in {folder.path} began with another version of {', '.join(upgraded[:5])}, "
-            f"so an edit to {edited} would go unnoticed. It resumes."
-        )
-        return
-    raise RunError(
-        f"The run in {folder.path} began with other code, or other values in it: {edited} changed."
-        "\nResume it with what it began with, or train in another folder. If the change cannot "
-        f"affect the results, delete {folder.path / _NOTE}.json."
-    )
+    def check(self, reached: Progress, history: list[Record]) -> None:
+        """Compares the code with that of the rounds that are done, and stores it."""
+        parts = self._fingerprints()
+        if reached.round:
+            note = self.folder.read_note(_NOTE)
+            stored = note.get("parts", {})
+            keys = Fingerprint._fields if note.get("processor") == _processor() else ("code",)
+            edited = [
+                name
+                for name, part in parts.items()
+                if any(stored.get(name, part).get(key) != part[key] for key in keys)
+                and not (name == _EVALUATE and self._measures_the_same(reached, history))
+            ]
+            if edited:
+                self._object_to(edited, note)
+        self._note = {"parts": parts, "versions": _versions(), "processor": _processor()}
+        self.folder.write_note(_NOTE, self._note)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: Any) -> None:
+        within = {frame.f_code for frame, _ in traceback.walk_tb(trace)}
+        failed: Iterable[str] = ()
+        if isinstance(error, Exception) and Loop.evaluation.__code__ in within:
+            failed = _EVALUATE, _EVAL_DATA
+        elif Loop.next.__code__ in within:  # plain Python may raise even an interrupt itself
+            if isinstance(error, Exception) or round_of(self.loop.process) is None:
+                failed = _ROUND, _DATA
+        if failed and self._note:
+            with contextlib.suppress(OSError):
+                self.folder.write_note(_NOTE, {**self._note, "failed": failed})
+
+    def _fingerprints(self) -> dict[str, dict[str, str]]:
+        process = self.loop.process
+        own = getattr(process, "client_state", None)
+        parts = {
+            _START: fingerprint(getattr(process, "initialize_server", process.initialize), own),
+            _ROUND: fingerprint(round_of(process) or process.next),
+            _EVALUATE: fingerprint(self.evaluate),
+        }
+        for name, data in ((_DATA, self.loop.data), (_EVAL_DATA, self.eval_data)):
+            parts[name] = Fingerprint(((data and data._function_digest) or "")[:16], "")
+        return {name: part._asdict() for name, part in parts.items()}
+
+    def _measures_the_same(self, reached: Progress, history: list[Record]) -> bool:
+        """A Python `evaluate` may differ only in what it prints, say."""
+        if isinstance(self.evaluate, Computation) or "eval" not in history[-1]:
+            return not any("eval" in record for record in history)
+        return self.loop.evaluation(reached.state, reached.round)["eval"] == history[-1]["eval"]
+
+    def _object_to(self, edited: list[str], note: dict[str, Any]) -> None:
+        run, what = f"The run in {self.folder.path}", " and ".join(edited)
+        then = note.get("versions", {})
+        if upgraded := [name for name, now in _versions().items() if then.get(name, now) != now]:
+            warn(
+                f"{run} began with another version of {', '.join(upgraded[:5])}, so an edit to "
+                f"{what} would go unnoticed. It resumes."
+            )
+        elif set(edited) <= set(note.get("failed", ())):
+            warn(
+                f"{run} failed, and {what} has changed since. Its earlier rounds stay as they are."
+            )
+        else:
+            raise RunError(
+                f"{run} began with other code, or other values in it: {what} changed.\n"
+                "Resume it with what it began with, or train in another folder. If the change "
+                f"cannot affect the results, delete {self.folder.path / _NOTE}.json."
+            )
 
 
 def _versions() -> dict[str, str]:

@@ -96,7 +96,7 @@ class Loop:
     ) -> tuple[Progress, Record, Record]:
         number = progress.round + 1
         cohort = sampling.remaining(invited, self.dropout, progress.key, number)
-        output = self._next(progress.state, cohort, number)
+        output = self.next(progress.state, cohort, number)
         state, metrics = output or (progress.state, {"skipped": True})
         logged, clients = _without_clients(metrics)
         own = {"round": number, "cohort_size": len(cohort)}
@@ -115,7 +115,7 @@ class Loop:
             clients["client_ids"] = list(cohort)
         return Progress(number, state, progress.key, best), record, clients
 
-    def _next(self, state: Any, cohort: Sequence[str], number: int) -> tuple[Any, Any] | None:
+    def next(self, state: Any, cohort: Sequence[str], number: int) -> tuple[Any, Any] | None:
         """The next state and the metrics, or None if nobody came and the process cannot cope."""
         datasets = self.data.in_round(number).datasets(cohort)
         try:

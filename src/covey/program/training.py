@@ -15,13 +15,12 @@ from covey.core.values import type_of
 from covey.data.client_data import ClientData
 from covey.learning import LearningProcess
 from covey.program import edits, evaluating, randomness, sampling
-from covey.program.accounting import accountant_for, claims_privacy, method_for, round_of
-from covey.program.fingerprint import Fingerprint, fingerprint
+from covey.program.accounting import accountant_for, claims_privacy, method_for
 from covey.program.journal import Journal, Progress, Schedule
 from covey.program.loop import NO_PAIR, Loop
 from covey.program.run import Run
 from covey.program.stopping import Best, EarlyStopping
-from covey.program.store import layout, logs, records
+from covey.program.store import layout, logs
 from covey.program.store.folder import Folder
 from covey.program.store.settings import as_json
 from covey.templates import IterativeProcess
@@ -137,8 +136,8 @@ def train(
             journal = Journal(
                 folder, schedule, names, loop.weights_of, sampler, accountant, untrained
             )
-            check = functools.partial(_refuse_edits, folder, loop, evaluate, eval_data)
-            reached, history = journal.resume(reached, rounds, check)
+            guard = stack.enter_context(edits.Guard(folder, loop, evaluate, eval_data))
+            reached, history = journal.resume(reached, rounds, guard.check)
             paths = [path for path in paths if path != folder.metrics.resolve()]
         sinks = [history.append, *stack.enter_context(logs.opened(paths, tensorboard, history))]
         if progress:
@@ -170,40 +169,6 @@ def _check_process(process: object) -> None:
         result = process.next.type_signature.result
         if not isinstance(result, StructType) or process.state_type.is_assignable_from(result):
             raise InputTypeError(f"{NO_PAIR} This one returns {result}.")
-
-
-def _refuse_edits(
-    folder: Folder,
-    loop: Loop,
-    evaluate: Any,
-    eval_data: ClientData | None,
-    reached: Progress,
-    history: list[records.Record],
-) -> None:
-    """Compares the code with that of the rounds that are done, and stores it for the next call."""
-    process, own = loop.process, getattr(loop.process, "client_state", None)
-    parts = {
-        "the process's round": fingerprint(round_of(process) or process.next, own),
-        "the process's initialize": fingerprint(
-            getattr(process, "initialize_server", process.initialize)
-        ),
-        "evaluate": fingerprint(evaluate),
-    }
-    for name, data in (("data", loop.data), ("eval_data", eval_data)):
-        made = data and data._function_digest
-        parts[f"the preprocessing of {name}"] = Fingerprint((made or "")[:16], "")
-
-    def is_harmless(name: str) -> bool:
-        """Python code may have been mended, or may print something else, and measure the same."""
-        if name != "evaluate":
-            return False
-        if isinstance(evaluate, Computation) or "eval" not in history[-1]:
-            return not any("eval" in record for record in history)
-        return loop.evaluation(reached.state, reached.round)["eval"] == history[-1]["eval"]
-
-    if reached.round:
-        edits.refuse_edits(folder, parts, is_harmless)
-    edits.remember(folder, parts)
 
 
 def _describe(

@@ -37,7 +37,7 @@ def inspect(
     names = list(reading.column_types(clients))
     name = label and reading.spelled(names, label)
     wanted, described = reading.asked_for(clients, columns), {}
-    for column in profile.of_columns(clients, names):
+    for column in profile.of_columns(clients, names, exact=True):
         described[column.name] = _column(column)
         use = None if column.name == name else features.feature_for(column, column.name in wanted)
         if isinstance(use, str):
@@ -68,9 +68,10 @@ def stats(
     clients = reading.read(data, client, form, columns, needed=[by] if by else [])
     by = reading.spelled(reading.column_types(clients), by) if by else None
     names = [name for name in reading.column_types(clients) if name != by]
+    found = profile.of_groups(clients, names, by, exact=True)
     groups = {
         group: {"clients": holders, "rows": rows, "columns": {p.name: _column(p) for p in profiles}}
-        for group, (holders, rows, profiles) in profile.of_groups(clients, names, by).items()
+        for group, (holders, rows, profiles) in found.items()
     }
     return Statistics(groups[None] if by is None else {"by": by, "groups": groups})
 
@@ -104,7 +105,9 @@ def top_words(
 def _column(column: profile.Profile) -> dict[str, Any]:
     found: dict[str, Any] = {"kind": column.kind, "count": column.count, "missing": column.missing}
     if numbers := column.numbers:
-        found |= {"mean": numbers.mean, "deviation": math.sqrt(numbers.variance)}
+        deviation, count = math.sqrt(numbers.variance), numbers.count
+        of_sample = deviation * math.sqrt(count / (count - 1)) if count > 1 else math.nan
+        found |= {"mean": numbers.mean, "sd": of_sample, "deviation": deviation}
         copied = ("sum", "min", "quartiles", "max", "histogram", "edges")
         return found | {name: getattr(numbers, name) for name in copied}
     if column.kind == "text":

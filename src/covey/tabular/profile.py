@@ -60,14 +60,15 @@ class Profile:
         return (mean, deviation) if math.isfinite(mean) and 0 < deviation < math.inf else None
 
 
-def of_columns(clients: ClientData, names: Sequence[str]) -> list[Profile]:
-    return of_groups(clients, names, None)[None][2]
+def of_columns(clients: ClientData, names: Sequence[str], exact: bool = False) -> list[Profile]:
+    return of_groups(clients, names, None, exact)[None][2]
 
 
 def of_groups(
-    clients: ClientData, names: Sequence[str], by: str | None
+    clients: ClientData, names: Sequence[str], by: str | None, exact: bool
 ) -> dict[str | None, tuple[int, int, list[Profile]]]:
-    """For each value of the column `by`: the numbers of clients and rows, and the profiles."""
+    """For each value of the column `by`: the numbers of clients and rows, and the profiles.
+    `exact` is for the quartiles, and takes another pass."""
     kinds = _kinds(clients)
     if by is not None and kinds[by] == "other":
         raise InputError(f"The column {by!r} holds lists or bytes, which make no groups.")
@@ -79,7 +80,9 @@ def of_groups(
             found["by"] = _as_names(np.zeros(len(rows)) if by is None else columns[by])
         return Dataset.from_tensor_slices(found)
 
-    summary = analytics.summarize(clients.preprocess(tidy), by=None if by is None else "by")
+    summary = analytics.summarize(
+        clients.preprocess(tidy), by=None if by is None else "by", exact=exact
+    )
     return {
         group: (
             each.clients,

@@ -119,12 +119,12 @@ class Statistics(Result, dict[str, Any]):
                 page.say()
             page.say(title + size, "bold")
             for kind, keys in (
-                ("numbers", ("column", "missing", "mean", "deviation", "min", *_QUARTILES, "max")),
+                ("numbers", ("column", "missing", "mean", "sd", "min", *_QUARTILES, "max")),
                 ("text", ("column", "missing", "distinct", "commonest")),
             ):
                 if rows := [_pick(c, *keys) for c in _columns(found) if c["kind"] == kind]:
                     page.say()
-                    page.table([key.replace("deviation", "sd") for key in keys], rows)
+                    page.table(keys, rows)
 
     def _records(self) -> Iterable[Json]:
         if "groups" not in self:
