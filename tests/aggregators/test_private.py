@@ -141,8 +141,8 @@ def test_an_audit_finds_no_more_leakage_than_is_claimed(need, share, passes):
 
 
 def test_an_adaptive_clip_that_multiplies_the_noise_is_pointed_out():
-    settings = {"noise_multiplier": 0.99, "clip_norm": aggregators.Quantile(0.5)}
+    settings = {"noise_multiplier": 0.99, "clip_norm": agg.Quantile(0.5)}
     with pytest.warns(UserWarning, match="7.1 times that of a fixed one"):
-        aggregators.private_mean(clients_per_round=10, **settings)
+        agg.private_mean(clients_per_round=10, **settings)
     with warnings.catch_warnings(action="error"):
-        aggregators.private_mean(clients_per_round=10, count_noise=1.98, **settings)
+        agg.private_mean(clients_per_round=10, count_noise=1.98, **settings)

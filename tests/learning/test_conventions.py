@@ -1,6 +1,7 @@
 """The order of a loss's arguments, logits against probabilities, and shapes that broadcast."""
 
 import numpy as np
+import optax
 import pytest
 
 from covey import learning
@@ -14,11 +15,12 @@ def evaluated(model):
     return learning.build_federated_evaluation(lambda: model)(model.initial_weights, DATA)["eval"]
 
 
-def identity(loss=lambda o, y: o[:, 0] - y, **metrics):
+def identity(loss=lambda o, y: o[:, 0] - y, label_first=None, **metrics):
     return learning.FunctionalModel(
         initial_weights=1.0,
         predict_on_batch=lambda w, x, training: w * x,
         loss=loss,
+        label_first=label_first,
         metrics=metrics,
         input_spec=SPEC,
     )
@@ -34,9 +36,51 @@ def identity(loss=lambda o, y: o[:, 0] - y, **metrics):
         lambda a, b: a[:, 0] - b,
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*State the order")
 def test_names_decide_the_order(gap):
     result = evaluated(identity(gap, mean=gap, total=Metric(gap, lambda total: total)))
     assert result == {"loss": 6, "mean": 6, "total": 18, "num_examples": 3}
+
+
+def test_a_guess_is_told_and_a_stated_order_holds(recwarn):
+    with pytest.warns(UserWarning, match=r"\(y, logits\), and is called as \(label, output\)"):
+        identity(lambda y, logits: logits[:, 0] - y)
+    with pytest.warns(UserWarning, match=r"\(y, p\), and is called as \(output, label\)"):
+        identity(lambda y, p: y[:, 0] - p)
+    named = {"own": lambda out, y: out[:, 0] - y, "same": lambda y, p: p[:, 0] - y}
+    found = evaluated(identity(lambda y, p: p[:, 0] - y, label_first=True, **named))
+    assert found == {"loss": 6, "own": 6, "same": 6, "num_examples": 3}
+    assert evaluated(identity(lambda target, p: target[:, 0] - p, label_first=False))["loss"] == 6
+    assert not recwarn
+
+
+def with_spec(spec):
+    return learning.FunctionalModel(
+        initial_weights=1.0,
+        predict_on_batch=lambda w, x, training: w * x.sum(1),
+        loss=lambda output, label: (output - label) ** 2,
+        input_spec=spec,
+    )
+
+
+def test_a_sample_weight_multiplies_the_loss():
+    model = with_spec(("float32[?,1]", "float32[?]", "float32[?]"))
+    batch = np.float32([[2], [3], [4]]), np.zeros(3, "f"), np.float32([2, 0, 1])
+    process = learning.build_fed_avg(model, optax.sgd(0.1))
+    state, metrics = process.next(process.initialize(), [[batch]])
+    assert metrics["train"]["loss"] == (2 * 4 + 16) / 3
+    assert process.get_model_weights(state) == pytest.approx(1 - 0.1 * 2 * 8)
+    with pytest.warns(UserWarning, match="does not use the field 'weights'"):
+        with_spec("<x=float32[?,1],y=float32[?],weights=float32[?]>")
+
+
+def test_batches_may_differ_in_width():
+    model = with_spec(("float32[?,?]", "float32[?]"))
+    cohort = [[(np.ones((n, width), "f"), np.zeros(n, "f"))] for n, width in ((1, 2), (3, 4))]
+    process = learning.build_fed_avg(model, optax.sgd(0.01))
+    state, metrics = process.next(process.initialize(), cohort)
+    assert metrics["train"] == {"loss": (4 + 3 * 16) / 4, "num_examples": 4}
+    assert process.get_model_weights(state) == pytest.approx(1 - 0.01 * 2 * 13)
 
 
 def test_rows_on_two_axes_are_refused():

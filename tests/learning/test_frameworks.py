@@ -304,8 +304,6 @@ def test_what_cannot_serve_pytorch_says_so_when_built(need):
             build_fed_avg(model, optimizer)
     with pytest.raises(TypeError, match="is Optax's, for PyTorch models too"):
         learning.build_mime_lite(model, kit.sgd(0.1))
-    with pytest.raises(TypeError, match='reduction="none"'):
-        kit.adapt("linear", loss=lambda output, label: squared(output, label).mean())
 
 
 def test_a_pytorch_schedule_gets_the_round(need):

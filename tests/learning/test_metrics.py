@@ -95,3 +95,29 @@ def test_mistakes_are_named():
         measure(np.ones((2, 3)), np.ones((2, 2), np.int32), accuracy=metrics.accuracy())
     with pytest.raises(ValueError, match="has 2 classes"):
         measure([1, 2], np.int32([0, 1]), recall=metrics.recall(positive=2))
+
+
+@pytest.mark.parametrize("multi_label", [None, True])
+def test_several_tags_for_each_example(need, multi_label):
+    sklearn, rng = need("sklearn.metrics"), np.random.default_rng(0)
+    tags = np.float32(np.r_[np.eye(3), rng.random((60, 3)) < 0.4])  # one client's are one-hot
+    logits = np.float32(rng.normal(size=tags.shape) + tags)
+    names = ("auc", "accuracy", "precision", "recall")
+    chosen = {name: getattr(learning.metrics, name)(multi_label=multi_label) for name in names}
+    model = learning.FunctionalModel(
+        initial_weights=1.0,
+        predict_on_batch=lambda w, x, training: w * x,
+        loss=lambda output, label: output[:, 0],
+        metrics=chosen | {"first": learning.metrics.auc(positive=0)},
+        input_spec=("float32[?,3]", "float32[?,3]"),
+    )
+    cohort = [[(logits[:3], tags[:3])], [(logits[3:], tags[3:])]]
+    found = learning.build_federated_evaluation(model)(1.0, cohort)["eval"]
+    expected = {
+        "auc": sklearn.roc_auc_score(tags, logits),
+        "first": sklearn.roc_auc_score(tags[:, 0], logits[:, 0]),
+        "accuracy": 1 - sklearn.hamming_loss(tags, logits > 0),
+        "precision": sklearn.precision_score(tags, logits > 0, average="macro"),
+        "recall": sklearn.recall_score(tags, logits > 0, average="macro"),
+    }
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=2e-3)

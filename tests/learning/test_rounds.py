@@ -239,7 +239,6 @@ OPTIMIZERS = {
     ),
     "injected": lambda: optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0.2, 0.05, 3)),
     "accumulating": lambda: optax.MultiSteps(optax.sgd(0.1), 2),
-    "noisy": lambda: optax.noisy_sgd(0.1, key=0),
 }
 
 
@@ -268,6 +267,35 @@ def test_optimizers_with_masks_or_more_state(name):
     process = learning.build_fed_avg(MODEL, optimizer, optimizer)
     assert_allclose(trained(process), x, atol=1e-4)
     assert len(process.settings["server optimizer"]) == 4
+
+
+@pytest.mark.parametrize("key", [0, slow(jax.random.PRNGKey(0))], ids=["typed", "raw"])
+def test_an_optimisers_noise_is_new_for_each_client_and_round(key):
+    noisy = optax.chain(optax.scale(0.0), optax.add_noise(1.0, 0.0, key=key))
+    process = learning.build_fed_avg(shifting(), noisy, noisy, client_results=True)
+    state, updates, weights = process.initialize(), [], [0]
+    for _ in range(4):
+        state, metrics = process.next(state, labelled(*[[1]] * 50))
+        updates += [client["update"] for client in metrics["clients"]]
+        weights.append(process.get_model_weights(state))
+    assert (len(set(updates)), len(set(np.diff(weights).round(4)))) == (200, 4)
+    assert np.std(updates) == pytest.approx(1, abs=0.15)
+
+
+def test_noise_that_would_repeat_is_refused():
+    fixed = optax.stateless(lambda g, _: g + jax.random.normal(jax.random.key(0)))
+    with pytest.raises(ValueError, match="keeps no key"):
+        learning.build_fed_avg(shifting(), fixed)
+    with pytest.raises(ValueError, match="repeat its noise"):
+        learning.build_mime_lite(MODEL, optax.noisy_sgd(0.1, key=0))
+    model = learning.FunctionalModel(
+        initial_weights=START[:3].astype("f"),
+        predict_on_batch=lambda w, x, training: x @ w,
+        loss=MODEL.loss,
+        input_spec=SPEC,
+    )
+    with pytest.raises(ValueError, match="a gradient for each example"):
+        learning.build_fed_avg(model, optax.contrib.dpsgd(0.1, 1.0, 1.0, 0))
 
 
 @pytest.mark.parametrize(
@@ -354,9 +382,9 @@ class WithBuffers(learning.FunctionalModel):
 
     join = split
 
-    def forward(self, parts, x, y, key, training):
-        buffers = {"batches": parts.buffers["norm"]["batches"] + 1, "label": y.mean()}
-        return Forward(*super().forward(parts, x, y, key, training)[:2], {"norm": buffers})
+    def forward(self, parts, batch, key, training):
+        buffers = {"batches": parts.buffers["norm"]["batches"] + 1, "label": batch.y.mean()}
+        return Forward(*super().forward(parts, batch, key, training)[:2], {"norm": buffers})
 
 
 def test_a_private_model_has_no_shared_buffers():

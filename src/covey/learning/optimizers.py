@@ -43,6 +43,17 @@ def for_round(optimizer: Optimizer | None, round_number: Array | int) -> Optax:
     return chosen
 
 
+def applied(change: Weights, weights: Weights) -> Weights:
+    """The weights after an optimiser's step. A step of another shape would be broadcast."""
+    if (got := jax.tree.map(jnp.shape, change)) != (want := jax.tree.map(jnp.shape, weights)):
+        raise InputError(
+            f"The optimiser's step has the shapes {got}, but the weights have {want}. It seems to "
+            "expect a gradient for each example, as optax.contrib.dpsgd does, and would add its "
+            "noise wrongly to a batch's. For privacy, use aggregators.private_mean."
+        )
+    return optax.apply_updates(weights, change)
+
+
 class KeyData(NamedTuple):
     """A random key in an optimiser's state, as words that can be sent and saved."""
 

@@ -67,9 +67,10 @@ class Guard:
         failed: Iterable[str] = ()
         if isinstance(error, Exception) and Loop.evaluation.__code__ in within:
             failed = _EVALUATE, _EVAL_DATA
-        elif Loop.next.__code__ in within:  # plain Python may raise even an interrupt itself
-            if isinstance(error, Exception) or round_of(self.loop.process) is None:
-                failed = _ROUND, _DATA
+        elif Loop.next.__code__ in within and (
+            isinstance(error, Exception) or round_of(self.loop.process) is None
+        ):  # plain Python may raise even an interrupt itself
+            failed = _ROUND, _DATA
         if failed and self._note:
             with contextlib.suppress(OSError):
                 self.folder.write_note(_NOTE, {**self._note, "failed": failed})

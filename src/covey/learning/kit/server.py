@@ -6,10 +6,9 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from covey.core.errors import InputError
-from covey.learning.optimizers import Optimizer, optimizer_for_round
+from covey.learning.optimizers import Optimizer, applied, optimizer_for_round
 from covey.learning.trees import Array, Tree, Weights
 
 
@@ -45,7 +44,7 @@ class Server:
         optimizer = optimizer_for_round(self._optimizer, self.round)
         gradient = jax.tree.map(jnp.negative, change)
         step, state = optimizer.update(gradient, self._optimizer_state, self.weights)
-        weights = optax.apply_updates(self.weights, step)
+        weights = applied(step, self.weights)
         return dataclasses.replace(self, weights=weights, _optimizer_state=state)
 
     def replace(self, *, weights: Weights = None, shared: Tree = None, state: Tree = None) -> Self:

@@ -10,7 +10,7 @@ import numpy as np
 
 from covey.core.checks import check_integer
 from covey.core.errors import FederatedTypeError, InputError
-from covey.learning.metrics.sums import LogitMetric, Metric, Tally, namespace
+from covey.learning.metrics.sums import BuiltinMetric, LogitMetric, Metric, Tally, namespace
 
 _WIDEST_LOG_ODDS = 100.0
 
@@ -24,33 +24,55 @@ def confusion_matrix(*, probabilities: bool = False) -> Metric:
     return _kind(probabilities)(_confusion(probabilities), finalize)
 
 
-def accuracy(*, probabilities: bool = False) -> Metric:
-    """The share of labels that are predicted."""
+def accuracy(*, probabilities: bool = False, multi_label: bool | None = None) -> Metric:
+    """The share of labels that are predicted. With several tags for each example, the share of all
+    the decisions on a tag that are right."""
 
     def statistics(output: Any, label: Any) -> Tally:
         predicted, label, _ = _decided(output, label, probabilities)
         return Tally(namespace(label).where(label < 0, -1, predicted == label), 2)
 
-    return _kind(probabilities)(
-        statistics, lambda counts: _if_valid(counts, counts[1] / counts.sum())
-    )
+    metric = Metric(statistics, lambda counts: _if_valid(counts, counts[1] / counts.sum()))
+    return _or_by_tag(metric, metric, None, probabilities, multi_label)
 
 
-def precision(*, positive: int | None = None, probabilities: bool = False) -> Metric:
+def precision(
+    *, positive: int | None = None, probabilities: bool = False, multi_label: bool | None = None
+) -> Metric:
     """Of the predictions of a class, the share that are right, or 0 if there are none.
 
     The class is `positive`, by default 1 of two. With more classes and no `positive`, the result
     is the mean over those that occur as a label or as a prediction.
     """
-    return _share(0, positive, probabilities)
+    return _or_by_tag(
+        _share(0, positive, probabilities),
+        _share(0, None, probabilities),
+        positive,
+        probabilities,
+        multi_label,
+    )
 
 
-def recall(*, positive: int | None = None, probabilities: bool = False) -> Metric:
+def recall(
+    *, positive: int | None = None, probabilities: bool = False, multi_label: bool | None = None
+) -> Metric:
     """Of the examples of a class, the share that are found. See `precision` for the class."""
-    return _share(1, positive, probabilities)
+    return _or_by_tag(
+        _share(1, positive, probabilities),
+        _share(1, None, probabilities),
+        positive,
+        probabilities,
+        multi_label,
+    )
 
 
-def auc(*, positive: int | None = None, probabilities: bool = False, bins: int = 2048) -> Metric:
+def auc(
+    *,
+    positive: int | None = None,
+    probabilities: bool = False,
+    bins: int = 2048,
+    multi_label: bool | None = None,
+) -> Metric:
     """The area under the ROC curve of `positive` against the rest, by default 1 of two.
 
     With more classes and no `positive`, it is the mean over those that occur. Scores are counted
@@ -58,7 +80,11 @@ def auc(*, positive: int | None = None, probabilities: bool = False, bins: int =
     With only one class among the labels it is NaN.
     """
     bins = check_integer("The number of bins", bins, least=2)
+    by_class, by_tag = _auc(positive, probabilities, bins), _auc(None, probabilities, bins)
+    return _or_by_tag(by_class, by_tag, positive, probabilities, multi_label)
 
+
+def _auc(positive: int | None, probabilities: bool, bins: int) -> Metric:
     def statistics(output: Any, label: Any) -> Tally:
         scores, label = _scored(output, label, probabilities)
         xp = namespace(scores)
@@ -77,11 +103,56 @@ def auc(*, positive: int | None = None, probabilities: bool = False, bins: int =
         areas = (own * beaten).sum(-1) / (own.sum(-1) * others.sum(-1))
         return _if_valid(counts, jnp.nanmean(areas))
 
+    return Metric(statistics, finalize)
+
+
+def _or_by_tag(
+    by_class: Metric, by_tag: Metric, positive: int | None, probabilities: bool, multi: bool | None
+) -> Metric:
+    """`by_class`, or where examples have any number of tags, the mean of `by_tag` over the tags.
+
+    Labels that are one-hot at one client may not be at the next, so unless `multi` says which it
+    is, both are counted and the sums decide.
+    """
+
+    def statistics(output: Any, label: Any) -> dict[str, Any]:
+        if multi is False or label.shape != output.shape or output.shape[1:] in ((), (1,)):
+            if multi and label.size != output.size:
+                raise FederatedTypeError("With multi_label, labels need the shape of the output.")
+            return {"class": by_class.statistics(output, label)}
+        tags = range(output.shape[-1])[
+            slice(None) if positive is None else _chosen(positive, output.shape[-1])
+        ]
+        each = [by_tag.statistics(output[..., tag, None], label[..., tag]) for tag in tags]
+        size = each[0].size + 1  # each tag's table ends with its cell for what is unusable
+        cells = [
+            n * size + namespace(output).maximum(t.cells, -1) % size for n, t in enumerate(each)
+        ]
+        found = {"tags": Tally(namespace(output).stack(cells, -1), size * len(tags))}
+        found["count"] = Tally(0 * cells[0], len(tags))  # its size tells `finalize` how many
+        if multi:
+            return found
+        several = Tally(((label > 0.5).sum(-1) != 1).astype(np.int32), 2)
+        return found | {"class": by_class.statistics(output, label), "several": several}
+
+    def finalize(sums: dict[str, jax.Array]) -> jax.Array:
+        if "tags" not in sums:
+            return by_class.finalize(sums["class"])
+        tables = sums["tags"][:-1].reshape(len(sums["count"]) - 1, -1)
+        mean = jnp.where(
+            tables[:, -1].any(), jnp.nan, jnp.nanmean(jax.vmap(by_tag.finalize)(tables))
+        )
+        return (
+            mean
+            if multi
+            else jnp.where(sums["several"][1] > 0, mean, by_class.finalize(sums["class"]))
+        )
+
     return _kind(probabilities)(statistics, finalize)
 
 
 def _kind(probabilities: bool) -> type[Metric]:
-    return Metric if probabilities else LogitMetric
+    return BuiltinMetric if probabilities else LogitMetric
 
 
 def _share(axis: int, positive: int | None, probabilities: bool) -> Metric:
@@ -92,7 +163,7 @@ def _share(axis: int, positive: int | None, probabilities: bool) -> Metric:
         occurs = (matrix.sum(0) + matrix.sum(1) > 0)[classes]
         return _if_valid(counts, shares.sum() / jnp.maximum(occurs.sum(), 1))
 
-    return _kind(probabilities)(_confusion(probabilities), finalize)
+    return Metric(_confusion(probabilities), finalize)
 
 
 def _confusion(probabilities: bool) -> Callable[[Any, Any], Tally]:

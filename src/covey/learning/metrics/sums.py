@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
-from covey.learning.metrics.conventions import output_first
+from covey.learning.metrics.conventions import Order
 from covey.learning.trees import Tree
 
-_MATCH_SHAPES = (
+MATCH_SHAPES = (
     "Each output seems to meet every label, as when shapes [n, 1] and [n] broadcast. Squeeze the "
     "output, as in output[:, 0], or give output and label the same shape."
 )
@@ -30,7 +30,11 @@ class Metric:
     finalize: Callable[[Any], Any]
 
 
-class LogitMetric(Metric):
+class BuiltinMetric(Metric):
+    """One of `covey.learning.metrics`, which takes scores and class labels."""
+
+
+class LogitMetric(BuiltinMetric):
     """A built-in metric that reads the output as logits."""
 
 
@@ -52,10 +56,12 @@ class MetricSet:
     `probabilities` says that the output is known to be probabilities.
     """
 
-    def __init__(self, metrics: Mapping[str, Any] | None, probabilities: bool = False) -> None:
+    def __init__(
+        self, metrics: Mapping[str, Any] | None, probabilities: bool, order: Order
+    ) -> None:
         self.metrics = dict(metrics or {})
         for name, metric in self.metrics.items():
-            if name in ("loss", "num_examples"):
+            if name in ("loss", "loss_weight", "num_examples"):
                 raise InputError(f"{name!r} is always reported. Give the metric another name.")
             if not (callable(metric) or isinstance(metric, Metric)):
                 raise InputTypeError(
@@ -67,10 +73,15 @@ class MetricSet:
                     f"The metric {name!r} reads logits, but the model's last layer or its loss "
                     "says that the output is probabilities. Give the metric probabilities=True."
                 )
-            if isinstance(metric, Metric):
-                self.metrics[name] = replace(metric, statistics=output_first(metric.statistics))
+            if isinstance(metric, BuiltinMetric):
+                continue
+            if isinstance(metric, Metric):  # it is covey's own form, so Keras's habit does not hold
+                own = Order(order.label_first)
+                self.metrics[name] = replace(
+                    metric, statistics=own.of_metric(name, metric.statistics)
+                )
             else:
-                self.metrics[name] = output_first(metric)
+                self.metrics[name] = order.of_metric(name, metric)
 
     def statistics(self, losses: Any, output: Tree, label: Tree) -> dict[str, Any]:
         """What each example adds to the sums."""
@@ -87,7 +98,7 @@ class MetricSet:
                 if _has_rows_twice(metric, found[name], output, label, rows):
                     raise FederatedTypeError(
                         f"The statistics of {name!r} have the examples along two axes. "
-                        + _MATCH_SHAPES
+                        + MATCH_SHAPES
                     )
             else:
                 found[name] = one_per_example(f"The metric {name!r}", metric(output, label), rows)
@@ -96,7 +107,7 @@ class MetricSet:
     def finalize(self, sums: Mapping[str, Any]) -> dict[str, Any]:
         """With no examples, the means are NaN."""
         count = sums["num_examples"]
-        results = {"loss": sums["loss"] / count}
+        results = {"loss": sums["loss"] / sums.get("loss_weight", count)}
         for name, metric in self.metrics.items():
             is_mean = not isinstance(metric, Metric)
             results[name] = sums[name] / count if is_mean else metric.finalize(sums[name])
@@ -144,7 +155,7 @@ def namespace(array: Any) -> Tree:
 def one_per_example(what: str, values: Any, rows: int) -> Tree:
     if np.shape(values) not in ((rows,), (rows, 1)):
         if rows in np.shape(values)[1:]:
-            cure = _MATCH_SHAPES
+            cure = MATCH_SHAPES
         elif np.ndim(values):
             cure = "Check that output and label have matching shapes, then reduce the other axes."
         else:

@@ -1,18 +1,18 @@
 """What the models from other frameworks have in common: weights by name, of three kinds."""
 
 import abc
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from covey.core.errors import InputError
-from covey.learning.metrics.conventions import output_first, takes_probabilities
-from covey.learning.metrics.sums import MetricSet, one_per_example
-from covey.learning.models.base import Model, ModelWeights, Parts, batch_spec, checked_copy
+from covey.learning.metrics.sums import MetricSet
+from covey.learning.models.base import Model, ModelWeights, Parts, checked_copy
+from covey.learning.models.batches import Examples, batch_spec
 from covey.learning.models.jax_model import Forward, JaxModel
-from covey.learning.trees import Tree, Weights, leaves
+from covey.learning.trees import Array, Tree, Weights
 
 
 class AdaptedModel(Model):
@@ -49,35 +49,39 @@ class AdaptedModel(Model):
     def _assign(self, target: Any, values: Mapping[str, Any]) -> None: ...
 
 
+class Called(NamedTuple):
+    """One call of a module: each example's loss, the output, the non-trainable weights afterwards,
+    and the regularisation loss."""
+
+    losses: jax.Array
+    output: Tree
+    after: dict[str, Any]
+    penalty: jax.Array | float = 0.0
+
+
 class AdaptedJaxModel(AdaptedModel, JaxModel):
-    def __init__(
-        self, weights: ModelWeights, loss: Callable[[Any, Any], Any], input_spec: Any, metrics: Any
-    ) -> None:
+    def __init__(self, weights: ModelWeights, input_spec: object, metrics: MetricSet) -> None:
         self.initial_weights = checked_copy(weights, weights)
-        self.input_spec = batch_spec(input_spec)
-        self.loss = output_first(loss)
-        self.metric_set = MetricSet(metrics, takes_probabilities(loss))
+        self.input_spec, self.metric_set = batch_spec(input_spec), metrics
         with jax.enable_x64(self.x64):
             jax.eval_shape(self._find_buffers, self.initial_weights)
 
     @abc.abstractmethod
     def call(
-        self, values: dict[str, Any], x: Tree, key: jax.Array, training: bool
-    ) -> tuple[Any, Any, Any]:
-        """Gives the output, the non-trainable weights afterwards, and the regularisation loss."""
+        self, values: dict[str, Array], batch: Examples, key: jax.Array, training: bool | None
+    ) -> Called:
+        """Runs the module. With `training=None` every layer trains, whatever its user set. The
+        buffers are found that way, so that a layer's mode does not change the form of a state."""
 
-    def forward(self, parts: Parts, x: Tree, y: Tree, key: jax.Array, training: bool) -> Forward:
-        output, after, penalty = self.call(by_name(parts), x, key, training)
-        losses = one_per_example("The loss", self.loss(output, y), leaves(x)[0].shape[0])
+    def forward(self, parts: Parts, batch: Examples, key: jax.Array, training: bool) -> Forward:
+        losses, output, after, penalty = self.call(by_name(parts), batch, key, training)
         buffers = {name: after[name].astype(old.dtype) for name, old in parts.buffers.items()}
         return Forward(losses, output, buffers, penalty)
 
     def _find_buffers(self, weights: ModelWeights) -> None:
         before = weights.non_trainable
-        _, after, _ = self.call(
-            weights.trainable | before, self._example()[0], jax.random.key(0), training=True
-        )
-        self.buffer_names = {name for name in after if after[name] is not before[name]}
+        called = self.call(weights.trainable | before, self._example(), jax.random.key(0), None)
+        self.buffer_names = {n for n, value in called.after.items() if value is not before[n]}
 
 
 def by_name(parts: Parts) -> dict[str, Any]:

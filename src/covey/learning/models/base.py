@@ -3,25 +3,23 @@
 import abc
 import dataclasses
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from covey.compiler.fusion import has_64_bits
-from covey.core import structs
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
-from covey.core.datasets.table import row_type_of
-from covey.core.errors import FederatedTypeError, InputTypeError
+from covey.core.errors import InputTypeError
 from covey.core.tracing import Value, federated_computation
-from covey.core.types import SequenceType, StructType, Type, to_type
+from covey.core.types import SequenceType, StructType, Type
 from covey.core.values import from_python, owned, to_python, type_of
 from covey.learning.metrics.sums import MetricSet
 from covey.learning.models.local_work import Correction, Session
 from covey.learning.optimizers import Optimizer, probe_optimizer, readable
-from covey.learning.trees import Array, Batch, Tree, Weights, leaves
+from covey.learning.trees import Array, Tree, Weights, leaves
 
 
 class ModelWeights(NamedTuple):
@@ -127,7 +125,9 @@ class Model(Evaluable):
 
     def mean_loss(self, parts: Parts, data: Dataset) -> Array:
         sums = self.evaluate(parts, data)
-        return sums["loss"] / sums["num_examples"].astype(sums["loss"].dtype)
+        return sums["loss"] / sums.get("loss_weight", sums["num_examples"]).astype(
+            sums["loss"].dtype
+        )
 
     def local_computation(self, function: Callable[..., Tree], *known: Tree) -> Callable[..., Tree]:
         """`function`, which calls the methods above, as the operators take it. A model that must
@@ -182,32 +182,6 @@ def require_model(model: object) -> None:
                 f"To train weights that are held in a {type(leaf).__name__}, JAX must see inside "
                 "it. Decorate the class with @jax.tree_util.register_dataclass."
             )
-
-
-def batch_spec(input_spec: Any) -> StructType:
-    spec: Type = to_type(input_spec)
-    paired = isinstance(spec, StructType) and (
-        {"x", "y"} <= set(spec.names) or spec.names == (None, None)
-    )
-    if not isinstance(spec, StructType) or not paired or row_type_of(spec) is None:
-        raise FederatedTypeError(
-            "input_spec is the type of a batch: x and y, by name or as a pair, with '?' for the "
-            f"number of rows and all other sizes known, as in '<x=float32[?,784],y=int32[?]>'. "
-            f"Got {spec}."
-        )
-    return spec
-
-
-def inputs_and_labels(batch: Batch) -> tuple[Tree, Tree]:
-    if isinstance(batch, Mapping):
-        return batch["x"], batch["y"]
-    return (batch.x, batch.y) if hasattr(batch, "x") else (batch[0], batch[1])
-
-
-def example_batch(input_spec: Type) -> Batch:
-    """Three rows of ones, on which a model is tried to find the types of its results."""
-    columns = (np.full((3, *t.dims[1:]), 1, t.dtype) for t in input_spec.tensors)
-    return structs.build(columns, input_spec)
 
 
 def counted(metrics: Tree, examples: Array | int) -> dict[str, Any]:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputTypeError
-from covey.learning.metrics.conventions import output_first, takes_probabilities
+from covey.learning.metrics.conventions import Order, takes_probabilities
 from covey.learning.metrics.sums import MetricSet, one_per_example, summed
-from covey.learning.models.base import BatchOutput, Parts, batch_spec, checked_copy
+from covey.learning.models.base import BatchOutput, Parts, checked_copy
+from covey.learning.models.batches import Examples, batch_spec, count_rows, rows_in, weighted
 from covey.learning.models.jax_model import Forward, JaxModel, Mask
 from covey.learning.trees import Array, Tree, leaves
 
@@ -22,7 +23,7 @@ class FunctionalModel(JaxModel):
     `predict_on_batch(weights, x, training)` gives the output. If it also has a parameter named
     `key`, that is a JAX key, new for each client, round and step. `loss(output, label)` and each
     of `metrics` give one value for each example. `input_spec` is the type of a batch.
-    Parameter names that say the reverse, such as `(y_true, y_pred)`, get the label first.
+    `label_first` states the order of their parameters; without it, their names decide.
 
     In place of `metrics`, the last three arguments keep a state of your own. It starts anew at
     each client, sees batches of their exact sizes, and is summed over the clients.
@@ -39,12 +40,13 @@ class FunctionalModel(JaxModel):
         initialize_metrics_state: Callable[[], Any] | None = None,
         update_metrics_state: Callable[[Any, Any, BatchOutput], Any] | None = None,
         finalize_metrics: Callable[[Any], Any] | None = None,
+        label_first: bool | None = None,
     ) -> None:
         self.initial_weights = checked_copy(initial_weights, initial_weights)
         self.input_spec = batch_spec(input_spec)
         self.predict_on_batch = predict_on_batch
-        self.loss = output_first(loss)
-        self.metric_set = MetricSet(metrics, takes_probabilities(loss))
+        self.loss = Order(label_first).of_loss(loss)
+        self.metric_set = MetricSet(metrics, takes_probabilities(loss), Order(label_first))
         self._takes_key = "key" in inspect.signature(predict_on_batch).parameters
         own = {
             "initialize_metrics_state": initialize_metrics_state,
@@ -60,11 +62,11 @@ class FunctionalModel(JaxModel):
                 )
             vars(self).update(own)
 
-    def forward(self, parts: Parts, x: Tree, y: Tree, key: jax.Array, training: bool) -> Forward:
+    def forward(self, parts: Parts, batch: Examples, key: jax.Array, training: bool) -> Forward:
         extra = {"key": key} if self._takes_key else {}
-        output = self.predict_on_batch(self.join(parts), x, training, **extra)
-        rows = leaves(x)[0].shape[0]
-        return Forward(one_per_example("The loss", self.loss(output, y), rows), output, ())
+        output = self.predict_on_batch(self.join(parts), batch.x, training, **extra)
+        losses = one_per_example("The loss", self.loss(output, batch.y), rows_in(batch.x))
+        return Forward(weighted(losses, batch.weight), output, ())
 
     def update_metrics_state(self, state: Tree, labels: Tree, batch_output: BatchOutput) -> Tree:
         """Adds a batch to the unfinalised metrics."""
@@ -81,11 +83,11 @@ class FunctionalModel(JaxModel):
     def mean_loss(self, parts: Parts, data: Dataset) -> Array:
         """A metric state of the user's own need not hold the loss."""
 
-        def add(total: jax.Array, x: Tree, y: Tree, mask: Mask) -> jax.Array:
-            losses = self.forward(parts, x, y, jax.random.key(0), training=False).losses
+        def add(total: jax.Array, batch: Examples, mask: Mask) -> jax.Array:
+            losses = self.forward(parts, batch, jax.random.key(0), training=False).losses
             return total + summed(losses, mask)
 
-        return self.fold(data, 0.0, add, training=False) / data.num_examples
+        return self.fold(data, 0.0, add, training=False) / count_rows(data)
 
     def can_pad(self, training: bool) -> bool:
         return not self._own_state and super().can_pad(training)

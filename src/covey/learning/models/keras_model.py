@@ -1,8 +1,8 @@
 """Keras 3 models, on Keras's JAX backend."""
 
-import copy
+import inspect
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,24 +11,32 @@ import numpy as np
 
 from covey.core.checks import require
 from covey.core.errors import InputError, InputTypeError
-from covey.learning.metrics.conventions import output_first, takes_probabilities
-from covey.learning.metrics.sums import MetricSet
-from covey.learning.models.adapted import AdaptedJaxModel
+from covey.learning.metrics.conventions import Order, takes_probabilities
+from covey.learning.metrics.sums import BuiltinMetric, MetricSet
+from covey.learning.models.adapted import AdaptedJaxModel, Called
 from covey.learning.models.base import ModelWeights
-from covey.learning.trees import Tree
+from covey.learning.models.batches import Examples
+from covey.learning.models.keras_loss import KerasLoss, has_mask, overrides
+from covey.learning.trees import Array
 
 _TRACING = threading.RLock()  # a Keras layer notes its losses on itself during a call
 
 
 def from_keras(
-    model: Any, *, loss: Any, input_spec: Any, metrics: Mapping[str, Any] | None = None
+    model: Any,
+    *,
+    loss: Any = None,
+    input_spec: Any,
+    metrics: Mapping[str, Any] | None = None,
+    label_first: bool | None = None,
 ) -> "KerasModel":
     """Adapts a built Keras model. Keras must have been imported with `KERAS_BACKEND=jax`.
 
-    `loss` is a `keras.losses.Loss`, or a function as for `FunctionalModel`. A function must name
-    its parameters to show their order: `(y_true, y_pred)` or `(output, label)`. Regularisation
-    losses are added. Training leaves the Keras model as it is: to put trained weights back, call
-    `assign_weights(model, weights)` on the result.
+    `loss` is whatever `model.compile` takes, and by default what it took. A function must show the
+    order of its parameters, by `label_first` or by names such as `(y_true, y_pred)`. Masks, loss
+    weights, regularisers and the model's own `compute_loss` count as in Keras. Training leaves the
+    Keras model as it is: to put trained weights back, call `assign_weights(model, weights)` on the
+    result.
     """
     keras = require("keras", extra="keras")
     if keras.backend.backend() != "jax":
@@ -51,19 +59,15 @@ def from_keras(
                 f"The metric {name!r} keeps its state in Keras. Use one of covey.learning.metrics, "
                 "or a function such as keras.metrics.sparse_categorical_accuracy."
             )
-    ordered = {
-        name: output_first(metric, must_say=f"The metric {name!r}")
-        for name, metric in (metrics or {}).items()
-    }
-    checked = MetricSet(ordered, takes_probabilities(loss) or _squashes(keras, model)).metrics
-    if isinstance(loss, keras.Loss):
-        loss = _per_example(loss)
-    return KerasModel(model, output_first(loss, must_say="The loss"), input_spec, checked)
+    order = Order(label_first, keras=True)
+    own = KerasLoss(model, loss, order)
+    probabilities = takes_probabilities(own.single) or _squashes(keras, model)
+    return KerasModel(model, own, input_spec, MetricSet(metrics, probabilities, order))
 
 
 class KerasModel(AdaptedJaxModel):
-    def __init__(self, model: Any, loss: Any, input_spec: Any, metrics: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, loss: KerasLoss, input_spec: Any, metrics: MetricSet) -> None:
+        self._model, self._loss, self.loss = model, loss, loss.per_example
         self._names: list[str] = []
         for number, variable in enumerate(model.weights):
             taken = variable.path in self._names
@@ -72,11 +76,20 @@ class KerasModel(AdaptedJaxModel):
         weights = ModelWeights({}, {})
         for name, variable in zip(self._names, model.weights, strict=True):
             weights[id(variable) not in trainable][name] = np.asarray(variable.value)
-        super().__init__(weights, loss, input_spec, metrics)
+        super().__init__(weights, input_spec, metrics)
+
+    def require_own_step(self, training: bool) -> None:
+        step = "train_step" if training else "test_step"
+        for method in (step, "compute_loss_and_updates", "stateless_compute_loss"):
+            if overrides(self._model, method):
+                raise InputTypeError(
+                    f"The model overrides {method}, which covey does not run. Put the loss in "
+                    "compute_loss, and changes to the gradient in the Optax optimiser."
+                )
 
     def call(
-        self, values: dict[str, Any], x: Tree, key: jax.Array, training: bool
-    ) -> tuple[Any, Any, Any]:
+        self, values: dict[str, Array], batch: Examples, key: jax.Array, training: bool | None
+    ) -> Called:
         model = self._model
         names = dict(zip(map(id, model.weights), self._names, strict=True))
         trainable = [names[id(variable)] for variable in model.trainable_variables]
@@ -88,16 +101,26 @@ class KerasModel(AdaptedJaxModel):
             values[name] if name else jax.random.bits(jax.random.fold_in(key, i), (2,), jnp.uint32)
             for i, name in enumerate(rest)
         ]
+        # Keras's own step tells a model that it trains only if its `call` asks.
+        asks = "training" in inspect.signature(model.call).parameters
+        mode = {"training": True} if training is None else {"training": training} if asks else {}
+        weights = [values[name] for name in trainable]
         with _TRACING:
-            output, after, penalties = model.stateless_call(
-                [values[name] for name in trainable],
-                state,
-                x,
-                training=training,
-                return_losses=True,
+            output, state, penalties = model.stateless_call(
+                weights, state, batch.x, return_losses=True, **mode
             )
-        changed = {name: value for name, value in zip(rest, after, strict=True) if name}
-        return output, changed, sum(map(jnp.sum, penalties))
+            masked = has_mask(output)
+            losses, penalty, state = self._loss(
+                batch, output, masked, (weights, state), penalties, bool(training)
+            )
+        for name, metric in self.metric_set.metrics.items():
+            if masked and isinstance(metric, BuiltinMetric):
+                raise InputTypeError(
+                    f"The model's output has a mask, and the metric {name!r} would count the "
+                    "masked steps. Pass a function that leaves them out by their label."
+                )
+        after = {name: value for name, value in zip(rest, state, strict=True) if name}
+        return Called(losses, output, after, penalty)
 
     def _shapes_in(self, target: Any) -> dict[str, tuple[int, ...]]:
         """By position, because Keras numbers the layers of each new model anew."""
@@ -106,7 +129,7 @@ class KerasModel(AdaptedJaxModel):
             n: tuple(variable.shape) for n, variable in zip(names, target.weights, strict=False)
         }
 
-    def _assign(self, target: Any, values: Mapping[str, Any]) -> None:
+    def _assign(self, target: Any, values: Mapping[str, Array]) -> None:
         target.set_weights([values[name] for name in self._names])
 
 
@@ -118,21 +141,3 @@ def _squashes(keras: Any, layer: Any) -> bool:
         return _squashes(keras, layer.operations[-1])
     last = getattr(layer, "activation", type(layer))
     return getattr(last, "__name__", "").lower() in ("sigmoid", "softmax")
-
-
-def _per_example(loss: Any) -> Callable[[Any, Any], Any]:
-    if loss.reduction == "sum":
-        raise InputError('covey takes the mean loss of a batch. Leave out reduction="sum".')
-    unreduced = copy.copy(loss)
-    unreduced.reduction = None
-
-    def losses(output: Tree, label: Tree) -> Any:
-        if getattr(output, "_keras_mask", None) is not None:
-            raise InputTypeError(
-                "Keras would average this loss over the unmasked steps of a whole batch. Pass a "
-                "function of (output, label) that gives one value for each example."
-            )
-        values = unreduced(label, output)
-        return values.mean(tuple(range(1, values.ndim)))
-
-    return losses

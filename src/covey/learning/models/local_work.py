@@ -1,17 +1,19 @@
 """How a client trains in a round: how much, in which order, and with what added to its gradient."""
 
+import functools
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.extend.core import jaxprs_in_params
 
 from covey.core.checks import check_integer
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError
-from covey.learning.optimizers import Optimizer, for_round, optimizer_for_round
+from covey.learning.models.batches import count_rows
+from covey.learning.optimizers import KeyData, Optimizer, applied, for_round, optimizer_for_round
 from covey.learning.trees import Array, Tree, Weights
 
 
@@ -60,9 +62,9 @@ class Session(NamedTuple):
         data, (epochs, steps) = self.data, (self.work.epochs or 1, self.work.steps)
         reshuffle = self.seeds(xp) if self.work.shuffle else None
         if steps is None:
-            return data.repeat(epochs, reshuffle=reshuffle), data.num_examples
+            return data.repeat(epochs, reshuffle=reshuffle), count_rows(data)
         passes = -(-steps // xp.maximum(data.size, 1))
-        return data.repeat(passes, reshuffle=reshuffle).take(steps), data.take(steps).num_examples
+        return data.repeat(passes, reshuffle=reshuffle).take(steps), count_rows(data.take(steps))
 
 
 class Correction(NamedTuple):
@@ -73,6 +75,43 @@ class Correction(NamedTuple):
     toward: Weights = None
     offset: Weights = None
     optimizer_state: Tree = None
+
+
+def optax_start(optimizer: Optimizer, round_number: Array, seeds: Array, weights: Weights) -> Tree:
+    """The first state of a client's optimiser. Any random key in it is mixed with `seeds`, since
+    every client would otherwise add the same noise in every round."""
+    chosen = for_round(optimizer, round_number)
+    state = chosen.init(weights)
+
+    def reseeded(leaf: Array) -> Array:
+        return (
+            functools.reduce(jax.random.fold_in, jnp.asarray(seeds), leaf)
+            if _is_key(leaf)
+            else leaf
+        )
+
+    if any(map(_is_key, jax.tree.leaves(state))):
+        return jax.tree.map(reseeded, state)
+    if _draws(jax.make_jaxpr(chosen.update)(weights, state, weights).jaxpr):
+        raise InputError(
+            "The client optimiser draws random numbers but keeps no key in its state, so its noise "
+            "would repeat at every client. Keep the key in the state, as optax.add_noise does."
+        )
+    return state
+
+
+def _is_key(leaf: Array) -> bool:
+    dtype = jnp.result_type(leaf)
+    is_raw = dtype == jnp.uint32 and jnp.shape(leaf) == (2,)
+    return is_raw or jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def _draws(jaxpr: Any) -> bool:
+    return any(
+        equation.primitive.name == "random_bits"
+        or any(map(_draws, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 def optax_step(
@@ -91,6 +130,13 @@ def optax_step(
         gradient = jax.tree.map(jnp.add, gradient, offset)
     if held is None:
         change, state = for_round(optimizer, round_number).update(gradient, state, weights)
+    elif any(
+        isinstance(node, KeyData)
+        for node in jax.tree.leaves(held, lambda n: isinstance(n, KeyData))
+    ):
+        raise InputError(
+            "A noisy optimiser would repeat its noise from a fixed state. Use another."
+        )
     else:
         change, _ = optimizer_for_round(optimizer, round_number).update(gradient, held, weights)
-    return optax.apply_updates(weights, change), state
+    return applied(change, weights), state

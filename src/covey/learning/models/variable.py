@@ -16,11 +16,10 @@ from covey.core.values import type_of
 from covey.learning.models.base import (
     BatchOutput,
     Evaluable,
-    batch_spec,
     checked_copy,
     counted,
-    example_batch,
 )
+from covey.learning.models.batches import batch_spec, example_batch
 from covey.learning.models.variable_weights import (
     read_weights,
     replaced_weights,

@@ -17,51 +17,53 @@ from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError
 from covey.core.types import SequenceType, StructType, TensorType, Type, map_leaves
 from covey.core.values import type_of
-from covey.learning.metrics.conventions import output_first, takes_probabilities
-from covey.learning.metrics.sums import Metric, MetricSet, one_per_example, summed
+from covey.learning.metrics.conventions import Order
+from covey.learning.metrics.sums import summed
 from covey.learning.models.adapted import AdaptedModel
 from covey.learning.models.base import (
     ModelWeights,
     Outcome,
     Parts,
-    batch_spec,
     counted,
-    example_batch,
-    inputs_and_labels,
 )
+from covey.learning.models.batches import batch_spec, count_rows, example_batch
 from covey.learning.models.local_work import Correction, LocalWork, Session
 from covey.learning.models.pytorch import optimizers
 from covey.learning.models.pytorch.isolation import Draws, Stream, use_one_thread
+from covey.learning.models.pytorch.objective import Objective, Scored, require_own_weights
 from covey.learning.models.pytorch.replicas import Replica, Replicas, tensors_of, to_numpy, to_torch
 from covey.learning.optimizers import Optimizer
-from covey.learning.trees import Batch, Tree, Weights, leaves
+from covey.learning.trees import Batch, Tree, Weights
 
 # A trial, which only finds the types of a client's results, takes one step.
 _MOST_STEPS = contextvars.ContextVar[int | None]("covey_most_steps", default=None)
+Score = Callable[..., Scored]
 
 
 class TorchModel(AdaptedModel):
-    def __init__(self, module: Any, loss: Any, input_spec: Any, metrics: Any) -> None:
+    def __init__(self, module: Any, loss: Any, input_spec: Any, metrics: Any, order: Order) -> None:
         if not isinstance(module, torch.nn.Module):
             raise InputTypeError(
                 f"from_torch takes an instance of torch.nn.Module, not {module!r}."
             )
-        self.input_spec = batch_spec(input_spec)
-        self.loss = output_first(loss)
-        checked = MetricSet(metrics, takes_probabilities(loss) or _squashes(module)).metrics
-        self.metric_set = MetricSet({name: _on_tensors(m) for name, m in checked.items()})
+        self.input_spec = batch_spec(input_spec, named_inputs=True)
+        self._objective = Objective(module, loss, self.input_spec, metrics, order)
+        self.loss, self.metric_set = self._objective.loss, self._objective.metric_set
         self.initial_weights = ModelWeights({}, {})
         for name, tensor in tensors_of(module).items():
+            if torch.nn.parameter.is_lazy(tensor):
+                raise InputError(f"{name} has no shape yet. Run the module on one batch first.")
             if tensor.device.type != "cpu":
                 raise InputError(f"{name} is on {tensor.device}. Pass module.cpu().")
             self.initial_weights[not tensor.requires_grad][name] = to_numpy(tensor).copy()
-        self._try_out(Replicas(module, shared=()).new())
+        own = loss.parameters() if isinstance(loss, torch.nn.Module) else ()
+        self._try_out(Replicas(module, shared=()).new(), [*module.parameters(), *own])
         self._replicas = Replicas(module, shared=self.split(self.initial_weights).frozen)
 
     def counted_evaluation(self, stepwise: bool) -> Computation:
         @python_computation(*self.evaluation_types, returns=type_of(counted(self._zero, 0)))
         def evaluate_locally(weights: Any, data: Any) -> Any:
-            return counted(self.evaluate(self.split(weights), data), data.num_examples)
+            return counted(self.evaluate(self.split(weights), data), count_rows(data))
 
         return evaluate_locally
 
@@ -90,18 +92,17 @@ class TorchModel(AdaptedModel):
     def train(
         self, start: Parts, session: Session, optimizer: Optimizer, correction: Correction
     ) -> Outcome:
-        def fit(replica: Replica, batches: Iterable[Batch], loss: Callable[[Batch], Any]) -> None:
+        def fit(replica: Replica, batches: Iterable[Batch], score: Score) -> None:
             step = optimizers.stepper(optimizer, replica, session, correction)
             for batch in batches:
-                loss(batch).backward()
-                step()
+                step(score(batch).loss, lambda batch=batch: score(batch, record=False).loss)
                 replica.forget_gradients()
 
         return self._run(start, session, fit, self._draws[True])
 
     def lend(self, start: Parts, session: Session, function: Callable[..., object]) -> Outcome:
-        def fit(replica: Replica, batches: Iterable[Batch], loss: Callable[[Batch], Any]) -> None:
-            function(replica.module, batches, loss)
+        def fit(replica: Replica, batches: Iterable[Batch], score: Score) -> None:
+            function(replica.module, batches, lambda batch: score(batch).loss)
             replica.restore()
 
         anywhere = self._draws[True] is Draws.ANYWHERE
@@ -113,25 +114,26 @@ class TorchModel(AdaptedModel):
             for name, weight in parts.trainable.items()
         }
 
-        def add(replica: Replica, batches: Iterable[Batch], loss: Callable[[Batch], Any]) -> None:
+        def add(replica: Replica, batches: Iterable[Batch], score: Score) -> None:
             for batch in batches:
-                loss(batch).backward()
-                share = len(leaves(batch)[0]) / session.data.num_examples
+                loss, share, _ = score(batch)
+                loss.backward()
                 for name, array in total.items():
-                    if (gradient := replica[name].grad) is not None:
+                    if (gradient := replica[name].grad) is not None and share:
                         to_torch(array).add_(gradient, alpha=share)
                 replica.forget_gradients()
 
         once = session._replace(work=LocalWork(seed=session.work.seed))
-        return total, self._run(parts, once, add, self._draws[True])
+        outcome = self._run(parts, once, add, self._draws[True])
+        divisor = float(outcome.metrics.get("loss_weight", outcome.examples)) or 1.0
+        return {name: array / divisor for name, array in total.items()}, outcome
 
     def evaluate(self, parts: Parts, data: Iterable[Batch]) -> Tree:
         use_one_thread()
         stream = Stream(self._draws[False], [0])
         with self._replicas.loaded(parts, False) as replica, torch.no_grad(), stream.forward():
-            return self._total(
-                [self._forward(replica, _tensors(batch, self.input_spec))[1] for batch in data]
-            )
+            batches = (_tensors(batch, self.input_spec) for batch in data)
+            return self._total([self._objective(replica.module, b).statistics for b in batches])
 
     def probe_loss(self) -> float:
         batch = example_batch(self.input_spec)
@@ -145,7 +147,7 @@ class TorchModel(AdaptedModel):
     def _run(
         self, start: Parts, session: Session, fit: Callable[..., None], draws: Draws
     ) -> Outcome:
-        """Calls `fit(replica, batches, loss)` with the worker's copy of the module."""
+        """Calls `fit(replica, batches, score)` with the worker's copy of the module."""
         use_one_thread()
         batches, examples = session.batches(np)
         stream, steps = Stream(draws, session.seeds(np)), itertools.count()
@@ -155,34 +157,26 @@ class TorchModel(AdaptedModel):
             for batch, _ in zip(itertools.islice(batches, _MOST_STEPS.get()), steps, strict=False):
                 yield _tensors(batch, self.input_spec)
 
-        def loss(batch: Batch) -> torch.Tensor:
+        def score(batch: Batch, record: bool = True) -> Scored:
             with stream.forward():
-                losses, statistics = self._forward(replica, batch)
-            found.append(statistics)
-            return losses.mean()
+                scored = self._objective(replica.module, batch)
+            found.extend([scored.statistics] * record)
+            return scored
 
         with self._replicas.loaded(start, training=True) as replica, torch.enable_grad():
+            replica.reseed(session.seeds(np))
             with stream.step():
-                fit(replica, taken(), loss)
+                fit(replica, taken(), score)
             change, buffers = replica.changes(start.trainable), replica.read(start.buffers)
         counts = np.int32(examples), np.int32(next(steps))
         return Outcome(change, buffers, self._total(found), *counts)
-
-    def _forward(self, replica: Replica, batch: Batch) -> tuple[torch.Tensor, Tree]:
-        """Each example's loss, and what each adds to the metrics."""
-        x, y = inputs_and_labels(batch)
-        rows = len(leaves(y)[0])
-        output = replica.module(x)
-        losses = one_per_example("The loss", self.loss(output, y), rows)
-        with torch.no_grad():
-            return losses, self.metric_set.statistics(to_numpy(losses), output, y)
 
     def _total(self, statistics: list[Any]) -> Any:
         if not statistics:
             return self._zero
         return summed(jax.tree.map(lambda *batches: np.concatenate(batches), *statistics))
 
-    def _try_out(self, replica: Replica) -> None:
+    def _try_out(self, replica: Replica, outside: list[torch.nn.Parameter]) -> None:
         """Finds the metrics' types, the buffers and the random draws, by running one batch."""
         batch, self._draws = example_batch(self.input_spec), {}
         for training in (False, True):
@@ -190,10 +184,13 @@ class TorchModel(AdaptedModel):
             versions = replica.versions()
             stream = Stream(Draws.FORWARD, [0])
             with torch.set_grad_enabled(training), stream.forward():
-                losses, statistics = self._forward(replica, _tensors(batch, self.input_spec))
+                loss, _, statistics = self._objective(
+                    replica.module, _tensors(batch, self.input_spec)
+                )
                 draws = Draws.FORWARD if stream.advanced() else Draws.NEVER
-                if losses.requires_grad:
-                    losses.sum().backward()
+                if loss.requires_grad:
+                    require_own_weights(loss, outside)
+                    loss.backward()
             self._draws[training] = Draws.ANYWHERE if stream.advanced() else draws
         self._zero = jax.tree.map(np.zeros_like, summed(statistics))
         self.buffer_names = replica.changed(self.initial_weights.non_trainable, versions)
@@ -224,21 +221,3 @@ def _stand_in(type_: Type, known: Mapping[str, Tree]) -> Tree:
     if isinstance(type_, SequenceType):
         return Dataset.from_elements([example_batch(type_.element)], type_.element)
     return np.zeros(type_.tensors[0].dims, type_.tensors[0].dtype)[()]
-
-
-def _squashes(module: Any) -> bool:
-    """Whether the last layer plainly gives probabilities."""
-    if isinstance(module, torch.nn.Sequential) and len(module):
-        return _squashes(module[-1])
-    return isinstance(module, torch.nn.Sigmoid | torch.nn.Softmax)
-
-
-def _on_tensors(metric: Any) -> Any:
-    """A function gets tensors, and a `Metric`, which is written for any framework, gets NumPy."""
-    if not isinstance(metric, Metric):
-        return lambda output, label: to_numpy(torch.as_tensor(metric(output, label)))
-
-    def statistics(output: Any, label: Any) -> Any:
-        return metric.statistics(*jax.tree.map(to_numpy, (output, label)))
-
-    return Metric(statistics, metric.finalize)

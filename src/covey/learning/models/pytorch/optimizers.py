@@ -1,45 +1,100 @@
 """Steps on a PyTorch module, with an optimiser of PyTorch's or of Optax's."""
 
 import inspect
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 import torch
+from torch.optim import lr_scheduler
 
-from covey.core.errors import InputTypeError
-from covey.learning.models.local_work import Correction, Session, optax_step
+from covey.core.checks import check_choice
+from covey.core.errors import InputError, InputTypeError
+from covey.learning.models.local_work import Correction, Session, optax_start, optax_step
 from covey.learning.models.pytorch.replicas import Replica, to_numpy, to_torch
 from covey.learning.optimizers import Optimizer, by_round, for_round
-from covey.learning.trees import Array, Tree, Weights
 
 _optax_step = jax.jit(optax_step, static_argnums=0)
+_optax_start = jax.jit(optax_start, static_argnums=0)
+
+
+# Takes a step, given the batch's loss and a function that computes it again.
+Step = Callable[[torch.Tensor, Callable[[], torch.Tensor]], None]
+
+
+class Parameters(list[torch.nn.Parameter]):
+    """The trainable parameters, as an optimiser's builder gets them. The list also answers for the
+    module, as in `parameters.named_parameters()` and `parameters.head.parameters()`."""
+
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica.parameters.values())
+        self._module = replica.module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a builder gives: these as a dict, the first two as a pair, or either alone."""
+
+    optimizer: torch.optim.Optimizer
+    scheduler: Any = None
+    interval: str = "step"
+    clip_norm: float | None = None
+    clip_value: float | None = None
 
 
 def stepper(
     optimizer: Optimizer, replica: Replica, session: Session, correction: Correction
-) -> Callable[[], None]:
-    """A function that corrects the module's gradients, and takes a step with them."""
+) -> Step:
+    """A function that finds the module's gradients, corrects them, and takes a step."""
     if is_optax(optimizer):
         return _optax_stepper(optimizer, replica, session, correction)
-    made = _make(optimizer, replica, int(session.round))
+    recipe, parameters = _make(optimizer, replica, int(session.round)), replica.parameters
     pull, toward, offset, held = correction
     if held is not None:
         raise InputTypeError("An `optimizer_state` is Optax's. Pass an Optax optimiser.")
-    if pull is None and offset is None:
-        return made.step
-    toward, offset = jax.tree.map(to_torch, (toward, offset))
+    toward, offset = jax.tree.map(to_torch, (None if pull is None else toward, offset))
+    closure = inspect.signature(recipe.optimizer.step).parameters.get("closure")
+    searches = closure is not None and closure.default is closure.empty  # as LBFGS does
+    period, steps = len(session.data) if recipe.interval == "epoch" else 1, itertools.count(1)
 
-    @torch.no_grad()
-    def step() -> None:
-        for name, parameter in replica.parameters.items():
-            gradient = parameter.grad = _gradient(parameter)
-            if pull is not None:
-                gradient.add_(parameter - toward[name], alpha=float(pull))
-            if offset is not None:
-                gradient.add_(offset[name])
-        made.step()
+    def differentiate(loss: torch.Tensor) -> torch.Tensor:
+        loss.backward()
+        with torch.no_grad():
+            for name, parameter in parameters.items() if toward or offset else ():
+                gradient = parameter.grad = _gradient(parameter)
+                if pull is not None:
+                    gap = parameter - toward[name]
+                    gradient.add_(gap, alpha=float(pull))
+                    loss = loss + float(pull) / 2 * gap.square().sum() if searches else loss
+                if offset is not None:
+                    gradient.add_(offset[name])
+                    loss = loss + (offset[name] * parameter).sum() if searches else loss
+        if recipe.clip_norm is not None:
+            torch.nn.utils.clip_grad_norm_(parameters.values(), recipe.clip_norm)
+        if recipe.clip_value is not None:
+            torch.nn.utils.clip_grad_value_(parameters.values(), recipe.clip_value)
+        return loss
+
+    def step(loss: torch.Tensor, again: Callable[[], torch.Tensor]) -> None:
+        if searches:
+            first = [loss]
+
+            def evaluate() -> torch.Tensor:
+                replica.forget_gradients()
+                return differentiate(first.pop() if first else again())
+
+            recipe.optimizer.step(evaluate)
+        else:
+            differentiate(loss)
+            recipe.optimizer.step()
+        if recipe.scheduler and next(steps) % period == 0:
+            recipe.scheduler.step()
 
     return step
 
@@ -56,9 +111,18 @@ def describe(optimizer: Optimizer, replica: Replica) -> tuple[list[str], str]:
     """Only the settings that are in use count, since PyTorch adds new ones that are off."""
 
     def groups(round_number: int) -> list[tuple[str, list[tuple[str, Any]]]]:
-        made = _make(optimizer, replica, round_number)
-        used = ([(k, v) for k, v in g.items() if k != "params" and v] for g in made.param_groups)
-        return [(type(made).__name__, settings) for settings in used]
+        recipe = _make(optimizer, replica, round_number)
+        kind, own = type(recipe.optimizer).__name__, recipe.optimizer.param_groups
+        found = [(kind, [(k, v) for k, v in g.items() if k != "params" and v]) for g in own]
+        if scheduler := recipe.scheduler:
+            numbers = [
+                (k, v)
+                for k, v in vars(scheduler).items()
+                if k[0] != "_" and v and isinstance(v, int | float)
+            ]
+            found.append((type(scheduler).__name__, [*numbers, ("interval", recipe.interval)]))
+        limits = [(k, v) for k, v in vars(recipe).items() if k.startswith("clip") and v is not None]
+        return found + [("clipping", limits)] * bool(limits)
 
     def text(round_number: int) -> str:
         return "; ".join(
@@ -70,8 +134,8 @@ def describe(optimizer: Optimizer, replica: Replica) -> tuple[list[str], str]:
     return found, by_round(text(0), text(10))
 
 
-def _make(optimizer: Any, replica: Replica, round_number: int) -> torch.optim.Optimizer:
-    refusal = InputTypeError(
+def _make(optimizer: Any, replica: Replica, round_number: int) -> Recipe:
+    refusal = (
         "A PyTorch model trains with Optax, or with a function that builds a PyTorch optimiser, "
         "such as `lambda parameters: torch.optim.SGD(parameters, lr=0.1)`. With a second "
         "parameter it also gets the round number."
@@ -79,22 +143,46 @@ def _make(optimizer: Any, replica: Replica, round_number: int) -> torch.optim.Op
     try:
         parameters = inspect.signature(optimizer).parameters.values()
         wanted = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-        made = optimizer(list(replica.parameters.values()), *[round_number][: wanted - 1])
+        made = optimizer(Parameters(replica), *[round_number][: wanted - 1])
+        made = (made.optimizer, made) if isinstance(made, lr_scheduler.LRScheduler) else made
+        parts = made if isinstance(made, tuple) else (made,)
+        recipe = Recipe(**made) if isinstance(made, dict) else Recipe(*parts)
     except TypeError as error:
-        raise refusal from error
-    if not isinstance(made, torch.optim.Optimizer):
-        raise refusal
-    return made
+        raise InputTypeError(f"{refusal} Calling this one failed: {error}") from error
+    if not isinstance(recipe.optimizer, torch.optim.Optimizer):
+        raise InputTypeError(refusal)
+    held = {id(p) for group in recipe.optimizer.param_groups for p in group["params"]}
+    if not held <= set(map(id, replica.module.parameters())):
+        raise InputError(
+            "The optimiser holds parameters of the original module, but each client trains a copy. "
+            "Build it from the `parameters` that the function is given. For groups, use "
+            "`parameters.named_parameters()`, or a layer as in `parameters.head.parameters()`."
+        )
+    check_choice("The scheduler's interval", recipe.interval, ("step", "epoch"))
+    if isinstance(recipe.scheduler, lr_scheduler.ReduceLROnPlateau):
+        raise InputError(
+            "ReduceLROnPlateau needs a history that a client's optimiser does not keep. Set the "
+            "rate from the round: `lambda parameters, round_number: ...`."
+        )
+    if wanted == 1 and not recipe.scheduler and "initial_lr" in recipe.optimizer.param_groups[0]:
+        raise InputError(
+            "The optimiser has a scheduler that nothing steps. Return the two as a pair."
+        )
+    return recipe
 
 
 def _optax_stepper(
     optimizer: Optimizer, replica: Replica, session: Session, correction: Correction
-) -> Callable[[], None]:
+) -> Step:
     weights = {name: to_numpy(parameter) for name, parameter in replica.parameters.items()}
-    state, correction = _optax_init(optimizer, session.round, weights), jax.device_put(correction)
+    state, correction = (
+        _optax_start(optimizer, session.round, session.seeds(np), weights),
+        jax.device_put(correction),
+    )
 
-    def step() -> None:
+    def step(loss: torch.Tensor, _: object) -> None:
         nonlocal state
+        loss.backward()
         gradient = {name: to_numpy(_gradient(each)) for name, each in replica.parameters.items()}
         # JAX reads the weights in place, so all of it must finish before they change.
         new, state = jax.block_until_ready(
@@ -104,11 +192,6 @@ def _optax_stepper(
             array[...] = new[name]
 
     return step
-
-
-@jax.jit(static_argnums=0)
-def _optax_init(optimizer: Optimizer, round_number: Array, weights: Weights) -> Tree:
-    return for_round(optimizer, round_number).init(weights)
 
 
 def _gradient(parameter: torch.Tensor) -> torch.Tensor:

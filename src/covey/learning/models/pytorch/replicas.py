@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from covey.core.errors import InputError
 from covey.learning.models.base import Parts
 
 
@@ -21,6 +22,17 @@ class Replica:
         # A layer may replace a buffer, so tensors are looked up where they live.
         places = {name: name.rpartition(".") for name in tensors_of(module)}
         self._homes = {n: (module.get_submodule(at[0]), at[2]) for n, at in places.items()}
+        # Plain attributes, such as a counter, would pass from one client to the worker's next.
+        self._attributes = [
+            (vars(layer), {k: v for k, v in vars(layer).items() if k[0] != "_" and k != "training"})
+            for layer in module.modules()
+        ]
+        held = (value for _, saved in self._attributes for value in saved.values())
+        self._generators = [
+            v
+            for v in held
+            if isinstance(v, torch.Generator | np.random.Generator | np.random.RandomState)
+        ]
 
     def __getitem__(self, name: str) -> Any:
         return getattr(*self._homes[name])
@@ -41,10 +53,21 @@ class Replica:
             parameter.requires_grad = True
 
     def load(self, parts: Parts) -> None:
+        for attributes, saved in self._attributes:
+            attributes.update(saved)
         for name, array in (*parts.trainable.items(), *parts.buffers.items()):
             self[name].detach().copy_(to_torch(array))
         for name, array in parts.frozen.items():
             self[name].data = to_torch(array)
+
+    def reseed(self, words: Any) -> None:
+        """Seeds the generators that the module holds, which are the same in every copy."""
+        for number, generator in enumerate(self._generators):
+            seed = int(np.random.SeedSequence([*words, number]).generate_state(1)[0])
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(seed).state
+            else:
+                (getattr(generator, "manual_seed", None) or generator.seed)(seed)
 
     def forget_gradients(self) -> None:
         for parameter in self.parameters.values():
@@ -78,7 +101,7 @@ class Replicas:
 
     def __init__(self, module: Any, shared: Collection[str]) -> None:
         hollow = {id(t): _hollow(t) for name, t in tensors_of(module).items() if name in shared}
-        self._pattern = copy.deepcopy(module, hollow)
+        self._pattern = _copied(module, hollow)
         self._pattern.zero_grad()
         if not module.training:  # otherwise the layers that the user put in eval mode stay so
             self._pattern.train()
@@ -88,7 +111,7 @@ class Replicas:
         return vars(self) | {"_idle": []}
 
     def new(self) -> Replica:
-        return Replica(copy.deepcopy(self._pattern))
+        return Replica(_copied(self._pattern, {}))
 
     @contextlib.contextmanager
     def loaded(self, parts: Parts, training: bool) -> Iterator[Replica]:
@@ -138,6 +161,23 @@ def _final(tensor: Any) -> np.ndarray:
     array = to_numpy(tensor.contiguous())
     array.flags.writeable = False
     return array
+
+
+def _copied(module: torch.nn.Module, replaced: dict[int, Any]) -> torch.nn.Module:
+    """A deep copy, with what `deepcopy` refuses or drops: the weights that `weight_norm` and
+    pruning compute, and the hooks on parameters."""
+    held = (value for layer in module.modules() for value in vars(layer).values())
+    computed = {id(t): t.detach().clone() for t in held if torch.is_tensor(t) and not t.is_leaf}
+    twin = copy.deepcopy(module, replaced | computed)
+    for old, new in zip(module.parameters(), twin.parameters(), strict=True):
+        for hook in (old._backward_hooks or {}).values() if new.requires_grad else ():
+            new.register_hook(hook)
+        if old._post_accumulate_grad_hooks:
+            raise InputError(
+                "A parameter has a post-accumulate hook, which would act on the original module. "
+                "Use register_hook, or do that work in the optimiser."
+            )
+    return twin
 
 
 def _hollow(tensor: Any) -> Any:
