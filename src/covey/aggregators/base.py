@@ -39,7 +39,8 @@ class Aggregator:
         def marked(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
             after, result, measurements = update(state, value, weight)
             made = released(mechanism, (state, value, weight), (after, result))
-            return MeasuredProcessOutput(*_like((after, result), made), measurements)
+            after, result = _like((after, result), made)
+            return MeasuredProcessOutput(after, result, measurements)
 
         object.__setattr__(self, "update", marked)
 

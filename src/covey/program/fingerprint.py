@@ -35,7 +35,7 @@ PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = tuple(
     str(Path(folder, "_"))[:-1]
     for folder in (
-        PACKAGE,
+        str(PACKAGE),
         sysconfig.get_path("stdlib"),
         site.getusersitepackages(),
         *site.getsitepackages(),

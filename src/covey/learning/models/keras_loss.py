@@ -104,7 +104,7 @@ def has_mask(output: Tree) -> bool:
     """Keras hands a tensor's mask to any layer that asks for it, and has no other public way."""
     masks = []
 
-    class Peek(sys.modules["keras"].Layer):  # type: ignore[name-defined]
+    class Peek(sys.modules["keras"].Layer):  # type: ignore[name-defined, misc]
         def call(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
             masks.append(mask)
             return x

@@ -95,7 +95,7 @@ class TorchModel(AdaptedModel):
         def fit(replica: Replica, batches: Iterable[Batch], score: Score) -> None:
             step = optimizers.stepper(optimizer, replica, session, correction)
             for batch in batches:
-                step(score(batch).loss, lambda batch=batch: score(batch, record=False).loss)
+                step(score(batch).loss, functools.partial(score, batch, record=False))
                 replica.forget_gradients()
 
         return self._run(start, session, fit, self._draws[True])

@@ -79,7 +79,7 @@ class Objective:
 
     def _output(self, module: torch.nn.Module, x: Tree, label: Tree) -> Tree:
         if self._named:
-            return module(**x, **({} if label is None else {self._label: label}))
+            return module(**x, **({} if label is None else {str(self._label): label}))
         if label is None:
             return call_with(module, self._signature, x)
         if (name := label_name(self._signature.parameters)) is None:

@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 from covey.core.checks import check_choice
 from covey.core.errors import InputError, InputTypeError
 from covey.learning.models.local_work import Correction, Session, optax_start, optax_step
+from covey.learning.models.pytorch.objective import Scored
 from covey.learning.models.pytorch.replicas import Replica, to_numpy, to_torch
 from covey.learning.optimizers import Optimizer, by_round, for_round
 
@@ -21,8 +22,8 @@ _optax_step = jax.jit(optax_step, static_argnums=0)
 _optax_start = jax.jit(optax_start, static_argnums=0)
 
 
-# Takes a step, given the batch's loss and a function that computes it again.
-Step = Callable[[torch.Tensor, Callable[[], torch.Tensor]], None]
+# Takes a step, given the batch's loss and a function that scores the batch again.
+Step = Callable[[torch.Tensor, Callable[[], Scored]], None]
 
 
 class Parameters(list[torch.nn.Parameter]):
@@ -81,13 +82,13 @@ def stepper(
             torch.nn.utils.clip_grad_value_(parameters.values(), recipe.clip_value)
         return loss
 
-    def step(loss: torch.Tensor, again: Callable[[], torch.Tensor]) -> None:
+    def step(loss: torch.Tensor, again: Callable[[], Scored]) -> None:
         if searches:
             first = [loss]
 
             def evaluate() -> torch.Tensor:
                 replica.forget_gradients()
-                return differentiate(first.pop() if first else again())
+                return differentiate(first.pop() if first else again().loss)
 
             recipe.optimizer.step(evaluate)
         else:
