@@ -1,14 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXTRAS := datasets,flax,keras,privacy,ray,tensorboard,tensorflow,torch
+EXTRAS := datasets,flax,keras,privacy,ray,readstat,tensorboard,tensorflow,torch
+# What the slow tests and the examples need beside the extras.
+TOOLS := matplotlib tensorboard transformers uv
 # Any release from 2.6 works. Pinned so that a machine with a CPU build of it at hand uses that.
 TORCH ?= torch==2.13.0
 # How many random programs `make fuzz` draws for each test, and the seed of the first.
 SEEDS ?= 500
 FROM ?= 0
 
-.PHONY: demo test test-slow test-all fuzz lint extras
+.PHONY: demo test test-slow test-all test-lowest fuzz lint extras
 
 demo: $(VENV)/.core  ## Train, evaluate and count words on real data
 	$(BIN)/covey demo
@@ -21,6 +23,9 @@ test-slow: extras  ## Every framework, Ray, the examples and the statistical aud
 	$(BIN)/pytest -m slow tests/ray
 
 test-all: extras test test-slow
+
+test-lowest: $(VENV)/lowest/.extras  ## All tests, on the oldest versions that pyproject.toml allows
+	$(MAKE) test-all VENV=$(VENV)/lowest
 
 fuzz: $(VENV)/.dev  ## Many random programs: the runtimes and the passes against the reference
 	COVEY_FUZZ_SEEDS=$(SEEDS) COVEY_FUZZ_FROM=$(FROM) $(BIN)/pytest -n auto -m fuzz tests/runtime tests/compiler
@@ -46,5 +51,14 @@ $(VENV)/.dev: $(VENV)/.core requirements-dev.txt
 
 $(VENV)/.extras: $(VENV)/.dev
 	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]" matplotlib tensorboard transformers
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]" $(TOOLS)
 	touch $@
+
+# Every lower bound becomes a pin. On Linux this downloads PyTorch's CUDA build, about 3 GB.
+$(VENV)/lowest/.extras: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	grep -oE '[[:alnum:]-]+>=[0-9.]+' pyproject.toml | tr '>' = > $(@D)/pins.txt
+	$(BIN)/uv pip install --quiet --python $(@D) --constraint $(@D)/pins.txt \
+		--editable ".[$(EXTRAS)]" --requirement requirements-dev.txt $(TOOLS)
+	touch $(@D)/.core $(@D)/.dev $@

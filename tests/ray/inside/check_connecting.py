@@ -4,6 +4,8 @@ import importlib
 import os
 import signal
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -57,3 +59,20 @@ def test_it_starts_ray_and_stops_it(pids):
         (kept,) = program([covey.Dataset.from_tensor_slices(np.arange(100_000, dtype="i4"))])
     assert not ray.is_initialized() and signal.getsignal(signal.SIGTERM) == handler
     assert np.array_equal(kept.columns(), np.arange(100_000))
+
+
+PROGRAM = """
+import os, pathlib, ray, covey
+with covey.runtime.ray(workers=1, timeout=300):
+    assert ray.get(ray.remote(num_cpus=0)(lambda: True).remote())
+    copies = list(pathlib.Path(os.environ["RAY_TMPDIR"]).rglob("patients.csv"))
+    print("sent" if copies or "working_dir" in ray.get_runtime_context().runtime_env else "kept")
+"""
+
+
+def test_under_uv_run_the_working_folder_stays(tmp_path, need):
+    (tmp_path / "patients.csv").write_text("id,age\n1,61\n")
+    (tmp_path / "train.py").write_text(PROGRAM)
+    uv = [need("uv").find_uv_bin(), "run", "--offline", "--no-project", "--python", sys.executable]
+    done = subprocess.run([*uv, "train.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split()[-1:] == ["kept"], done.stderr
