@@ -143,7 +143,7 @@ def test_frames_go_in_and_come_out(need, model, table):
     [
         ({"round": 3}, InputTypeError, "'round'.*It takes .*rounds"),
         ({"rounds": 2.5}, InputTypeError, "rounds= must be an integer"),
-        ({"model": "forest"}, InputError, "model= must be 'linear' or 'mlp'"),
+        ({"model": "forest"}, InputError, "model= must be one of 'linear', 'mlp'"),
         ({"epsilon": 1}, InputError, "delta="),
         ({"ignore": "outcome"}, InputError, "out of ignore="),
         ({"numeric": "age", "categorical": "age"}, InputError, "both categorical= and numeric="),

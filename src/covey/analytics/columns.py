@@ -1,8 +1,8 @@
 """Finds and reads one column of the clients' datasets, and groups rows by a column."""
 
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -21,43 +21,57 @@ def row_type(data: Value) -> Type:
 
 
 class Column:
-    """One column of the clients' datasets, whose `kind` is "numbers" or "text".
+    """One column of the clients' datasets, whose `kind` is "numbers" or "text"."""
 
-    Without a name, it is the only column of that kind, leaving aside the one named `but`.
-    """
+    def __init__(self, row: Type, index: int, name: str) -> None:
+        self._row, self._index, self.name, self.type = row, index, name, row.tensors[index]
+        self.kind = "text" if self.type.dtype.kind == "U" else "numbers"
 
-    def __init__(
-        self, data: Value, name: str | None, kind: str | None = None, *, but: str | None = None
-    ) -> None:
-        self._row = row_type(data)
-        names, leaves = leaf_names(self._row), self._row.tensors
-        kinds = ["text" if leaf.dtype.kind == "U" else "numbers" for leaf in leaves]
-        listed = ", ".join(f"{n!r} ({k})" for n, k in zip(names, kinds, strict=True))
+    @classmethod
+    def all_of(cls, data: Value) -> list[Self]:
+        row = row_type(data)
+        return [cls(row, index, name) for index, name in enumerate(leaf_names(row))]
+
+    @classmethod
+    def find(
+        cls, data: Value, name: str | None, kind: str | None = None, *, but: str | None = None
+    ) -> Self:
+        """Without a name, the only column of that kind, leaving aside the one named `but`."""
+        columns = cls.all_of(data)
+        listed = ", ".join(f"{column.name!r} ({column.kind})" for column in columns)
         if name is None:
-            fitting = [
-                i for i, found in enumerate(kinds) if kind in (None, found) and names[i] != but
-            ]
+            fitting = [each for each in columns if kind in (None, each.kind) and each.name != but]
             if len(fitting) != 1:
                 raise InputError(
                     f"Name a column of {kind or 'the data'} with column=. There are {listed}."
                 )
-        elif not (fitting := [index for index, found in enumerate(names) if found == name]):
+        elif not (fitting := [each for each in columns if each.name == name]):
             raise InputError(f"There is no column {name!r}. The columns are {listed}.")
-        self._index = fitting[0]
-        self.name, self.kind, self.type = names[fitting[0]], kinds[fitting[0]], leaves[fitting[0]]
+        return fitting[0].checked(kind)
+
+    def checked(self, kind: str | None = None) -> Self:
         if self.type.dtype.kind == "c":
             raise InputTypeError(
                 f"The column {self.name!r} is complex. Map it to real numbers first."
             )
         if kind not in (None, self.kind):
             raise InputTypeError(
-                f"The column {name!r} holds {self.kind}, not {kind}. Choose another, or have "
-                f"read_table read it as {kind} with {kind}=[{name!r}]."
+                f"The column {self.name!r} holds {self.kind}, not {kind}. Choose another, or have "
+                f"read_table read it as {kind} with {kind}=[{self.name!r}]."
             )
+        return self
+
+    @staticmethod
+    def read_each(columns: Sequence["Column"], dataset: Dataset) -> list[Any]:
+        """Like `read` for each, but takes the dataset apart only once."""
+        leaves = leaves_of(dataset.columns(), columns[0]._row) if columns else []
+        return [column._flat(leaves[column._index]) for column in columns]
 
     def read(self, dataset: Dataset) -> Any:
         """All its values in one flat array: Arrow for text, else NumPy."""
-        values = self._stored(dataset)
+        return self._flat(self._stored(dataset))
+
+    def _flat(self, values: Any) -> Any:
         if isinstance(values, np.ndarray):
             if not self.type.has_known_shape:
                 values = np.concatenate([np.zeros(0, self.type.dtype), *map(np.ravel, values)])
@@ -91,7 +105,7 @@ class Groups:
     """
 
     def __init__(self, data: Value, by: str | None, listed: Iterable[Any] | None = None) -> None:
-        self.column = None if by is None else Column(data, by)
+        self.column = None if by is None else Column.find(data, by)
         self.listed: dict[str, Any] | None = None  # the only groups to report, by key
         if self.column is None:
             if listed is not None:

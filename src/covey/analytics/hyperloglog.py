@@ -33,7 +33,7 @@ def count_distinct(
     precision = check_integer("precision", precision, least=7, most=20)
 
     def distinct(data: Value) -> Value:
-        source = Column(data, column, "text" if words else None)
+        source = Column.find(data, column, "text" if words else None)
 
         def sketch(dataset: Dataset) -> np.ndarray:
             if words:

@@ -56,7 +56,7 @@ class Statistic:
         def question(data: Value) -> Value:
             nonlocal grouping
             grouping = Groups(data, by, groups)
-            numbers = Column(data, column, "numbers", but=by) if self.reads_values else None
+            numbers = Column.find(data, column, "numbers", but=by) if self.reads_values else None
 
             def measure(dataset: Dataset) -> sparse.Keyed:
                 keys, codes = grouping.split(dataset)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from covey import Dataset, Value, federated_broadcast, leaf_names
+from covey import Dataset, Value, federated_broadcast
 from covey.analytics import quantile_sketch, sparse, variance
-from covey.analytics.columns import Column, Groups, distinct, row_type
+from covey.analytics.columns import Column, Groups, distinct
 from covey.analytics.query import Clients, apply, ask
 
 _PART = 1 << 20  # a large client works through about this many cells at a time
@@ -100,7 +100,7 @@ class _Summarizer:
 
     def __init__(self, data: Value, by: str | None) -> None:
         self.groups = Groups(data, by)
-        self.columns = [Column(data, name) for name in leaf_names(row_type(data)) if name != by]
+        self.columns = [column.checked() for column in Column.all_of(data) if column.name != by]
         self.numbers = [column for column in self.columns if column.kind == "numbers"]
         self.text = [column for column in self.columns if column.kind == "text"]
 
@@ -114,9 +114,9 @@ class _Summarizer:
         groups, codes = self.groups.split(dataset)
         quoted, keys = list(map(json.dumps, groups)), []
         counts = [np.zeros(0, np.int64)]
-        for position, column in enumerate(self.text):
-            values, places = distinct(column.read(dataset))
-            pairs = column.repeat(dataset, codes) * len(values) + places
+        for position, cells in enumerate(Column.read_each(self.text, dataset)):
+            values, places = distinct(cells)
+            pairs = self.text[position].repeat(dataset, codes) * len(values) + places
             pairs, found = np.unique(pairs, return_counts=True)
             for group, value in (divmod(pair, len(values)) for pair in pairs.tolist()):
                 keys.append(f"{quoted[group]},{position},{json.dumps(values[value])}")
@@ -163,7 +163,7 @@ class _Summarizer:
                 column.repeat(part, codes) * len(self.numbers) + position
                 for position, column in enumerate(self.numbers)
             ]
-            parts.append(measure(keys, np.concatenate(cells), [c.read(part) for c in self.numbers]))
+            parts.append(measure(keys, np.concatenate(cells), Column.read_each(self.numbers, part)))
         if len(parts) == 1:
             return parts[0]
         packed, values = zip(*parts, strict=True)

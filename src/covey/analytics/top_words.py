@@ -42,7 +42,7 @@ def top_k_words(
     known = None if vocabulary is None else _positions(vocabulary)
 
     def top_words(data: Value) -> Value:
-        text = Column(data, column, "text")
+        text = Column.find(data, column, "text")
         if known is not None:
             return _known_words(data, text, k, known)
         counts = apply("count_words", functools.partial(words_in, text), sparse.COUNTS, data)
@@ -137,7 +137,7 @@ def heavy_hitters(
         return _rank([word.decode() for word in found], counts, k), undecoded, total[1]
 
     def hitters(data: Value) -> Value:
-        text = Column(data, column, "text")
+        text = Column.find(data, column, "text")
 
         def encode(dataset: Dataset) -> tuple[np.ndarray, int]:
             packed, counts = words_in(text, dataset)
@@ -176,7 +176,7 @@ def private_heavy_hitters(
         return _rank(sparse.unpack(total[0]), counts, k), stddev, threshold
 
     def private_hitters(data: Value) -> Value:
-        text = Column(data, column, "text")
+        text = Column.find(data, column, "text")
 
         def vote(dataset: Dataset) -> sparse.Keyed:
             words, counts = words_in(text, dataset)
