@@ -1,6 +1,7 @@
 """Evaluates the placement-free nodes of a plan: on values, or on JAX tracers to compile them."""
 
 import operator
+import weakref
 from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from covey.core.values import RuntimeValue
 Names = MutableMapping[str, RuntimeValue]
 Caller = Callable[[Kernel, RuntimeValue], RuntimeValue]
 
+_prepared: weakref.WeakKeyDictionary[object, dict[int, Any]] = weakref.WeakKeyDictionary()
+
 
 def run_kernel(kernel: Kernel, argument: RuntimeValue) -> RuntimeValue:
     return kernel.run(argument)
@@ -28,6 +31,15 @@ def trace_kernel(kernel: Kernel, argument: RuntimeValue) -> RuntimeValue:
 def evaluate(node: ir.Node, names: Names, call: Caller = run_kernel) -> RuntimeValue:
     """The value of `node`. A function's value is a Python function of one argument."""
     return _code(node, call)(names)
+
+
+def prepared(owner: object, *nodes: ir.Node) -> list[Callable[[Names], RuntimeValue]]:
+    """`evaluate` for each node, as a function of the names. They last as long as `owner`."""
+    known = _prepared.setdefault(owner, {})
+    for node in nodes:
+        if id(node) not in known:
+            known[id(node)] = node, _code(node, run_kernel)
+    return [known[id(node)][1] for node in nodes]
 
 
 def _code(node: ir.Node, call: Caller) -> Callable[[Names], Any]:

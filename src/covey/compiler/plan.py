@@ -1,10 +1,12 @@
 """`Plan`, a compiled program: stages whose nodes have no placements and refer to values by name."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from covey.core import ir
 from covey.core.operator_table import OPERATORS
+from covey.core.traversal import free_variables
 
 Bindings = tuple[tuple[str, ir.Node], ...]
 
@@ -43,6 +45,13 @@ class Stage:
     kept: tuple[ir.Reference, ...]
     among: int = 1  # the number of stages in the plan
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)  # a runtime's compiled code
+
+    @cached_property
+    def sent(self) -> tuple[str, ...]:
+        """The names of the server's values that a worker needs: the broadcast, and those that
+        the aggregations' zeros refer to."""
+        zeros = free_variables(ir.Struct(each.zero for each in self.aggregations))
+        return (*(reference.name for reference in self.broadcast), *zeros)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"cache": {}}

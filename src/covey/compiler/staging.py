@@ -134,6 +134,9 @@ class _Cutter:
             value, zero, accumulate, merge, report = node.children
             assert isinstance(report.type_signature, FunctionType)
             state = ir.Reference(f"{name}.state", report.type_signature.parts[0])
+            made = self.bindings.get(zero.name) if isinstance(zero, ir.Reference) else None
+            if isinstance(made, ir.Call) and _operator(made.function) != "federated_aggregate":
+                zero = made if made.argument is None else zero  # each worker can make its own
             aggregation = Aggregation(_operator(accumulate), state, zero, accumulate, merge)
             self.uploads[level - 1].append((self.localise(value, level - 1), aggregation))
             node = ir.Call(report, state)
@@ -182,7 +185,7 @@ def _references(nodes: dict[str, ir.Node] | dict[str, ir.Reference]) -> tuple[ir
     return tuple(ir.Reference(name, unplaced(nodes[name].type_signature)) for name in nodes)
 
 
-def _operator(accumulate: ir.Node) -> str:
-    if isinstance(accumulate, ir.Local) and isinstance(accumulate.kernel, folds.Builtin):
-        return accumulate.kernel.operator
+def _operator(part: ir.Node) -> str:
+    if isinstance(part, ir.Local) and isinstance(part.kernel, folds.Builtin):
+        return part.kernel.operator
     return "federated_aggregate"

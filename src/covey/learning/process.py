@@ -1,13 +1,11 @@
 """A learning algorithm as users drive it, round by round."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from covey.aggregators.base import Aggregator
-from covey.core import structs
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError, warn
@@ -129,7 +127,7 @@ class LearningProcess:
         ids = client_ids(cohort)
         before = [state.clients.get(client_id, self.client_state) for client_id in ids]
         server, metrics, after = self.round(state.server, cohort, before)
-        changes = dict(zip(ids, map(_copied, after), strict=True))
+        changes = dict(zip(ids, after, strict=True))
         clients = ClientStates.of(state.clients).updated(changes)
         if self.num_clients is not None and len(clients) > self.num_clients:
             raise InputError(
@@ -137,12 +135,6 @@ class LearningProcess:
                 f"{self.num_clients}. Give the size of the whole population, not of a cohort."
             )
         return StateWithClients(server, clients), metrics
-
-
-def _copied(kept: Tree) -> Tree:
-    """The runtime returns views of one array for many clients, and a view keeps it all alive."""
-    outline = structs.outline(kept)
-    return structs.build(map(copy.copy, structs.leaves_of(kept, outline)), outline)
 
 
 def _check_round(round_: Computation, client_state: Any) -> None:

@@ -10,6 +10,7 @@ from covey.core.checks import check_integer
 from covey.core.computation import Computation, Context, use_context
 from covey.core.errors import FederatedTypeError
 from covey.core.operators import federated_value
+from covey.core.tensors import Tensor
 from covey.core.tracing import Value, current_trace, to_node, traced
 from covey.core.types import (
     CLIENTS,
@@ -49,7 +50,11 @@ class Runtime(Context):
         if any(is_at(leaf, CLIENTS) for leaf in type_.result.leaves):
             values.require_clients(count)
         result = self._execute(computation, value, count)
-        return values.to_python(result, type_.result, values.owned)
+        return values.to_python(result, type_.result, self._released)
+
+    def _released(self, tensor: Tensor) -> Tensor:
+        """A tensor of `_execute`'s result, as one that the caller may change."""
+        return values.owned(tensor)
 
     @abc.abstractmethod
     def _execute(self, computation: Computation, argument: Any, count: int | None) -> Any:

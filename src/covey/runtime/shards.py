@@ -9,11 +9,15 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.table import aligned
+from covey.core.tensors import is_jax_array
 from covey.core.values import LazyClients, RuntimeValue
 
 T = TypeVar("T")
@@ -21,6 +25,7 @@ Row = tuple[RuntimeValue, ...]  # one value for each of a stage's inputs, or of 
 Ids = Sequence[str | int]  # the clients' ids, or their positions where they have none
 
 CLIENTS_PER_LANED_SHARD = 1024
+LARGE = 1 << 14  # bytes. Aligning a smaller array costs more than JAX takes to copy it.
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,6 @@ class Task:
     """The inputs of one stage. `data` has, for each of `Stage.data`, one value for each client."""
 
     broadcast: dict[str, RuntimeValue]
-    zeros: Row
     data: list[Sequence[RuntimeValue]]
     ids: Ids
 
@@ -36,7 +40,7 @@ class Task:
         return len(self.ids)
 
     def shard(self, clients: slice) -> Task:
-        return replace(self, data=[each[clients] for each in self.data], ids=self.ids[clients])
+        return Task(self.broadcast, [each[clients] for each in self.data], self.ids[clients])
 
     def sizes(self) -> Sequence[int] | None:
         """Each client's number of rows, or None if its data has yet to be fetched."""
@@ -48,11 +52,37 @@ class Task:
         return [1] * len(self)
 
 
+class Chunk(NamedTuple):
+    """Consecutive clients of one shard, with their data at hand as `Task.data` has it. `stop` is
+    the position after the last of them."""
+
+    ids: Ids
+    data: Sequence[Sequence[RuntimeValue]]
+    stop: int
+
+    def rows(self) -> Iterable[Row]:
+        return zip(*self.data, strict=True) if self.data else [()] * len(self.ids)
+
+
 class Partial(NamedTuple):
     """The result of consecutive clients: each aggregation's state, and what each client keeps."""
 
     states: Row
     kept: list[Row]
+
+
+def owned(value: RuntimeValue) -> RuntimeValue:
+    """A copy that the caller may change, and that compiled code can read in place if it returns."""
+    if type(value) is tuple:
+        return tuple([owned(part) for part in value])
+    if not (isinstance(value, np.ndarray) or is_jax_array(value)):
+        return value
+    array = np.asarray(value)
+    if array.nbytes < LARGE or array.dtype == object:
+        return array.copy() if array.ndim else array[()]
+    copy = aligned(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 @dataclass(frozen=True)
@@ -70,6 +100,25 @@ class Strategy:
             count = -(-clients // CLIENTS_PER_LANED_SHARD)
         edges = [clients * index // count for index in range(count + 1)]
         return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def bundled(
+    shards: list[slice], sizes: Sequence[int] | None, workers: int, most: int
+) -> list[list[slice]]:
+    """Groups consecutive shards, at `most` so many, for a worker to take at once. The bundles
+    shrink with the work that is left, so that the workers finish together."""
+    if sizes is None or most == 1:
+        return [[shard] for shard in shards]
+    loads = [sum(sizes[shard]) + shard.stop - shard.start for shard in shards]
+    bundles: list[list[slice]] = []
+    left, room = sum(loads), 0.0
+    for shard, load in zip(shards, loads, strict=True):
+        if load / 2 >= room or len(bundles[-1]) == most:
+            bundles.append([])
+            room = left / (workers + 0.5)
+        bundles[-1].append(shard)
+        left, room = left - load, room - load
+    return bundles
 
 
 def running_order(shards: list[slice], sizes: Sequence[int] | None, workers: int) -> list[int]:

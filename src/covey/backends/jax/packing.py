@@ -8,7 +8,7 @@ capacity is generous and a power of two, so that the code is rarely compiled aga
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,8 +68,29 @@ def _at(column: Any, row: Array) -> Array:
     return lax.dynamic_index_in_dim(column, row, keepdims=False, allow_negative_indices=False)
 
 
+class Form(NamedTuple):
+    """How datasets are packed. `table` is the one that stays on the device, if they use it."""
+
+    layout: Layout
+    regular: bool  # whether the batches are cut by one size
+    table: Table | None
+
+
+def form(datasets: Sequence[Dataset], resident_bytes: float, sized: bool = False) -> Form:
+    layout, table = _layout(datasets, sized), datasets[0]._table
+    regular = layout.width is None or layout.batch_size is not None
+    fits = table.length * (table.row_type.nbytes or 0) <= resident_bytes
+    stays = regular and table.shared and fits and all(ds._table is table for ds in datasets)
+    return Form(layout, regular, table if stays else None)
+
+
 def is_packable(dataset: Dataset) -> bool:
     return dataset._table.row_type.is_static
+
+
+def load(datasets: Sequence[Dataset]) -> float:
+    """The part of a buffer that their rows fill."""
+    return sum(ds.num_examples for ds in datasets) / capacity(datasets[0]._table.row_type)
 
 
 def capacity(row_type: Type) -> int:
@@ -89,14 +110,12 @@ def pack(
     With `sized`, the code is compiled for just the batch sizes that occur. A shared table larger
     than `resident_bytes` is not moved to the device whole.
     """
-    layout = _layout(datasets, sized)
-    regular = layout.width is None or layout.batch_size is not None
+    layout, regular, resident = form(datasets, resident_bytes, sized)
     table = datasets[0]._table
     clients = np.zeros((slots, 4), np.uint32)
     clients[: len(datasets)] = [(d._start, d.num_examples, len(d), d.client_seed) for d in datasets]
     clients = clients.view(np.int32)
-    fits = table.length * (table.row_type.nbytes or 0) <= resident_bytes
-    if regular and table.shared and fits and all(ds._table is table for ds in datasets):
+    if resident:
         return Packed(_resident(table, device), clients, None, layout)
     lengths = clients[: len(datasets), 1]
     clients[: len(datasets), 0] = offsets = np.cumsum(lengths) - lengths

@@ -1,13 +1,18 @@
 """A stage as one compiled loop over clients, which folds as it goes.
 
 The loop's arguments have the same shapes for every cohort: there is room for a fixed number of
-clients, and the trip counts are arguments too. So it is compiled once.
+shards and clients, and the trip counts are arguments too. So it is compiled once.
+
+A call returns each shard's state, and merges none. XLA flushes subnormal numbers and NumPy does
+not, so a merge inside the call would make the bits depend on which shards shared a call.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,20 +26,23 @@ from covey.backends.jax.xla import tuned_jit
 from covey.compiler import fusion
 from covey.compiler.plan import Stage
 from covey.core import structs
-from covey.core.datasets.table import aligned
+from covey.core.datasets.table import ALIGNMENT, aligned
 from covey.core.kernel import Untraceable
 from covey.core.types import SequenceType, StructType
 from covey.core.values import RuntimeValue
-from covey.runtime.shards import Row, Strategy
+from covey.runtime.shards import LARGE, Chunk, Partial, Row, Strategy, owned
 
 Values = list[RuntimeValue]
+Columns = list[Sequence[RuntimeValue]]  # for each leaf of the data, one value for each client
 
 
 class FusedStage:
     """A stage's compiled loop. `fused` lists the aggregations that it folds itself; the uploads
-    to the `unfused` ones come out of it, for Python to fold. It has `slots` for clients."""
+    to the `unfused` ones come out of it, for Python to fold. It has `slots` for clients, and
+    `room` for the states of so many shards."""
 
     chunk_bytes = 1 << 20  # for the tensors that go into and come out of one call
+    max_room = 16
     resident_bytes = np.inf
 
     def __init__(self, stage: Stage, strategy: Strategy, max_slots: int = 1024) -> None:
@@ -47,8 +55,12 @@ class FusedStage:
         self.takes = StructType(reference.type_signature for reference in stage.data)
         self.gives = StructType([StructType(uploads.parts[i] for i in self.unfused), kept])
         self.sequences = [i for i, t in enumerate(self.takes.leaves) if isinstance(t, SequenceType)]
+        self.nested = any(isinstance(part, StructType) for part in self.takes)
         each = sum(leaf.nbytes or 0 for leaf in (*self.takes.leaves, *self.gives.leaves))
         self.slots = max(1, min(max_slots, self.chunk_bytes // max(each, 1)))
+        held = sum(stage.aggregations[i].zero.type_signature.nbytes or 0 for i in self.fused)
+        small = self.slots > 1 and held * self.max_room <= self.chunk_bytes
+        self.room = self.max_room if small else 1
         self.names = [r.name for r in stage.broadcast]
         accumulates = (stage.aggregations[index].accumulate for index in self.fused)
         self.x64 = fusion.needs_x64(stage.work, *accumulates)
@@ -56,19 +68,25 @@ class FusedStage:
 
     def to_device(self, broadcast: dict[str, Any], zeros: Row) -> tuple[Values, Row]:
         """Moves what all shards share, once."""
-        shared = [broadcast[name] for name in self.names]
-        with jax.enable_x64(self.x64):
-            shared, moved = jax.device_put((shared, [zeros[i] for i in self.fused]), self.device)
-        return shared, tuple(self._replaced(zeros, moved))
+        given = [broadcast[name] for name in self.names], [zeros[i] for i in self.fused]
+        if self.strategy.platform == "cpu":
+            shared, moved = jax.tree.map(_in_place, given)
+        else:
+            with jax.enable_x64(self.x64):
+                shared, moved = jax.device_put(given, self.device)
+        return shared, self._replaced(zeros, moved)
 
     def groups(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
         """Groups clients so that each group fits the loop's slots and buffers."""
         group: list[Row] = []
         load = 0.0
         for row in rows:
-            leaves = structs.flatten(row) if self.sequences else []
-            copied = (leaves[i] for i in self.sequences if not leaves[i]._table.shared)
-            own = sum(ds.num_examples / packing.capacity(ds._table.row_type) for ds in copied)
+            own = 0.0
+            if self.sequences:
+                leaves = structs.flatten(row) if self.nested else row
+                for index in self.sequences:
+                    if not leaves[index]._table.shared:
+                        own += packing.load([leaves[index]])
             if group and load + own > 1:
                 yield group
                 group, load = [], 0.0
@@ -80,46 +98,89 @@ class FusedStage:
         if group:
             yield group
 
-    def run(
-        self, shared: Values, zeros: Row, states: Values, rows: list[Row]
-    ) -> tuple[Values, Values]:
-        """Returns the new states, and for each client `<uploads left to fold, kept>` unless
-        both are empty. Raises Untraceable if these clients must be run from Python."""
+    def joined(self, chunks: Iterable[tuple[slice, Chunk]]) -> Iterator[list[Chunk]]:
+        """Groups the chunks that are all of their shard, where they fit one call and each would
+        run the same compiled code alone."""
+        call: list[Chunk] = []
+        kind, clients, load = None, 0, 0.0
+        for shard, chunk in chunks:
+            columns = self._columns([chunk])
+            forms = [packing.form(columns[index], self.resident_bytes) for index in self.sequences]
+            pairs = zip(self.sequences, forms, strict=True)
+            own = sum(packing.load(columns[index]) for index, form in pairs if not form.table)
+            whole = len(chunk.ids) == shard.stop - shard.start
+            clients, load = clients + len(chunk.ids), load + own
+            if call and not (whole and forms == kind and clients <= self.slots and load <= 1):
+                yield call
+                call, clients, load = [], len(chunk.ids), own
+            call.append(chunk)
+            kind = forms if whole and all(form.regular for form in forms) else None
+        yield call
+
+    def run(self, shared: Values, zeros: Row, states: Row, chunks: list[Chunk]) -> list[Partial]:
+        """Folds each chunk into `states`. In the place of what clients keep, each result has their
+        `<uploads left to fold, kept>`, or nothing if both are empty. Raises Untraceable if these
+        clients must be run otherwise."""
         carried = [states[index] for index in self.fused]
-        flat = [structs.flatten(row) for row in rows]
-        if not all(packing.is_packable(row[i]) for row in flat for i in self.sequences):
+        columns = self._columns(chunks)
+        if not all(all(map(packing.is_packable, columns[index])) for index in self.sequences):
             raise Untraceable("the elements of a dataset differ in shape")
+        edges = [0, *itertools.accumulate(len(chunk.ids) for chunk in chunks)]
         with jax.enable_x64(self.x64), jax.default_device(self.device):
             try:
-                carried, results = self._call(shared, zeros, carried, flat, sized=False)
+                folded, results = self._call(shared, zeros, carried, columns, edges, sized=False)
             except Untraceable:  # compile for just the batch sizes that each client has
-                results = []
-                for row in flat:
-                    carried, result = self._call(shared, zeros, carried, [row], sized=True)
+                if len(chunks) > 1:
+                    raise
+                folded, results = [carried], []
+                for start in range(edges[-1]):
+                    one = [column[start : start + 1] for column in columns]
+                    folded, result = self._call(shared, zeros, folded[0], one, [0, 1], sized=True)
                     results += result
-        return self._replaced(states, carried), results
+        pairs = zip(folded, itertools.pairwise(edges), strict=True)
+        return [Partial(self._replaced(states, own), results[slice(*span)]) for own, span in pairs]
+
+    def _columns(self, chunks: list[Chunk]) -> Columns:
+        data = chunks[0].data
+        if len(chunks) > 1:
+            parts = zip(*(chunk.data for chunk in chunks), strict=True)
+            data = [list(itertools.chain(*each)) for each in parts]
+        if not self.nested:
+            return list(data)
+        return list(zip(*map(structs.flatten, zip(*data, strict=True)), strict=True))
 
     def _call(
-        self, shared: Values, zeros: Row, carried: Values, rows: Values, sized: bool
-    ) -> tuple[Values, Values]:
-        data = [self._stack(index, rows, sized) for index in range(len(self.takes.leaves))]
+        self,
+        shared: Values,
+        zeros: Row,
+        carried: Values,
+        columns: Columns,
+        edges: list[int],
+        sized: bool,
+    ) -> tuple[list[Values], Values]:
+        data = [self._stack(index, column, sized) for index, column in enumerate(columns)]
         layouts = tuple(data[index].layout for index in self.sequences)
         if layouts in self.untraceable:
             raise Untraceable("it could not be compiled before")
         try:
-            output = self._launch(shared, zeros, carried, data, rows)
+            states, buffers = self._launch(shared, zeros, carried, data, edges)
         except Untraceable:
             self.untraceable.add(layouts)
             raise
-        carried, buffers = jax.block_until_ready(output)
+        on_cpu = self.strategy.platform == "cpu"
+        folded = [jax.tree.map(np.asarray, states) if on_cpu else jax.block_until_ready(states)]
+        if self.room > 1:
+            shards = (operator.itemgetter((index, ...)) for index in range(len(edges) - 1))
+            folded = [[structs.apply(shard, state) for state in folded[0]] for shard in shards]
         if not any(part.parts for part in self.gives):
-            return carried, []
-        columns = [np.array(np.asarray(buffer)[: len(rows)]) for buffer in buffers]
-        clients = zip(*columns, strict=True) if columns else [()] * len(rows)
-        return carried, [structs.unflatten(leaves, self.gives) for leaves in clients]
+            return folded, []
+        clients: Iterable[Iterable[RuntimeValue]] = [map(np.asarray, buffers)]
+        if self.slots > 1:  # a view would keep all of its buffer alive
+            filled = [np.array(np.asarray(buffer)[: edges[-1]]) for buffer in buffers]
+            clients = zip(*filled, strict=True) if filled else [()] * edges[-1]
+        return folded, [structs.unflatten(leaves, self.gives) for leaves in clients]
 
-    def _stack(self, index: int, rows: Values, sized: bool) -> Any:
-        column = [row[index] for row in rows]
+    def _stack(self, index: int, column: Sequence[RuntimeValue], sized: bool) -> Any:
         if index in self.sequences:
             return packing.pack(column, self.slots, self.device, sized, self.resident_bytes)
         if self.slots == 1:
@@ -127,25 +188,35 @@ class FusedStage:
         leaf = self.takes.leaves[index].tensors[0]
         stacked = aligned((self.slots, *leaf.dims), leaf.dtype)
         # NumPy cannot stack JAX's bfloat16 scalars.
-        stacked[: len(rows)] = list(map(np.asarray, column)) if leaf.dtype.kind == "V" else column
+        stacked[: len(column)] = list(map(np.asarray, column)) if leaf.dtype.kind == "V" else column
         return stacked
 
     def _launch(
-        self, shared: Values, zeros: Row, carried: Values, data: Values, rows: Values
+        self, shared: Values, zeros: Row, carried: Values, data: Values, edges: list[int]
     ) -> Any:
-        return self._compiled(shared, carried, data, np.int32(len(rows)))
+        padded = np.array([*edges, *[0] * (self.room + 1 - len(edges)), len(edges) - 1], np.int32)
+        return self._compiled(shared, carried, data, padded)
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        def stage(shared: Values, carried: Values, data: Values, count: Any) -> Any:
-            def client(position: Any, carry: Any) -> Any:
-                states, buffers = carry
-                uploads, results = self._work(shared, data, position)
-                pairs = zip(buffers, results, strict=True)
-                buffers = [lax.dynamic_update_index_in_dim(b, r, position, 0) for b, r in pairs]
-                return self._apply("accumulate", shared, states, uploads), buffers
+        def stage(shared: Values, carried: Values, data: Values, edges: Any) -> Any:
+            """`edges` has the position at which each shard starts, and last their number."""
 
-            return lax.fori_loop(np.int32(0), count, client, (carried, self._buffers()))
+            def client(position: Any, carry: Any) -> Any:
+                uploads, results = self._work(shared, data, position)
+                states = self._apply("accumulate", shared, carry[0], uploads)
+                return states, _put(carry[1], results, position) if self.slots > 1 else results
+
+            def shard(index: Any, carry: Any) -> Any:
+                own = lax.fori_loop(edges[index], edges[index + 1], client, (carried, carry[1]))
+                return _put(carry[0], own[0], index) if self.room > 1 else own[0], own[1]
+
+            if self.slots == 1:  # without a loop, large tensors are not copied in and out of it
+                return client(0, (carried, None))
+            if self.room == 1:
+                return shard(0, (None, self._buffers()))
+            states = jax.tree.map(lambda x: jnp.zeros((self.room, *x.shape), x.dtype), carried)
+            return lax.fori_loop(np.int32(0), edges[-1], shard, (states, self._buffers()))
 
         return tuned_jit(stage, platform=self.strategy.platform)
 
@@ -170,6 +241,20 @@ class FusedStage:
         triples = zip(nodes, left, right, strict=True)
         return [evaluate(node, names, trace_kernel)((a, b)) for node, a, b in triples]
 
-    def _replaced(self, states: Iterable[Any], fused: Values) -> Values:
+    def _replaced(self, states: Row, fused: Values) -> Row:
         new = dict(zip(self.fused, fused, strict=True))
-        return [new.get(index, state) for index, state in enumerate(states)]
+        return tuple([new.get(index, state) for index, state in enumerate(states)])
+
+
+def _put(stacks: Values, values: Values, position: Any) -> Values:
+    return jax.tree.map(
+        lambda stack, x: lax.dynamic_update_index_in_dim(stack, x, position, 0), stacks, values
+    )
+
+
+def _in_place(tensor: RuntimeValue) -> np.ndarray:
+    """An array that calls on the CPU read without copying it, unless it is small."""
+    array = np.asarray(tensor)
+    if array.nbytes < LARGE or (array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0):
+        return array
+    return owned(array)

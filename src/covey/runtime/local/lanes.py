@@ -27,6 +27,8 @@ class LanedStage(FusedStage):
     """Half of the memory budget is for the lanes, and a quarter each for the clients' rows and
     for the tensors that go in and out."""
 
+    max_room = 1
+
     def __init__(self, stage: Stage, strategy: Strategy) -> None:
         available = (device_of(strategy.platform).memory_stats() or {}).get("bytes_limit", 4 << 30)
         self.budget = strategy.memory_budget or available * 3 // 4
@@ -39,18 +41,18 @@ class LanedStage(FusedStage):
         self.widths: dict[Any, int] = {}
 
     def _launch(
-        self, shared: Values, zeros: Row, carried: Values, data: Values, rows: Values
+        self, shared: Values, zeros: Row, carried: Values, data: Values, edges: list[int]
     ) -> Any:
         layouts = tuple(data[index].layout for index in self.sequences)
         if layouts not in self.widths:
             self.widths[layouts] = self._width(shared, data)
         width = self.widths[layouts]
         if width == 1 or not self.may_merge:
-            return super()._launch(shared, zeros, carried, data, rows)
-        order = np.arange(len(rows))
-        if self.may_reorder:
+            return super()._launch(shared, zeros, carried, data, edges)
+        order = np.arange(count := edges[-1])
+        if self.may_reorder and self.sequences:
             order = np.argsort(
-                [-sum(len(row[i]) for i in self.sequences) for row in rows], stable=True
+                -sum(data[i].clients[:count, 2] for i in self.sequences), stable=True
             )
         # Spare lanes repeat the last client, so they are no slower than it and hold no junk.
         slots = -(-self.slots // width) * width
@@ -58,7 +60,7 @@ class LanedStage(FusedStage):
             np.pad(order, (0, slots - len(order)), "edge").astype(np.int32).reshape(-1, width)
         )
         neutral = [zeros[index] for index in self.fused]
-        return self._vectorised(shared, neutral, carried, data, schedule, np.int32(len(rows)))
+        return self._vectorised(shared, neutral, carried, data, schedule, np.int32(count))
 
     def _width(self, shared: Values, data: Values) -> int:
         """The most lanes, a power of two, whose intermediate values all fit the budget at once."""

@@ -13,8 +13,8 @@ from covey.compiler.plan import Stage
 from covey.core.checks import check_integer
 from covey.runtime import shards
 from covey.runtime.executor import PlanRuntime
-from covey.runtime.local.worker import Chunk, Worker
-from covey.runtime.shards import Partial, Strategy, Task
+from covey.runtime.local.worker import Worker
+from covey.runtime.shards import Chunk, Partial, Strategy, Task
 
 T = TypeVar("T")
 
@@ -36,38 +36,39 @@ class LocalRuntime(PlanRuntime):
         worker = Worker(stage, task, self.strategy)
         cuts = self.strategy.cut(len(task))
         sizes = task.sizes()
-        waiting = deque(shards.running_order(cuts, sizes, self.workers))
+        bundles = shards.bundled(
+            cuts, sizes, self.workers, worker.fused.room if worker.fused else 1
+        )
+        spans = [slice(bundle[0].start, bundle[-1].stop) for bundle in bundles]
+        waiting = deque(shards.running_order(spans, sizes, self.workers))
+        ends = {cut.stop: index for index, cut in enumerate(cuts)}
         tree = shards.MergeTree(len(cuts), worker.merge)
         stop = threading.Event()
 
-        def claimed() -> Iterator[tuple[int | None, Chunk]]:
-            """Yields the chunks of one shard after another. A shard's last comes with its index."""
+        def claimed() -> Iterator[list[Chunk]]:
+            """Yields the calls of one bundle after another."""
             while not stop.is_set():
                 try:
                     index = waiting.popleft()
                 except IndexError:
                     return
-                shard = task.shard(cuts[index])
-                left = len(shard)
-                for chunk in worker.chunks(shard):
-                    left -= len(chunk.rows)
-                    yield (None if left else index), chunk
+                yield from worker.calls(task, bundles[index])
 
         def work(ahead: bool) -> None:
             partial = worker.start()
-            for finished, chunk in self._fetched_ahead(claimed()) if ahead else claimed():
+            for chunks in self._fetched_ahead(claimed()) if ahead else claimed():
                 if stop.is_set():
                     return
-                partial = worker.fold(partial, chunk)
-                if finished is not None:
-                    tree.add(finished, partial)
-                    partial = worker.start()
+                for chunk, partial in zip(chunks, worker.fold(partial, chunks), strict=True):  # noqa: B020
+                    if chunk.stop in ends:
+                        tree.add(ends[chunk.stop], partial)
+                        partial = worker.start()
 
         if getattr(_inside, "marked", False):
             work(ahead=False)
             return tree.result
         try:
-            jobs = [self._pool.submit(work, sizes is None) for _ in cuts[: self.workers]]
+            jobs = [self._pool.submit(work, sizes is None) for _ in bundles[: self.workers]]
             # Waiting in short spells lets Ctrl-C through on every system.
             while (state := futures.wait(jobs, 0.1, futures.FIRST_EXCEPTION)).not_done:
                 if any(job.exception() for job in state.done):

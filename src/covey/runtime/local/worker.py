@@ -3,80 +3,99 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from covey.backends.evaluate import evaluate
+from covey.backends.evaluate import prepared
 from covey.compiler import fusion
 from covey.compiler.plan import Stage
 from covey.core import ir
 from covey.core.errors import add_context
 from covey.core.kernel import Untraceable
-from covey.runtime.shards import Ids, Partial, Row, Strategy, Task
+from covey.runtime.shards import Chunk, Ids, Partial, Row, Strategy, Task, owned
 
 if TYPE_CHECKING:
     from covey.runtime.local.fused import FusedStage
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """The clients of one call: their ids, and each one's data."""
-
-    ids: Ids
-    rows: list[Row]
 
 
 class Worker:
     """A stage with its broadcast values. Several threads may use it at once."""
 
     def __init__(self, stage: Stage, task: Task, strategy: Strategy) -> None:
-        self.zeros = task.zeros
-        self.work = evaluate(stage.work, task.broadcast)
-        self.accumulates = [evaluate(a.accumulate, task.broadcast) for a in stage.aggregations]
-        self.merges = [evaluate(a.merge, task.broadcast) for a in stage.aggregations]
+        def values(*nodes: ir.Node) -> Row:
+            return tuple([code(task.broadcast) for code in prepared(stage, *nodes)])
+
+        (self.work,) = values(stage.work)
+        self.zeros = values(*(each.zero for each in stage.aggregations))
+        self.accumulates = values(*(each.accumulate for each in stage.aggregations))
+        self.merges = values(*(each.merge for each in stage.aggregations))
         if strategy not in stage.cache:
             stage.cache.setdefault(strategy, _compile(stage, strategy))
         self.fused: FusedStage | None
         head, self.fused = stage.cache[strategy]
-        self.head = head and evaluate(head, task.broadcast)
+        self.head = head and values(head)[0]
         if self.fused:
-            self.shared, self.zeros = self.fused.to_device(task.broadcast, task.zeros)
+            self.shared, self.zeros = self.fused.to_device(task.broadcast, self.zeros)
 
     def run(self, shard: Task) -> Partial:
-        return functools.reduce(self.fold, self.chunks(shard), self.start())
+        partial = self.start()
+        for chunks in self.calls(shard, [slice(0, len(shard))]):
+            (partial,) = self.fold(partial, chunks)
+        return partial
 
     def start(self) -> Partial:
         """The result of no clients."""
         return Partial(self.zeros, [])
 
-    def chunks(self, shard: Task) -> Iterator[Chunk]:
-        """Fetches the shard's clients, a bounded number of bytes at a time."""
-        rows = zip(*shard.data, strict=True) if shard.data else [()] * len(shard)
-        start = 0
-        grouped = self.fused.groups(rows) if self.fused and not self.head else None
-        for group in grouped or ([row] for row in rows):
-            yield Chunk(shard.ids[start : start + len(group)], group)
-            start += len(group)
+    def calls(self, task: Task, shards: list[slice]) -> Iterator[list[Chunk]]:
+        """Fetches consecutive shards, a bounded number of bytes at a time. Yields the clients of
+        each call: a part of one shard, or several whole shards."""
+        whole = task.shard(slice(shards[0].start, shards[-1].stop))
+        rows = zip(*whole.data, strict=True) if whole.data else itertools.repeat(())
+        fused = None if self.head else self.fused
 
-    def fold(self, partial: Partial, chunk: Chunk) -> Partial:
-        states = list(partial.states)
-        results, pending = None, range(len(states))
+        def chunks(shard: slice) -> Iterator[Chunk]:
+            start, own = shard.start, itertools.islice(rows, shard.stop - shard.start)
+            for group in fused.groups(own) if fused else ([row] for row in own):
+                stop = start + len(group)
+                yield Chunk(task.ids[start:stop], list(zip(*group, strict=True)), stop)
+                start = stop
+
+        if fused and len(shards) > 1:
+            return fused.joined((shard, chunk) for shard in shards for chunk in chunks(shard))
+        return ([chunk] for shard in shards for chunk in chunks(shard))
+
+    def fold(self, partial: Partial, chunks: list[Chunk]) -> list[Partial]:
+        """For each chunk, `partial` with its clients added."""
+        found = None
         if self.fused:
-            with contextlib.suppress(Untraceable), naming(chunk.ids):
-                rows = list(map(self.head, chunk.rows)) if self.head else chunk.rows
-                states, results = self.fused.run(self.shared, self.zeros, states, rows)
-                pending = self.fused.unfused  # type: ignore[assignment]
-            if results == []:
-                return Partial(tuple(states), partial.kept)
-        for position, row in enumerate(chunk.rows):
+            ids = chunks[0].ids if len(chunks) == 1 else [i for each in chunks for i in each.ids]
+            with contextlib.suppress(Untraceable), naming(ids):
+                given = chunks
+                if self.head:
+                    rows = map(self.head, chunks[0].rows())
+                    given = [chunks[0]._replace(data=list(zip(*rows, strict=True)))]
+                found = self.fused.run(self.shared, self.zeros, partial.states, given)
+        if len(chunks) == 1:
+            return [self._finish(partial, chunks[0], found and found[0])]
+        if found is None:  # each shard gets the way of running that it would get alone
+            return [self.fold(self.start(), [chunk])[0] for chunk in chunks]
+        return [self._finish(self.start(), *pair) for pair in zip(chunks, found, strict=True)]
+
+    def _finish(self, partial: Partial, chunk: Chunk, found: Partial | None) -> Partial:
+        """Does in Python what the compiled loop, which has `found` this, has left undone."""
+        if found and not found.kept:
+            return Partial(found.states, partial.kept)
+        states = list((found or partial).states)
+        pending = self.fused.unfused if self.fused and found else range(len(states))
+        for position, row in enumerate(found.kept if found else chunk.rows()):
             with naming(chunk.ids[position : position + 1]):
-                uploads, kept = results[position] if results else self.work(row)
+                uploads, kept = row if found else self.work(row)
                 for index, upload in zip(pending, uploads, strict=True):
                     states[index] = self.accumulates[index]((states[index], upload))
             if kept:
-                partial.kept.append(kept)
+                partial.kept.append(owned(kept))
         return Partial(tuple(states), partial.kept)
 
     def merge(self, a: Partial, b: Partial) -> Partial:

@@ -102,7 +102,7 @@ class Actor:
         self._parcels.update(zip(new, zip(parcels, new.values(), strict=True), strict=True))
         try:
             round_ = self._find(key)
-            task = Task(round_.task.broadcast, round_.task.zeros, *shard.open(self._find))
+            task = Task(round_.task.broadcast, *shard.open(self._find))
             return pack(on_host(tuple(round_.worker.run(task))), own_rows)
         except Exception as error:
             return Failure.of(error)

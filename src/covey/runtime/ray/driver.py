@@ -77,7 +77,7 @@ class RayRuntime(PlanRuntime):
         pool, store = self._pool, self._store
         pool.expect(len(cuts))
         broadcast = {name: on_host(value) for name, value in task.broadcast.items()}
-        shared = Task(broadcast, on_host(task.zeros), [], ())
+        shared = Task(broadcast, [], ())
         round_ = Round(stage, shared, self.strategy, Settings.of_driver())
         with _explaining_pickle():
             stored = store.put(round_)
