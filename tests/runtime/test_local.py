@@ -164,3 +164,40 @@ def test_an_absent_gpu_is_an_error(monkeypatch):
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError):
         covey.runtime.local(**options)
+
+
+@pytest.mark.parametrize("size", [3, 300_000, 3_000_000])  # many, few and one in a call
+@pytest.mark.parametrize("compiled", [True, False])
+def test_each_clients_result_is_its_own_to_change_and_holds_no_others(size, compiled):
+    def same(x):
+        return x
+
+    work = same if compiled else python(same, f"float32[{size}]")
+    program = covey.federated_computation(f"{{float32[{size}]}}@CLIENTS")(
+        lambda x: [covey.federated_map(work, x)] * 2
+    )
+    given = [np.full(size, n, np.float32) for n in range(3 if size > 300_000 else 40)]
+    first, second = program(given)
+    for result in first:
+        result += 1
+        assert (result if result.base is None else result.base).nbytes <= 4 * size + 64
+    for n, arrays in enumerate(zip(given, first, second, strict=True)):
+        assert [(x.min(), x.max()) for x in arrays] == [(n, n), (n + 1, n + 1), (n, n)]
+
+
+def test_shards_that_share_a_call_have_the_bits_that_they_have_alone():
+    """The padding shows in the result, and merges in compiled code would flush the tiny sum."""
+
+    def work(ds):
+        padded = ds.reduce_padded(0.0, lambda total, x, _: total + x.size)
+        return padded, ds.take(1).reduce_padded(0.0, lambda _, x, __: x[0])
+
+    def client(n):
+        rows = np.full(600 if n == 20 else 2, {0: 3e-38, 3: -2.5e-38}.get(n, 0), np.float32)
+        return Dataset.from_tensor_slices(rows).batch(1000)
+
+    program, found = summing(work, "float32[?]*"), []
+    for workers in (1, 2, 16):
+        with covey.runtime.local(workers):
+            found.append(program(list(map(client, range(48)))))
+    assert found == [(45 * 256 + 3 * 1000, np.float32(3e-38) - np.float32(2.5e-38))] * 3

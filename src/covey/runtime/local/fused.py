@@ -35,6 +35,9 @@ from covey.runtime.shards import LARGE, Chunk, Partial, Row, Strategy, owned
 Values = list[RuntimeValue]
 Columns = list[Sequence[RuntimeValue]]  # for each leaf of the data, one value for each client
 
+# A call costs as much as copying some megabytes, so even clients with large tensors share one.
+FEW, FEW_BYTES = 8, 16 << 20
+
 
 class FusedStage:
     """A stage's compiled loop. `fused` lists the aggregations that it folds itself; the uploads
@@ -57,10 +60,18 @@ class FusedStage:
         self.sequences = [i for i, t in enumerate(self.takes.leaves) if isinstance(t, SequenceType)]
         self.nested = any(isinstance(part, StructType) for part in self.takes)
         each = sum(leaf.nbytes or 0 for leaf in (*self.takes.leaves, *self.gives.leaves))
-        self.slots = max(1, min(max_slots, self.chunk_bytes // max(each, 1)))
+        few = min(FEW, FEW_BYTES // max(each, 1))
+        self.slots = max(
+            1,
+            min(
+                max_slots, max(few if strategy.lanes == 1 else 0, self.chunk_bytes // max(each, 1))
+            ),
+        )
         held = sum(stage.aggregations[i].zero.type_signature.nbytes or 0 for i in self.fused)
         small = self.slots > 1 and held * self.max_room <= self.chunk_bytes
         self.room = self.max_room if small else 1
+        # Calls take JAX's arrays faster than NumPy's, but a few do not repay making them.
+        self.on_host = self.room > 1 and strategy.platform == "cpu"
         self.names = [r.name for r in stage.broadcast]
         accumulates = (stage.aggregations[index].accumulate for index in self.fused)
         self.x64 = fusion.needs_x64(stage.work, *accumulates)
@@ -69,7 +80,7 @@ class FusedStage:
     def to_device(self, broadcast: dict[str, Any], zeros: Row) -> tuple[Values, Row]:
         """Moves what all shards share, once."""
         given = [broadcast[name] for name in self.names], [zeros[i] for i in self.fused]
-        if self.strategy.platform == "cpu":
+        if self.on_host:
             shared, moved = jax.tree.map(_in_place, given)
         else:
             with jax.enable_x64(self.x64):
@@ -167,16 +178,18 @@ class FusedStage:
         except Untraceable:
             self.untraceable.add(layouts)
             raise
-        on_cpu = self.strategy.platform == "cpu"
-        folded = [jax.tree.map(np.asarray, states) if on_cpu else jax.block_until_ready(states)]
+        folded = [jax.block_until_ready(states)]
         if self.room > 1:
+            states = jax.tree.map(np.asarray, states)
             shards = (operator.itemgetter((index, ...)) for index in range(len(edges) - 1))
-            folded = [[structs.apply(shard, state) for state in folded[0]] for shard in shards]
+            folded = [[structs.apply(shard, state) for state in states] for shard in shards]
         if not any(part.parts for part in self.gives):
             return folded, []
         clients: Iterable[Iterable[RuntimeValue]] = [map(np.asarray, buffers)]
-        if self.slots > 1:  # a view would keep all of its buffer alive
-            filled = [np.array(np.asarray(buffer)[: edges[-1]]) for buffer in buffers]
+        if self.slots > 1:
+            filled = [np.asarray(buffer)[: edges[-1]] for buffer in buffers]
+            uploads = len(self.gives.parts[0].leaves)  # a fold might keep whole buffers alive
+            filled[:uploads] = map(np.array, filled[:uploads])
             clients = zip(*filled, strict=True) if filled else [()] * edges[-1]
         return folded, [structs.unflatten(leaves, self.gives) for leaves in clients]
 

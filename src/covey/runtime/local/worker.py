@@ -78,7 +78,7 @@ class Worker:
                     given = [chunks[0]._replace(data=list(zip(*rows, strict=True)))]
                 found = self.fused.run(self.shared, self.zeros, partial.states, given)
         if len(chunks) == 1:
-            return [self._finish(partial, chunks[0], found and found[0])]
+            return [self._finish(partial, chunks[0], found[0] if found else None)]
         if found is None:  # each shard gets the way of running that it would get alone
             return [self.fold(self.start(), [chunk])[0] for chunk in chunks]
         return [self._finish(self.start(), *pair) for pair in zip(chunks, found, strict=True)]
