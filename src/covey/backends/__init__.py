@@ -12,6 +12,7 @@ from covey.core.computation import (
     decorator,
     typed_decorator,
 )
+from covey.core.freezing import frozen, with_own_closure
 from covey.core.kernel import Kernel
 from covey.core.tracing import Trace
 from covey.core.types import TypeSpec
@@ -22,8 +23,7 @@ def jax_computation(*types: Any) -> Any:
     """Decorates JAX code that runs in one place.
 
     Give one type for each parameter, or none to have it traced for each type of argument. It
-    keeps the values that its closure and globals had when it was traced. As with `jax.jit`, do not
-    change those objects in place afterwards.
+    keeps the values that its variables, and the objects in them, had when it was decorated.
 
     >>> jax_computation("float32", "float32")(lambda x, y: x * y)(2, 3)
     np.float32(6.0)
@@ -46,15 +46,17 @@ def python_computation(*types: Any, returns: Returns, pure: bool = True) -> Any:
 
     Its result is checked against `returns`: a type, or a function from the arguments' types to
     one. Arrays arrive read-only, and several threads may call it at once. Equal calls may be made
-    only once, so pass `pure=False` if it draws random numbers or reads the world.
+    only once, so pass `pure=False` if it draws random numbers or reads the world. Otherwise it
+    keeps the values that its variables had when it was decorated.
 
     >>> python_computation("str", returns="int32")(len)("naïve")
     np.int32(5)
     """
     # A loop in a federated computation is over before anything that it defined is run.
-    frozen = isinstance(active_context(), Trace)
-    build = functools.partial(PythonKernel, returns=returns, pure=pure, frozen=frozen)
-    return decorator(build, types)
+    in_a_program = isinstance(active_context(), Trace)
+    keep = frozen if pure else with_own_closure if in_a_program else lambda python: python
+    build = functools.partial(PythonKernel, returns=returns, pure=pure, keep=keep)
+    return decorator(build, types, keep)
 
 
 @typed_decorator

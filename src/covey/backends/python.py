@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.backends.snapshot import snapshot
 from covey.core import structs
-from covey.core.computation import Function
+from covey.core.computation import Function, Python
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError, PlacementError, add_context
 from covey.core.kernel import Kernel
@@ -50,10 +49,9 @@ class FunctionKernel(Kernel):
 class PythonKernel(FunctionKernel):
     obstacle = "it is a python_computation"
 
-    def __init__(self, function: Function, returns: Returns, pure: bool, frozen: bool) -> None:
+    def __init__(self, function: Function, returns: Returns, pure: bool, keep: Python) -> None:
         super().__init__(function)
-        if frozen:
-            function.python = snapshot(function.python, with_globals=False)
+        function.python = keep(function.python)
         if callable(returns) and not isinstance(returns, type):
             returns = returns(*function.types)
         self.type = FunctionType(function.parameter, to_type(returns))

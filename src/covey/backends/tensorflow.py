@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from covey.backends.python import FunctionKernel, detach
-from covey.backends.snapshot import snapshot
 from covey.core import operator_table, structs
 from covey.core.checks import require
 from covey.core.computation import Computation, Context, Function, use_context
 from covey.core.errors import FederatedTypeError
+from covey.core.freezing import frozen
 from covey.core.types import STRING, FunctionType, SequenceType, StructType, TensorType, Type
 from covey.core.values import RuntimeValue, from_python, type_of
 
@@ -30,7 +30,7 @@ class TensorFlowKernel(FunctionKernel):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         self._graph, result = self._trace()
-        function.python = snapshot(function.python)  # another process traces it again
+        function.python = frozen(function.python)  # another process traces it again
         self.type = FunctionType(function.parameter, result)
         self.pure = not any(op.op_def.is_stateful for op in self._graph.graph.get_operations())
 

@@ -15,6 +15,7 @@ from typing import Any, Protocol, overload
 
 from covey.core import ir
 from covey.core.errors import FederatedTypeError, InputTypeError, add_user_line
+from covey.core.freezing import frozen
 from covey.core.kernel import Kernel
 from covey.core.types import FunctionType, StructType, Type, TypeSpec, to_type
 from covey.core.values import type_of
@@ -190,19 +191,20 @@ def typed_decorator(function: Python) -> Decorator:
     return function
 
 
-def decorator(build: Builder, args: Sequence[Any]) -> Any:
-    """Serves the forms `@d`, `@d(*types)` and `d(function, *types)`."""
+def decorator(build: Builder, args: Sequence[Any], keep: Python = frozen) -> Any:
+    """Serves the forms `@d`, `@d(*types)` and `d(function, *types)`. `keep` copies a function
+    that is built only when it is called."""
     if args and callable(args[0]) and not isinstance(args[0], type):
-        return _decorate(build, [to_type(spec) for spec in args[1:]], args[0])
-    return functools.partial(_decorate, build, [to_type(spec) for spec in args])
+        return _decorate(build, keep, [to_type(spec) for spec in args[1:]], args[0])
+    return functools.partial(_decorate, build, keep, [to_type(spec) for spec in args])
 
 
-def _decorate(build: Builder, types: list[Type], python: Python) -> Any:
+def _decorate(build: Builder, keep: Python, types: list[Type], python: Python) -> Any:
     if not callable(python):
         raise InputTypeError(f"Only a function can become a computation, not {python!r}.")
     names = [p.name for p in _signature(python).parameters.values() if p.kind in _POSITIONAL]
     if not types and _signature(python).parameters:
-        return Polymorphic(python, build)
+        return Polymorphic(keep(python), build)
     if len(types) <= 1:
         parameter = types[0] if types else None
         function = Function(python, parameter, _choose_spread(python, parameter, spread=False))
@@ -217,14 +219,13 @@ def _decorate(build: Builder, types: list[Type], python: Python) -> Any:
 
 
 def _define(function: Function, build: Builder) -> Computation:
-    doc = function.python.__doc__  # a backend may replace the function by a snapshot
     try:
         built = build(function)
     except FederatedTypeError as error:
         add_user_line(error)
         raise
     computation = Computation(ir.Local(built)) if isinstance(built, Kernel) else built
-    computation.__name__, computation.__doc__ = function.name, doc
+    computation.__name__, computation.__doc__ = function.name, function.python.__doc__
     return computation
 
 

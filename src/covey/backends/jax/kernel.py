@@ -1,5 +1,7 @@
 """JAX code as a local computation: inferring its result type by tracing, and running it."""
 
+import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,18 +13,19 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from covey.backends.jax import packing
+from covey.backends.jax.constants import Guard, Watch, large_numbers
 from covey.backends.jax.packing import Layout, Packed
 from covey.backends.jax.traced_dataset import MAX_SIZES
 from covey.backends.jax.values import Needs64Bits, jax_scope, retyped, to_jax
 from covey.backends.jax.xla import tuned_jit
 from covey.backends.python import FunctionKernel, detach
-from covey.backends.snapshot import constants, snapshot
 from covey.compiler.fusion import has_64_bits
 from covey.core import structs
 from covey.core.computation import Function
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import row_type_of
 from covey.core.errors import FederatedTypeError, add_context
+from covey.core.freezing import frozen
 from covey.core.kernel import Untraceable
 from covey.core.types import STRING, FunctionType, SequenceType, StructType, TensorType, Type, join
 from covey.core.values import RuntimeValue, type_of
@@ -41,6 +44,8 @@ _NEEDS_CONTENT = (
 class JaxKernel(FunctionKernel):
     jaxpr: ClosedJaxpr | None = None  # kept where it is valid for every argument
     example: ClosedJaxpr | None = None  # for one size of argument; it shows what the code does
+    size = 0  # that of the example
+    guard: Guard | None = None
 
     def __init__(self, function: Function) -> None:
         super().__init__(function)
@@ -54,22 +59,29 @@ class JaxKernel(FunctionKernel):
                 "with @covey.python_computation.",
             )
             raise
-        function.python = snapshot(function.python)
         self.untraceable: set[Any] = set()  # the layouts of data for which compiling failed
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "compiled"} | {
-            "jaxpr": None,
-            "example": None,
+        self._require_unchanged()
+        return {
+            k: v
+            for k, v in vars(self).items()
+            if k not in ("compiled", "jaxpr", "example", "guard")
         }
+
+    def _require_unchanged(self) -> None:
+        if self.guard:
+            self.guard.check(functools.partial(_traced_again, self, self.needs_x64))
 
     def trace(self, argument: RuntimeValue) -> RuntimeValue:
         if self.obstacle:
             return super().trace(argument)
         with jax_scope(self.needs_x64):
-            if self.jaxpr is not None:
+            if self.jaxpr is not None and self.guard:
+                self.guard.require_constants()
                 leaves = jaxpr_as_fun(self.jaxpr)(*self._leaves(argument))
             else:
+                self._require_unchanged()
                 leaves = _result_leaves(self.function(argument, to_jax), self.type.result)
         result = structs.unflatten(leaves, self.type.result)
         return result if self.jaxpr is not None else self._checked(result, "traced")
@@ -96,6 +108,7 @@ class JaxKernel(FunctionKernel):
 
     def interpret(self, argument: RuntimeValue) -> RuntimeValue:
         """Runs the code step by step, with Python loops over its datasets."""
+        self._require_unchanged()
         with jax_scope(self.needs_x64):
             result = self._checked(self.function(argument, to_jax), "traced")
         return detach(retyped(result, Dataset), argument)
@@ -119,29 +132,49 @@ def _infer(kernel: JaxKernel) -> None:
             f"{function.name} is JAX code, which cannot take {text[0]} (in {function.parameter}). "
             "Use a python_computation for text, or pass only the numbers."
         )
-    if not has_64_bits(parameter) and not any(map(_would_wrap, constants(function.python))):
-        try:
-            with warnings.catch_warnings():  # JAX would narrow what was asked for, and warn
-                warnings.filterwarnings("error", "Explicitly requested dtype")
-                return _examine(kernel, x64=False)
-        except Needs64Bits:
-            pass
-        except UserWarning as warning:
-            if "Explicitly requested dtype" not in str(warning):
-                raise
-    _examine(kernel, x64=True)
+    watch = Watch(function.python)
+    if has_64_bits(parameter) or not _fits_32_bits(kernel, watch):
+        _examine(kernel, x64=True)
+    if kernel.example is not None:
+        kernel.guard = Guard(function, kernel.example)
+        if function.parameter is not None:  # else it may well draw a model's first weights
+            watch.refuse_draws(kernel.guard, lambda: _traced_again(kernel, kernel.needs_x64))
 
 
-def _would_wrap(constant: Any) -> bool:
-    """JAX's 32-bit mode turns NumPy's 2**40 + 5 into 5 without a word."""
-    if not isinstance(constant, np.ndarray | np.generic) or constant.dtype.char not in "lLqQ":
+def _fits_32_bits(kernel: JaxKernel, watch: Watch) -> bool:
+    """Examines the code in JAX's 32-bit mode, which turns NumPy's 2**40 + 5 into 5 silently."""
+    if watch.holds_wide_integers():
+        _examine(kernel, x64=True)
+        if kernel.example is None or large_numbers(kernel.example):
+            return False
+    try:
+        with warnings.catch_warnings():  # JAX would narrow what was asked for, and warn
+            warnings.filterwarnings("error", "Explicitly requested dtype")
+            _examine(kernel, x64=False)
+    except Needs64Bits:
         return False
-    limits = np.iinfo(np.int32 if constant.dtype.kind == "i" else np.uint32)
-    return bool(constant.size and (constant.min() < limits.min or constant.max() > limits.max))
+    except UserWarning as warning:
+        if "Explicitly requested dtype" not in str(warning):
+            raise
+        return False
+    if kernel.example is not None and watch.may_compute_integers():
+        with contextlib.suppress(TypeError, ValueError):  # its dtypes fit only in 32-bit mode
+            return large_numbers(_traced_again(kernel, x64=True)) <= large_numbers(kernel.example)
+    return True
+
+
+def _traced_again(kernel: JaxKernel, x64: bool) -> ClosedJaxpr:
+    """Traces a new copy of the code, because JAX remembers the functions that it has traced."""
+    twin = copy.copy(kernel.function)
+    twin.python = frozen(twin.python)
+    with jax_scope(x64), warnings.catch_warnings(action="ignore"):
+        return _jaxpr(twin, kernel.parameter, kernel.size, lambda: None)[0]
 
 
 def _examine(kernel: JaxKernel, x64: bool) -> None:
-    kernel.needs_x64, kernel.obstacle, kernel.caveat = x64, None, None
+    # While a trace lives, JAX gives its arrays the same width again, whatever the mode.
+    kernel.obstacle = kernel.caveat = kernel.jaxpr = kernel.example = None
+    kernel.needs_x64, kernel.function.python = x64, frozen(kernel.function.python)
     parameter = kernel.parameter
     rows = [_rows(leaf) for leaf in parameter.leaves]
     sizes = _SIZES[:1] if parameter.is_static else _SIZES
@@ -153,7 +186,7 @@ def _examine(kernel: JaxKernel, x64: bool) -> None:
             once = all(leaf.is_static for leaf in tensors)
             results = _try_sizes(functools.partial(_traced, kernel), sizes, 1 if once else 2)
         except Untraceable as obstacle:
-            kernel.obstacle, kernel.jaxpr = str(obstacle), None
+            kernel.obstacle, kernel.jaxpr, kernel.example = str(obstacle), None, None
             results = _try_sizes(functools.partial(_eager, kernel), sizes, min(len(sizes), 2))
     kernel.pure = scope.pure
     result = _in_given_order(functools.reduce(join, results), parameter)
@@ -191,14 +224,21 @@ def _rows(leaf: Type) -> Type | None:
 
 
 def _traced(kernel: JaxKernel, size: int) -> Type:
-    function, parameter = kernel.function, kernel.parameter
-    found: list[Type] = []
-
     def exact_sizes() -> None:
         kernel.caveat = (
             f"gets batches of over {MAX_SIZES} rows: it reduces over exact sizes, so it is then "
             "compiled for each size of last batch, and called for each client"
         )
+
+    kernel.example, result = _jaxpr(kernel.function, kernel.parameter, size, exact_sizes)
+    kernel.jaxpr, kernel.size = kernel.example if kernel.parameter.is_static else None, size
+    return result
+
+
+def _jaxpr(
+    function: Function, parameter: Type, size: int, exact_sizes: Callable[[], None]
+) -> tuple[ClosedJaxpr, Type]:
+    found: list[Type] = []
 
     def stand_in(leaf: Type) -> Any:
         if (rows := _rows(leaf)) is None:
@@ -214,9 +254,7 @@ def _traced(kernel: JaxKernel, size: int) -> Type:
         found.append(type_of(function.returned(result)))
         return _result_leaves(result, _in_given_order(found[0], parameter))
 
-    jaxpr = kernel.example = jax.make_jaxpr(flat)(*map(stand_in, parameter.leaves))
-    kernel.jaxpr = jaxpr if parameter.is_static else None
-    return found[0]
+    return jax.make_jaxpr(flat)(*map(stand_in, parameter.leaves)), found[0]
 
 
 def _eager(kernel: JaxKernel, size: int) -> Type:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import operator
 import pickle
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from covey.compiler.plan import Stage
 from covey.core.datasets.cohort import Lasting
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table
+from covey.core.freezing import Named, originals
 
 SMALL_TABLE = 64 << 10  # bytes. A smaller one costs less to send again than to keep track of.
 SMALL_BUFFER = 4 << 10
@@ -120,6 +122,11 @@ class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, part: Any) -> Any:
         if isinstance(part, jax.Array) and part.dtype.name in _WIDE:
             return _wide_array, (np.asarray(part), part.weak_type)
+        if isinstance(part, Named) and part in originals:
+            try:
+                cloudpickle.dumps(part)
+            except (TypeError, pickle.PicklingError):  # its module holds a lock or a connection
+                return operator.getitem, ([originals[part]], 0)
         reduced = self.reduce(part)
         return super().reducer_override(part) if reduced is NotImplemented else reduced
 

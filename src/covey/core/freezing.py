@@ -1,0 +1,415 @@
+"""Copies a function together with all that it reads, so that it keeps its meaning.
+
+A computation is run, or traced again, long after it was built. By then a loop variable or a
+setting may have moved on, and the result would be silently wrong.
+
+What the code itself changes, such as a log, a counter or a cache, is not copied, so its side
+effects reach the user's own objects. Nor are libraries' objects, such as locks and generators.
+"""
+
+import abc
+import argparse
+import builtins
+import collections
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import sys
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from covey.core import reach
+from covey.core.bytecode import CHANGING_METHODS, usage
+from covey.core.errors import warn
+from covey.core.reach import COLLECTIONS, Reach, is_users
+
+Held = TypeVar("Held")
+
+_LONGEST = 200_000  # items in a container that is copied
+_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, *COLLECTIONS)
+_PLAIN = (dict, abc.ABC, Generic, types.SimpleNamespace, *argparse.Namespace.__mro__)
+_PLAIN_MODULES: tuple[str, ...] = ("collections.abc", "covey.learning", "torch.nn.modules.")
+_PLAIN_MODULES += ("flax.nnx.graph", "flax.nnx.reprlib")
+_CALLABLES = (
+    *(types.FunctionType, types.MethodType, types.BuiltinMethodType),
+    *(functools.partial, staticmethod, classmethod, property),
+)
+_WRAPPERS = ("custom_jvp", "custom_vjp", "Partial")  # JAX's
+_SETTING_UP = ("__init__", "__post_init__", "__setattr__", "__setitem__", "__setstate__")
+_JIT_OPTIONS = ("static_argnums", "static_argnames", "inline")
+_MODULE = ("__builtins__", "__name__", "__package__", "__file__", "__spec__")
+
+# The latest copy of an array, by the array's id. While they are equal, it serves again.
+_copies: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+# For each copy of a function, class or module that can be imported, the original.
+originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def frozen(value: Held) -> Held:
+    """`value` as it is today: a function, or anything that holds functions or settings.
+
+    >>> rates = {"client": 0.1}
+    >>> rate = frozen(lambda: rates["client"])
+    >>> rates["client"] = 0.4
+    >>> rate()
+    0.1
+    """
+    return _Copier(Reach(value, _can_copy))(value)
+
+
+def with_own_closure(function: Held) -> Held:
+    """A function that keeps today's loop variables, but sees changes to globals and objects."""
+    found = Reach(function, lambda value: isinstance(value, _CALLABLES))
+    found.objects = {key: f for key, f in found.objects.items() if isinstance(f, _CALLABLES)}
+    return _Copier(found, with_globals=False)(function)
+
+
+class Holder:
+    """An object of covey's that holds the user's functions, and that `frozen` therefore copies."""
+
+
+class Kept(Generic[Held]):
+    """Code that becomes part of computations later, as a model's does. `first` is its frozen copy.
+
+    A variable may change in between for two reasons. If several models were made while it moved,
+    each keeps its own value. Otherwise the new value is meant for the next computation.
+    """
+
+    _living: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
+
+    def __init__(self, value: Held) -> None:
+        self._value, self._copier = value, _Copier(Reach(value, _can_copy))
+        self.first: Held = self._copier(value)
+        self._contents = own = self._copier.contents()
+        self._earlier, self._later = set[Any](), set[Any]()  # where others have another value
+        for other in list(self._living):
+            differing = {key for key in own if other._contents.get(key, own[key]) != own[key]}
+            self._earlier |= set() if other._used else differing
+            other._later |= differing
+        self._used = False
+        self._living.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # another process has only `first`
+
+    def for_building(self) -> Held:
+        copier, self._used = _Copier(Reach(self._value, _can_copy)), True
+        changed = {key for key, _ in copier.contents().items() ^ self._contents.items()}
+        if not changed or changed & self._later:
+            return self.first
+        if not changed & self._earlier:
+            return copier(self._value)
+        warn(
+            "A variable that this model reads has changed since the model was made, and the model "
+            "keeps the value that it had then. To use the new value, make the model again."
+        )
+        return self.first
+
+
+def _can_copy(value: Any) -> bool:
+    kind = type(value)
+    if kind in _CONTAINERS or kind in _CALLABLES or reach.is_jitted(value):
+        return True
+    if issubclass(kind, types.ModuleType):
+        return is_users(value)
+    if issubclass(kind, type):
+        return is_users(value) and all(_is_plain(c) or _is_flax(c) for c in value.__mro__)
+    if issubclass(kind, tuple):
+        return hasattr(kind, "_fields")
+    if kind.__module__.startswith("jax."):
+        return kind.__name__ in _WRAPPERS
+    if kind.__module__.startswith("covey."):
+        return issubclass(kind, Holder) or kind.__module__.startswith("covey.learning.metrics")
+    return all(map(_is_plain, kind.__mro__)) and kind is not object and not hasattr(kind, "__del__")
+
+
+def _is_plain(kind: type) -> bool:
+    """Whether the class keeps all of an instance's state in its attributes and items."""
+    return kind in _PLAIN or kind.__module__.startswith(_PLAIN_MODULES) or is_users(kind)
+
+
+def _is_flax(kind: type) -> bool:
+    return kind.__module__.startswith("flax.nnx.")
+
+
+def _is_array(value: Any) -> bool:
+    kind = type(value)
+    if (kind.__module__, kind.__name__) == ("torch", "Tensor"):
+        return not value.requires_grad and not value.is_sparse
+    return kind is np.ndarray
+
+
+def _changed_by_the_code(found: Reach) -> set[int]:
+    """The ids of the objects and cells that the reached code changes. It goes by names, since a
+    method's `self` may be any object."""
+    changed: dict[int, set[Any]] = collections.defaultdict(set)  # names, by their holder
+    kept, stored, anywhere = set[int](), set[str](), set[str]()
+    for holder, _, part in found.links:
+        called = getattr(part, "__func__", part) if isinstance(part, _CALLABLES) else None
+        both = inspect.isfunction(holder) and inspect.isfunction(called) and found.owns(called)
+        if both and usage(called.__code__).changes_arguments:  # type: ignore[union-attr]
+            changed[id(holder)] |= usage(holder.__code__).passed
+    for key, value in found.objects.items():
+        if isinstance(value, types.FunctionType) and (found.owns(value) or value.__closure__):
+            use = usage(value.__code__)
+            changed[key] |= use.changed
+            kept |= {id(c) for name, c in reach.cells(value).items() if name in use.assigned_cells}
+            if found.owns(value) and value.__name__ not in _SETTING_UP:
+                stored |= {f".{name}" for name in use.assigned_attributes}
+                anywhere |= {name for name in changed[key] if name.startswith(".")}
+        elif isinstance(value, types.BuiltinMethodType) and value.__name__ in CHANGING_METHODS:
+            kept.add(id(value.__self__))
+        elif isinstance(value, functools.partial) and inspect.isfunction(value.func):
+            code = value.func.__code__
+            names = usage(code).changed
+            changed[key] |= names | {i for i, n in enumerate(code.co_varnames, 1) if n in names}
+    for holder, name, part in found.links:
+        if isinstance(name, tuple):  # a key is found by its identity
+            kept.add(id(name[0]))
+        if name in stored:
+            kept.add(id(holder))
+        written = name in anywhere or name in changed.get(id(holder), ())
+        # `optimizer.update(...)` and `np.add(...)` change nothing.
+        if written and (isinstance(part, set) or hasattr(type(part), "__setitem__")):
+            kept.add(id(part))
+    return kept
+
+
+class _Copier:
+    def __init__(self, found: Reach, with_globals: bool = True) -> None:
+        self.found, self.with_globals = found, with_globals
+        self.kept = _changed_by_the_code(found)
+        self.done: dict[int, Any] = {}
+        functions = (f for f in found.objects.values() if isinstance(f, types.FunctionType))
+        owned = [usage(function.__code__) for function in functions if found.owns(function)]
+        self.assigned_globals = {name for use in owned for name in use.assigned_globals}
+        room = reach.ARRAY_BYTES
+        for array in sorted(filter(_is_array, found.objects.values()), key=lambda a: a.nbytes):
+            room -= array.nbytes
+            if room < 0:
+                self.kept.add(id(array))
+
+    def __call__(self, value: Any) -> Any:
+        key = id(value)
+        if key not in self.found.objects or key in self.kept:
+            return value
+        if key not in self.done:
+            self.done[key] = value  # for a cycle through something that is made from its parts
+            if _is_array(value):
+                self.done[key] = _copy_of_array(value)
+            elif _can_copy(value):
+                new = self.done[key] = self._copy(value)
+                if new is not value and isinstance(new, Named):
+                    _note_original(new, originals.get(value, value))
+        return self.done[key]
+
+    def contents(self) -> dict[Any, Any]:
+        return self.found.contents(without=self.kept)
+
+    def _each(self, named: dict[str, Any]) -> dict[str, Any]:
+        return {name: self(value) for name, value in named.items()}
+
+    def _copy(self, old: Any) -> Any:
+        kind = type(old)
+        if kind is types.FunctionType:
+            wraps = old.__closure__ and not reach.is_exported(old)  # as jax.grad(f) does
+            return self._function(old) if wraps or self.found.owns(old) else old
+        if isinstance(old, functools.partial):
+            new = kind(self(old.func), *map(self, old.args), **self._each(old.keywords))
+            vars(new).update(vars(old) | vars(new))
+            return new
+        if kind is types.MethodType:
+            return kind(self(old.__func__), self(old.__self__))
+        if kind is types.BuiltinMethodType:
+            owner = self(old.__self__)
+            return old if owner is old.__self__ else getattr(owner, old.__name__)
+        if kind in (staticmethod, classmethod):
+            return kind(self(old.__func__))
+        if kind is property:
+            return old.getter(self(old.fget))
+        if reach.is_jitted(old):
+            if (inner := self(old.__wrapped__)) is old.__wrapped__:
+                return old
+            options = {name: getattr(old._jit_info, name) for name in _JIT_OPTIONS}
+            return sys.modules["jax"].jit(inner, **options)
+        if isinstance(old, types.ModuleType):
+            new = self.done[id(old)] = _Module(old)
+            names = (self.found.names & vars(old).keys()) - self.assigned_globals
+            vars(new).update({n: self(vars(old)[n]) for n in names if not n.startswith("__")})
+            return new
+        if isinstance(old, type):
+            return self._class(old)
+        if isinstance(old, Holder):
+            new = copy.copy(old)
+            vars(new).update(self._each(vars(new)))
+            return new
+        if isinstance(old, tuple):
+            items = list(map(self, old))
+            return old if _same(items, old) else tuple.__new__(kind, items)
+        return self._container(old) if kind in _CONTAINERS else self._instance(old)
+
+    def _container(self, old: Any) -> Any:
+        if not 0 < len(old) <= _LONGEST:  # an empty one is there to be filled
+            return old
+        new = self.done[id(old)] = copy.copy(old)
+        if len(old) <= reach.WIDEST and not isinstance(old, set):
+            for key, item in list(new.items() if isinstance(new, dict) else enumerate(new)):
+                new[key] = self(item)
+        return new
+
+    def _instance(self, old: Any) -> Any:
+        kind, own = type(old), reach.attributes(old)
+        start = getattr(kind.__init__, "__code__", None) if is_users(kind) else None
+        expected = usage(start).assigned_attributes & self.found.names if start else ()
+        if not all(hasattr(old, name) for name in expected):
+            return old  # it is still being made
+        if is_users(kind) and not _is_pytree(kind) and self._has_settings(kind, own):
+            kind = self(kind)
+        if kind is type(old) and not own and not isinstance(old, dict):
+            return old  # it may be a marker, known by its identity
+        bases = (dict, types.SimpleNamespace, object)
+        new = next(base for base in bases if isinstance(old, base)).__new__(kind)
+        self.done[id(old)] = new
+        if isinstance(old, dict):
+            dict.update(new, self._each(dict(dict.items(old))))
+        if getattr(old, "__dict__", None) is old:
+            object.__setattr__(new, "__dict__", new)
+        for name, value in own.items():
+            if isinstance(getattr(kind, name, None), types.MemberDescriptorType):
+                object.__setattr__(new, name, self(value))
+            else:
+                vars(new)[name] = self(value)
+        return new
+
+    def _has_settings(self, kind: type, hidden: Iterable[str] = ()) -> bool:
+        """Whether a class has attributes, or methods that read more than libraries."""
+
+        def varies(member: Any) -> bool:
+            if not isinstance(member, types.FunctionType):
+                return True
+            if id(member) not in self.found.objects or member.__code__.co_filename == "<string>":
+                return False  # it is never called, or `dataclass` wrote it
+            read = reach.variables(member, True).values() if is_users(member) else ()
+            code = (types.ModuleType, type, types.FunctionType)
+            return any(is_users(v) and v is not kind if isinstance(v, code) else True for v in read)
+
+        return any(varies(m) for name, m in reach.members(kind).items() if name not in hidden)
+
+    def _class(self, old: type) -> type:
+        """A subclass that overrides each member with a copy."""
+        hooked = any("__init_subclass__" in vars(base) for base in old.__mro__ if is_users(base))
+        meta = _Subclass if type(old) in (type, abc.ABCMeta) else type(old)
+        if hooked or not (meta is _Subclass or _is_flax(meta)) or not self._has_settings(old):
+            return old
+        head = {"__module__": old.__module__, "__qualname__": old.__qualname__, "__slots__": ()}
+        new = self.done[id(old)] = meta(old.__name__, (old,), head | {"__doc__": old.__doc__})
+        for name, member in reach.members(old).items():
+            setattr(new, name, self(member))
+        return new
+
+    def _function(self, old: types.FunctionType) -> types.FunctionType:
+        code, use = old.__code__, usage(old.__code__)
+
+        def variable(name: str, value: Any) -> Any:
+            if isinstance(value, type):  # where a subclass would not do
+                record = dataclasses.is_dataclass(value) or _is_pytree(value)
+                if "super" in use.names or name == "__class__" or (record and name in use.passed):
+                    return value
+            return self(value)
+
+        own = {n: cell for n, cell in reach.cells(old).items() if id(cell) not in self.kept}
+        pairs = zip(code.co_freevars, old.__closure__ or (), strict=True)
+        cells = {name: types.CellType() if name in own else cell for name, cell in pairs}
+        scope, settled = old.__globals__, set[str]()
+        # Python assigns a global straight to the function's own dict, which must then be the real.
+        if self.with_globals and self.found.owns(old) and not use.assigned_globals:
+            settled = {name for name in use.globals - self.assigned_globals if name in scope}
+            late = use.globals - settled - (vars(builtins).keys() - {"globals", "eval"})
+            scope = _Globals(scope) if late else {}
+            scope.update({n: old.__globals__[n] for n in _MODULE if n in old.__globals__})
+        new = types.FunctionType(code, scope, old.__name__, None, tuple(cells.values()))
+        self.done[id(old)] = new
+        for label in functools.WRAPPER_ASSIGNMENTS:
+            setattr(new, label, getattr(old, label))
+        vars(new).update(self._each(vars(old)))
+        new.__defaults__ = old.__defaults__ and tuple(map(self, old.__defaults__))
+        new.__kwdefaults__ = old.__kwdefaults__ and self._each(old.__kwdefaults__)
+        scope.update({name: variable(name, old.__globals__[name]) for name in settled})
+        for name, cell in own.items():
+            cells[name].cell_contents = variable(name, cell.cell_contents)
+        return new
+
+
+class _Globals(dict[str, Any]):
+    """A function's own globals, and behind them its module's, for names that get a value later."""
+
+    def __init__(self, module: dict[str, Any]) -> None:
+        self.module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self.module[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.module
+
+
+class _Module:
+    """Some of a module's variables, and behind them the module."""
+
+    def __init__(self, module: types.ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_module"), name)
+
+
+Named = types.FunctionType | type | _Module
+
+
+class _Subclass(abc.ABCMeta):
+    """The copy of a class takes the instances of the original for its own."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls.__mro__[1])
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return cls.__mro__[1] in subclass.__mro__
+
+
+def _note_original(new: Any, old: Any) -> None:
+    if isinstance(old, types.ModuleType) or (
+        reach.is_exported(old) and old.__module__ != "__main__"
+    ):
+        originals[new] = old
+
+
+def _is_pytree(kind: type) -> bool:
+    """JAX knows a container by its exact class."""
+    with contextlib.suppress(KeyError, TypeError):
+        return not sys.modules["jax"].tree_util.all_leaves([object.__new__(kind)])
+    return False
+
+
+def _same(new: Iterable[Any], old: Iterable[Any]) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))
+
+
+def _copy_of_array(array: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return array.clone()
+    known = _copies.get(id(array))
+    if known is None or known.dtype != array.dtype or not _same_bytes(known, array):
+        known = array.copy("K")
+    view = known.view()  # JAX remembers by identity whether it has narrowed an array
+    _copies[id(array)] = _copies[id(view)] = known
+    return view
+
+
+def _same_bytes(one: np.ndarray, other: np.ndarray) -> bool:
+    return one.shape == other.shape and one.tobytes() == other.tobytes()
