@@ -19,6 +19,7 @@ from covey.core.datasets.cohort import Cohort, Lasting
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError, add_context
+from covey.core.freezing import frozen
 from covey.core.types import STRING, SequenceType, Type
 from covey.core.values import to_dataset
 from covey.data import digest
@@ -90,7 +91,8 @@ class ClientData(Lasting, abc.ABC):
     def preprocess(
         self, function: Callable[[Dataset], Any], *, element_type: Any = None
     ) -> ClientData:
-        """These clients, with `function` applied to a dataset each time that it is read."""
+        """These clients, with `function` applied to a dataset each time that it is read. It keeps
+        the values that its variables have now; to vary it, see `preprocess_by_round`."""
         return _Preprocessed(self, function, element_type)
 
     def preprocess_by_round(
@@ -261,7 +263,7 @@ class _Preprocessed(_Computed):
     _round: int
 
     def __init__(self, source: ClientData, function: Callable[..., Any], element_type: Any):
-        super().__init__(source._ids, function, element_type)
+        super().__init__(source._ids, frozen(function), element_type)
         self._source, self._needs_round = source, source._needs_round
 
     def in_round(self, number: int) -> ClientData:

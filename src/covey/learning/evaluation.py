@@ -10,6 +10,7 @@ import numpy as np
 from covey.backends import python_computation
 from covey.core.computation import Computation
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
+from covey.core.freezing import frozen
 from covey.core.operators import (
     federated_broadcast,
     federated_map,
@@ -64,7 +65,7 @@ def build_federated_evaluation(
             "broadcast_process must be a MeasuredProcess whose state is empty, such as "
             "quantized_broadcast(weights): an evaluation keeps nothing between calls."
         )
-    aggregate = sum_then_finalize if metrics_aggregator is None else metrics_aggregator
+    aggregate = sum_then_finalize if metrics_aggregator is None else frozen(metrics_aggregator)
     local = model.counted_evaluation(use_experimental_simulation_loop)
     weights_type, data_type = model.evaluation_types
 
@@ -113,17 +114,18 @@ def build_functional_local_evaluation(
     if not isinstance(model, Model):
         raise InputTypeError(f"Expected a FunctionalModel, or an adapted model, but got {model!r}.")
     _check_types(model, model_weights_type, batch_type)
-    return model.evaluation()
+    return model.for_building().evaluation()
 
 
 def _to_model(model_fn: Any) -> Evaluable:
     if isinstance(model_fn, Model):
-        return model_fn
+        return model_fn.for_building()
     got = repr(model_fn)
     if callable(model_fn) and _needs_no_arguments(model_fn):
+        model_fn = frozen(model_fn)
         built = model_fn()
         if isinstance(built, Model):
-            return built
+            return built.for_building()
         if isinstance(built, VariableModel):
             return AdaptedVariableModel(model_fn, built)
         got = f"a function that returns {built!r}"

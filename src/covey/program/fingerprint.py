@@ -44,6 +44,7 @@ _LIBRARIES = tuple(
 _WRITES = {"STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR"}
 _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 _CLOCKS = {"time", "perf_counter", "monotonic", "process_time"}
+_NAMESPACES = ("SimpleNamespace", "Namespace", "_Module")  # the last is a frozen module
 _DEEPEST = 60
 
 
@@ -205,7 +206,7 @@ class _Hasher:
     def _object(self, value: Any) -> Iterator[Any]:
         home = value if isinstance(value, type | types.ModuleType) else type(value)
         module = home if isinstance(home, types.ModuleType) else sys.modules.get(home.__module__)
-        if not _is_library_module(module) or home.__name__ in ("SimpleNamespace", "Namespace"):
+        if not _is_library_module(module) or home.__name__ in _NAMESPACES:
             found: dict[str, Any] = {}
             for kind in reversed(getattr(home, "__mro__", ())):
                 if not _is_library_module(sys.modules.get(kind.__module__)):

@@ -47,6 +47,7 @@ def build_personalization(
         shuffle=shuffle,
         seed=seed,
     )
+    model = model.for_building()
     weights_type, data_type = model.evaluation_types
     cohort = covey.FederatedType(data_type, covey.CLIENTS)
 

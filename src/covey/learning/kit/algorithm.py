@@ -8,6 +8,7 @@ import optax
 from covey.aggregators import Aggregator, mean
 from covey.core.checks import check_integer
 from covey.core.errors import InputError, InputTypeError
+from covey.core.freezing import frozen
 from covey.core.tracing import federated_computation
 from covey.learning.kit.client import Client, ClientResult
 from covey.learning.kit.local_layers import LocalLayers
@@ -64,20 +65,23 @@ def build_algorithm(
         own["num_clients"] = check_integer("The number of clients", num_clients, least=1)
     if local is not None:
         own["local"] = [local] if isinstance(local, str) else list(local)
+    code: dict[str, Any] = {
+        "client_step": client_step,
+        "server_step": server_step,
+        "client_optimizer": client_optimizer,
+        "server_optimizer": optax.sgd(1.0) if server_optimizer is None else server_optimizer,
+        "shared": shared,
+        "server_state": server_state,
+        "client_state": client_state,
+        "client_weights": client_weights,
+        "weighting": _checked_weighting(weighting, aggregator),
+    }
     rounds = Rounds(
-        model=model,
-        client_step=client_step,
-        server_step=server_step,
-        client_optimizer=client_optimizer,
-        server_optimizer=optax.sgd(1.0) if server_optimizer is None else server_optimizer,
-        shared=shared,
-        server_state=server_state,
-        client_state=client_state,
-        client_weights=client_weights,
+        model=model.for_building(),
+        **frozen(code),
         layers=None if local is None else LocalLayers(model, own["local"]),
         work=LocalWork(epochs, steps, shuffle, seed),
         aggregator=aggregator,
-        weighting=_checked_weighting(weighting, aggregator),
         client_results=client_results,
     )
     if rounds.private and rounds.has_buffers:

@@ -12,6 +12,7 @@ import numpy as np
 from covey.core.checks import check_number
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputTypeError
+from covey.core.freezing import frozen
 from covey.learning.models.base import Model, Outcome, Parts, require_model
 from covey.learning.models.local_work import Correction, LocalWork, Session
 from covey.learning.optimizers import Optimizer
@@ -168,10 +169,10 @@ def client_computation(
     """`function(client, *more)` as a local computation of `(weights, dataset, *more)`, for use with
     `federated_map` in a program of your own. `weights` are shaped like `model.initial_weights`."""
     require_model(model)
-    work = LocalWork(epochs, steps, shuffle, seed)
+    model, work = model.for_building(), LocalWork(epochs, steps, shuffle, seed)
 
     def at_client(weights: Weights, data: Dataset, *more: Tree) -> Tree:
         session = Session(work, data, np.int32(0))
         return function(Client(model, model.split(weights), optimizer, session), *more)
 
-    return model.local_computation(at_client, model.initial_weights)
+    return model.local_computation(frozen(at_client), model.initial_weights)

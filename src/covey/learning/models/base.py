@@ -1,10 +1,11 @@
 """The one model interface that the algorithms use. Each kind of model adapts to it."""
 
 import abc
+import copy
 import dataclasses
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from covey.compiler.fusion import has_64_bits
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputTypeError
+from covey.core.freezing import Kept
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import SequenceType, StructType, Type
 from covey.core.values import from_python, owned, to_python, type_of
@@ -98,6 +100,21 @@ class Model(Evaluable):
     or `from_torch`. Algorithms use it through `kit.Client`."""
 
     metric_set: MetricSet
+    _code: Kept[dict[str, Any]] | None = None
+
+    def _keep(self, *names: str) -> None:
+        """Freezes the attributes that hold the user's code."""
+        self._code = Kept({name: getattr(self, name) for name in (*names, "loss", "metric_set")})
+        vars(self).update(self._code.first)
+
+    def for_building(self) -> Self:
+        """This model, or a copy of it if a variable that it reads was set for the next process."""
+        if self._code is None or (code := self._code.for_building()) is self._code.first:
+            return self
+        twin, first = copy.copy(self), self._code.first
+        vars(twin).update({n: code[n] for n in code if getattr(self, n) is first[n]}, _code=None)
+        vars(twin).update(_proved={}, _shapes={})  # what was found by tracing the old code
+        return twin
 
     @abc.abstractmethod
     def train(

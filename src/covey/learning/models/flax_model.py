@@ -56,6 +56,7 @@ class FlaxModel(AdaptedJaxModel):
         self._signature, self.loss = inspect.signature(module.__call__), order.of_loss(loss)
         weights = ModelWeights(_named(trainable), _named(rest) | _named(frozen))
         super().__init__(weights, input_spec, MetricSet(metrics, takes_probabilities(loss), order))
+        self._keep("_graphs")
 
     def call(
         self, values: dict[str, Array], batch: Examples, key: jax.Array, training: bool | None

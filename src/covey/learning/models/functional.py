@@ -61,6 +61,7 @@ class FunctionalModel(JaxModel):
                     "and no `metrics`."
                 )
             vars(self).update(own)
+        self._keep("predict_on_batch", *(own if self._own_state else ()))
 
     def forward(self, parts: Parts, batch: Examples, key: jax.Array, training: bool) -> Forward:
         extra = {"key": key} if self._takes_key else {}

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from covey.core.errors import InputError, InputTypeError
+from covey.core.freezing import Holder
 from covey.learning.metrics.conventions import Order
 from covey.learning.metrics.sums import one_per_example
 from covey.learning.models.batches import Examples, rows_in, weighted
@@ -18,7 +19,7 @@ from covey.learning.trees import Tree
 _MEANS = ("sum_over_batch_size", "mean", "none", None)
 
 
-class KerasLoss:
+class KerasLoss(Holder):
     def __init__(self, model: Any, loss: Any, order: Order) -> None:
         keras = sys.modules["keras"]
         compiled = getattr(model, "loss", None) if getattr(model, "compiled", False) else None

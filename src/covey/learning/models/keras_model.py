@@ -77,6 +77,7 @@ class KerasModel(AdaptedJaxModel):
         for name, variable in zip(self._names, model.weights, strict=True):
             weights[id(variable) not in trainable][name] = np.asarray(variable.value)
         super().__init__(weights, input_spec, metrics)
+        self._keep("_loss")
 
     def require_own_step(self, training: bool) -> None:
         step = "train_step" if training else "test_step"

@@ -59,6 +59,7 @@ class TorchModel(AdaptedModel):
         own = loss.parameters() if isinstance(loss, torch.nn.Module) else ()
         self._try_out(Replicas(module, shared=()).new(), [*module.parameters(), *own])
         self._replicas = Replicas(module, shared=self.split(self.initial_weights).frozen)
+        self._keep("_objective", "_replicas")
 
     def counted_evaluation(self, stepwise: bool) -> Computation:
         @python_computation(*self.evaluation_types, returns=type_of(counted(self._zero, 0)))

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
+from covey.core.freezing import Holder
 from covey.core.types import StructType
 from covey.learning.metrics.conventions import Order, parameters, takes_probabilities
 from covey.learning.metrics.sums import MATCH_SHAPES, BuiltinMetric, Metric, MetricSet
@@ -27,7 +28,7 @@ class Scored(NamedTuple):
     statistics: dict[str, Any]
 
 
-class Objective:
+class Objective(Holder):
     def __init__(
         self,
         module: torch.nn.Module,

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from covey.core.errors import InputError
+from covey.core.freezing import Holder
 from covey.learning.models.base import Parts
 
 
@@ -96,7 +97,7 @@ class Replica:
         return found | {name for name in buffers if self._homes[name][0] in layers}
 
 
-class Replicas:
+class Replicas(Holder):
     """The tensors named in `shared` are not copied: each use points them at the given arrays."""
 
     def __init__(self, module: Any, shared: Collection[str]) -> None:
