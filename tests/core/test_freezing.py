@@ -43,6 +43,11 @@ class Scaled:
         return RATE
 
 
+class Derived(Scaled):
+    def read(self):
+        return super().read()
+
+
 def helper():
     return RATE
 
@@ -80,6 +85,7 @@ HOLDERS = {
     "global": lambda: _global(lambda: RATE),
     "helper": lambda: _global(lambda: helper()),
     "method's global": lambda: _global(Scaled().read),
+    "super": lambda: _global(Derived().read),
     "class made in the call": lambda: _global(lambda: Scaled().read()),
     "dataclass": lambda: _attribute(Config()),
     "slots": lambda: _attribute(Slotted()),

@@ -299,7 +299,8 @@ class _Copier:
             code = (types.ModuleType, type, types.FunctionType)
             return any(is_users(v) and v is not kind if isinstance(v, code) else True for v in read)
 
-        return any(varies(m) for name, m in reach.members(kind).items() if name not in hidden)
+        own = (reach.members(each).items() for each in kind.__mro__ if is_users(each))
+        return any(varies(m) for items in own for name, m in items if name not in hidden)
 
     def _class(self, old: type) -> type:
         """A subclass that overrides each member with a copy."""
@@ -308,7 +309,11 @@ class _Copier:
         if hooked or not (meta is _Subclass or _is_flax(meta)) or not self._has_settings(old):
             return old
         head = {"__module__": old.__module__, "__qualname__": old.__qualname__, "__slots__": ()}
-        new = self.done[id(old)] = meta(old.__name__, (old,), head | {"__doc__": old.__doc__})
+        # With its bases' copies behind it, `super()` finds those.
+        bases = [self(base) for base in old.__bases__ if self(base) is not base]
+        new = self.done[id(old)] = meta(
+            old.__name__, (old, *bases), head | {"__doc__": old.__doc__}
+        )
         for name, member in reach.members(old).items():
             setattr(new, name, self(member))
         return new

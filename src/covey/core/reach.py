@@ -188,6 +188,7 @@ class Reach:
             named = vars(value) if is_users(value) else {}
         elif isinstance(value, type):
             named = members(value) if is_users(value) else {}
+            yield from enumerate(filter(is_users, value.__bases__))
         else:
             if isinstance(value, dict) and len(value) <= WIDEST:
                 yield from (((key,), part) for key, part in list(dict.items(value)))
