@@ -154,6 +154,11 @@ def test_sums(axes):
     assert_same(lambda x: x.sum(axes), integers(np.random.default_rng(0), (7, 9, 11, 13)))
 
 
+@pytest.mark.parametrize("shape", [(40_003,), (203, 200), (7, 5000)])
+def test_totals_of_large_arrays(shape):
+    assert_same(lambda x: (x * 2).sum(), integers(np.random.default_rng(0), shape))
+
+
 def test_long_sums_stay_accurate():
     found = tuned_jit(lambda x: x.sum(0))(np.full((10**6, 2), 0.1, np.float32))
     np.testing.assert_allclose(found, 1e5, rtol=1e-5)

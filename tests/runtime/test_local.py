@@ -201,3 +201,22 @@ def test_shards_that_share_a_call_have_the_bits_that_they_have_alone():
         with covey.runtime.local(workers):
             found.append(program(list(map(client, range(48)))))
     assert found == [(45 * 256 + 3 * 1000, np.float32(3e-38) - np.float32(2.5e-38))] * 3
+
+
+@pytest.mark.parametrize("count", [5, 100, 3000])
+def test_clients_in_one_table_are_seen_as_they_are_one_by_one(count):
+    """Their table needs a cast, one has no rows, and one has the empty id."""
+    rows = {"é" * (n % 2) + str(n or ""): np.arange(n % 7, dtype=np.int8) for n in range(count)}
+    clients = covey.data.FromTensorSlicesClientData(rows)
+
+    def work(ds, weight):
+        return ds.client_seed, ds.size, weight * ds.reduce(0, lambda total, x: total + x)
+
+    program = covey.federated_computation("{int32*}@CLIENTS", "{int32}@CLIENTS")(
+        lambda data, weight: covey.federated_map(work, (data, weight))
+    )
+    for ids in (None, list(rows)[::-2]):
+        for cohort in (clients.datasets(ids), clients.preprocess(lambda ds: ds).datasets(ids)):
+            each = enumerate(cohort)
+            expected = [(ds.client_seed, len(ds), n * sum(map(int, ds))) for n, ds in each]
+            assert program(cohort, np.arange(len(cohort))) == expected

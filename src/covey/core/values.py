@@ -8,6 +8,7 @@ the clients is a sequence with one member for each client.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,8 @@ from covey.core import structs
 from covey.core.containers import split
 from covey.core.datasets.cohort import Cohort
 from covey.core.datasets.dataset import Dataset
-from covey.core.datasets.table import read_only
+from covey.core.datasets.table import read_only, row_type_of
+from covey.core.datasets.views import Views
 from covey.core.errors import FederatedTypeError, InputError, add_context
 from covey.core.tensors import Tensor, infer_tensor, is_jax_array, to_tensor
 from covey.core.types import (
@@ -46,14 +48,38 @@ class LazyClients(Sequence[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         datasets = iter(self.cohort)
+        checked = table = None  # a table and a kind of cuts that fit, and what the table became
         for client_id in self.cohort.client_ids:
             try:
-                value = from_python(next(datasets), self.member)
+                given = next(datasets)
+                form = given._table, type(given._cuts), given._start < given._stop
+                if table and form == checked:
+                    value = Dataset(table, given._start, given._stop, given._cuts, given._owner)
+                else:
+                    value = from_python(given, self.member)
+                    if form[2] and self._keeps_rows(given):
+                        checked, table = form, value._table
             except Exception as error:
                 if repr(client_id) not in str(error):
                     add_context(error, f"  in the data of client {client_id!r}")
                 raise
             yield value
+
+    def views(self) -> Views | None:
+        """All the datasets at once, if their source has them so and they fit the type."""
+        views = self.cohort.source._views(self.cohort.client_ids)
+        if not views or not self._keeps_rows(views[0]):
+            return None
+        try:
+            return replace(views, table=views.table.converted(self.member.parts[0]))
+        except FederatedTypeError:
+            return None  # reading them one by one finds the client at fault
+
+    def _keeps_rows(self, dataset: Dataset) -> bool:
+        """Whether giving a dataset the type changes nothing but its table."""
+        if not isinstance(self.member, SequenceType) or type(dataset) is not Dataset:
+            return False
+        return (row_type_of(self.member.element) is None) == (dataset._cuts is None)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):

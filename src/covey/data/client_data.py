@@ -18,6 +18,7 @@ from covey.core.datasets import elements
 from covey.core.datasets.cohort import Cohort, Lasting
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table
+from covey.core.datasets.views import Views
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError, add_context
 from covey.core.freezing import frozen
 from covey.core.types import STRING, SequenceType, Type
@@ -149,6 +150,9 @@ class ClientData(Lasting, abc.ABC):
         """Yields the datasets of these known clients, each owned by its client."""
 
     def _sizes(self, client_ids: Sequence[str]) -> Sequence[int] | None:
+        return None
+
+    def _views(self, client_ids: Sequence[str]) -> Views | None:
         return None
 
     def _fingerprint(self) -> dict[str, str]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Column, Table, aligned
+from covey.core.datasets.views import Views
 from covey.core.errors import InputError, InputTypeError, add_context
 from covey.core.types import Type
 from covey.core.values import to_dataset
@@ -51,6 +52,16 @@ class InMemory(ClientData):
     def _sizes(self, client_ids: Sequence[str]) -> Sequence[int]:
         starts, positions = self._starts, map(self._ids.positions.__getitem__, client_ids)
         return [starts[position + 1] - starts[position] for position in positions]
+
+    def _views(self, client_ids: Sequence[str]) -> Views:
+        if client_ids is self._ids:
+            return Views(self._table, self._bounds[:-1], self._bounds[1:], client_ids)
+        positions = np.fromiter(map(self._ids.positions.__getitem__, client_ids), np.intp)
+        return Views(self._table, self._bounds[positions], self._bounds[positions + 1], client_ids)
+
+    @functools.cached_property
+    def _bounds(self) -> np.ndarray:
+        return np.array(self._starts)
 
     @functools.cached_property
     def _digest(self) -> str:

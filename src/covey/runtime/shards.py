@@ -17,6 +17,7 @@ import numpy as np
 
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import aligned
+from covey.core.datasets.views import Views
 from covey.core.tensors import is_jax_array
 from covey.core.values import LazyClients, RuntimeValue
 
@@ -42,11 +43,18 @@ class Task:
     def shard(self, clients: slice) -> Task:
         return Task(self.broadcast, [each[clients] for each in self.data], self.ids[clients])
 
+    def viewed(self) -> Task:
+        """This task with `Views` for the cohorts that can be had so."""
+        data = [(isinstance(each, LazyClients) and each.views()) or each for each in self.data]
+        return Task(self.broadcast, data, self.ids)
+
     def sizes(self) -> Sequence[int] | None:
         """Each client's number of rows, or None if its data has yet to be fetched."""
         for each in self.data:
             if isinstance(each, LazyClients):
                 return each.cohort.source._sizes(each.cohort.client_ids)
+            if isinstance(each, Views):
+                return (each.stops - each.starts).tolist()
             if isinstance(each[0], Dataset):
                 return [dataset.num_examples for dataset in each]
         return [1] * len(self)

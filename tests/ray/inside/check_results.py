@@ -260,6 +260,18 @@ def test_the_population_is_sent_once_and_a_broadcast_once_a_round(form, traffic)
     assert max(traffic["in flight"]) == 2
 
 
+def test_the_zeros_of_an_aggregation_are_not_sent(traffic):
+    @covey.federated_computation("float32[30000]@SERVER", "{float32}@CLIENTS")
+    def program(weights, shift):
+        pair = covey.federated_broadcast(weights), shift
+        return covey.federated_mean(covey.federated_map(lambda w, s: w + s, pair))
+
+    for _ in range(2):
+        traffic["stored"].clear()
+        assert set(program(np.ones(30_000, "f4"), [1, 2, 6])) == {4}
+    assert 120_000 < sum(traffic["stored"]) < 130_000
+
+
 def test_a_view_comes_back_without_its_table(traffic):
     data = {f"c{n}": np.full(50_000, n, "i4") for n in range(4)}
     first = mapping(lambda ds: ds.take(2), "int32*", "int32*")

@@ -73,6 +73,8 @@ _CACHED = 2**14
 _TRIVIAL = 2**13
 # A product adds its terms one after another. Longer sums need XLA's tree to stay accurate.
 _SHORT_SUM = 256
+# Each addition waits for the one before it, so a processor is kept busy by several sums at once.
+_CHAINS = 4
 
 
 def dot_general(
@@ -91,11 +93,23 @@ def dot_general(
     if len(a) > _FEW_ROWS or max(a.size, b.size) > _CACHED or a.size * b.shape[1] < _TRIVIAL:
         return None
     terms = [a[row : row + 1].T * b[row : row + 1] for row in range(len(a))]
+    return _total([_total(terms[first::_CHAINS]) for first in range(min(_CHAINS, len(a)))])
+
+
+def _total(terms: Sequence[jax.Array]) -> jax.Array:
     return sum(terms[1:], terms[0])
 
 
 def reduce_sum(x: jax.Array, *, axes: Sequence[int], **_: Any) -> jax.Array | None:
-    """The rule for `reduce_sum`: a bias's gradient, which XLA would sum a column at a time."""
+    """The rule for `reduce_sum`: a bias's gradient, which XLA would sum a column at a time, and
+    the total of a large array, which it would first store.
+
+    A sum of slices fuses with the code that makes the array, and leaves an eighth to store.
+    """
+    if len(axes) == x.ndim and x.dtype == jnp.float32 and x.size > 2 * _CACHED and len(x) >= 8:
+        rows = len(x) // 8
+        folded = _total([x[start : start + rows] for start in range(0, 8 * rows, rows)])
+        return stored(jnp.sum, folded) + x[8 * rows :].sum()
     leading = x.ndim > 1 and sorted(axes) == list(range(x.ndim - 1))
     if leading and x.dtype == jnp.float32 and x.size > _TRIVIAL and x.shape[-1] > 1:
         return column_sums(x, len(axes))

@@ -16,8 +16,9 @@ import numpy as np
 from jax import Array, lax
 
 from covey.backends.jax.traced_dataset import Batches, TracedDataset, regular_span
-from covey.core.datasets.dataset import Dataset, padded_size
+from covey.core.datasets.dataset import Dataset, padded_size, seed_of
 from covey.core.datasets.table import ALIGNMENT, Table, aligned
+from covey.core.datasets.views import Views
 from covey.core.errors import InputError
 from covey.core.types import Type
 
@@ -80,8 +81,12 @@ def form(datasets: Sequence[Dataset], resident_bytes: float, sized: bool = False
     layout, table = _layout(datasets, sized), datasets[0]._table
     regular = layout.width is None or layout.batch_size is not None
     fits = table.length * (table.row_type.nbytes or 0) <= resident_bytes
-    stays = regular and table.shared and fits and all(ds._table is table for ds in datasets)
+    stays = regular and table.shared and fits and len(tables(datasets)) == 1
     return Form(layout, regular, table if stays else None)
+
+
+def tables(datasets: Sequence[Dataset]) -> set[Table]:
+    return {datasets.table} if isinstance(datasets, Views) else {ds._table for ds in datasets}
 
 
 def is_packable(dataset: Dataset) -> bool:
@@ -113,7 +118,7 @@ def pack(
     layout, regular, resident = form(datasets, resident_bytes, sized)
     table = datasets[0]._table
     clients = np.zeros((slots, 4), np.uint32)
-    clients[: len(datasets)] = [(d._start, d.num_examples, len(d), d.client_seed) for d in datasets]
+    clients[: len(datasets)] = _spans(datasets)
     clients = clients.view(np.int32)
     if resident:
         return Packed(_resident(table, device), clients, None, layout)
@@ -130,6 +135,13 @@ def pack(
         for offset, dataset in zip(offsets, datasets, strict=True):
             starts[offset : offset + len(dataset)] = dataset._bounds()[:-1]
     return Packed(jax.device_put(columns, device, may_alias=True), clients, starts, layout)
+
+
+def _spans(datasets: Sequence[Dataset]) -> Any:
+    if not isinstance(datasets, Views):
+        return [(ds._start, ds._stop - ds._start, len(ds), seed_of(ds._owner)) for ds in datasets]
+    rows, seeds = datasets.stops - datasets.starts, list(map(seed_of, datasets.owners))
+    return np.stack([datasets.starts, rows, rows, seeds], axis=1)
 
 
 def _layout(datasets: Sequence[Dataset], sized: bool) -> Layout:

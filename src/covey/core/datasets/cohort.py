@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.views import Views
 
 
 class Lasting:
@@ -23,6 +24,9 @@ class Source(Protocol):
 
         Sizes only steer scheduling. Data without them is fetched ahead on another thread.
         """
+
+    def _views(self, client_ids: Sequence[str]) -> Views | None:
+        """The same datasets as `_load` gives, if they are all rows of one table in memory."""
 
 
 class Cohort(Sequence[Dataset]):

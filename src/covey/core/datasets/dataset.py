@@ -93,8 +93,7 @@ class Dataset:
     @property
     def client_seed(self) -> np.uint32:
         """A number that differs between clients: mix it into seeds for dropout and shuffling."""
-        owner = self._owner or 0
-        return np.uint32(owner if isinstance(owner, int) else zlib.crc32(ascii(owner).encode()))
+        return np.uint32(seed_of(self._owner))
 
     def columns(self) -> Any:
         """All rows at once, in the elements' containers: NumPy arrays, and Arrow for strings."""
@@ -283,6 +282,12 @@ class Dataset:
     def _require_batches(self, method: str) -> None:
         if self._cuts is None:
             raise not_batched(method, self.element_type)
+
+
+def seed_of(owner: str | int | None) -> int:
+    return (
+        zlib.crc32(ascii(owner).encode()) if owner and isinstance(owner, str) else int(owner or 0)
+    )
 
 
 def padded_size(datasets: Sequence[Dataset]) -> int:

@@ -27,6 +27,7 @@ from covey.compiler import fusion
 from covey.compiler.plan import Stage
 from covey.core import structs
 from covey.core.datasets.table import ALIGNMENT, aligned
+from covey.core.datasets.views import Views
 from covey.core.kernel import Untraceable
 from covey.core.types import SequenceType, StructType
 from covey.core.values import RuntimeValue
@@ -134,7 +135,8 @@ class FusedStage:
         clients must be run otherwise."""
         carried = [states[index] for index in self.fused]
         columns = self._columns(chunks)
-        if not all(all(map(packing.is_packable, columns[index])) for index in self.sequences):
+        tables = (table for index in self.sequences for table in packing.tables(columns[index]))
+        if not all(table.row_type.is_static for table in tables):
             raise Untraceable("the elements of a dataset differ in shape")
         edges = [0, *itertools.accumulate(len(chunk.ids) for chunk in chunks)]
         with jax.enable_x64(self.x64), jax.default_device(self.device):
@@ -155,7 +157,7 @@ class FusedStage:
         data = chunks[0].data
         if len(chunks) > 1:
             parts = zip(*(chunk.data for chunk in chunks), strict=True)
-            data = [list(itertools.chain(*each)) for each in parts]
+            data = [_concatenated(each) for each in parts]
         if not self.nested:
             return list(data)
         return list(zip(*map(structs.flatten, zip(*data, strict=True)), strict=True))
@@ -260,9 +262,17 @@ class FusedStage:
 
 
 def _put(stacks: Values, values: Values, position: Any) -> Values:
-    return jax.tree.map(
-        lambda stack, x: lax.dynamic_update_index_in_dim(stack, x, position, 0), stacks, values
-    )
+    def put(stack: jax.Array, x: jax.Array) -> jax.Array:
+        return lax.dynamic_update_index_in_dim(stack, x, position, 0, allow_negative_indices=False)
+
+    return jax.tree.map(put, stacks, values)
+
+
+def _concatenated(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], Views):
+        fields = zip(*((part.starts, part.stops, part.owners) for part in parts), strict=True)
+        return Views(parts[0].table, *map(_concatenated, fields))
+    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [*itertools.chain(*parts)]
 
 
 def _in_place(tensor: RuntimeValue) -> np.ndarray:

@@ -33,6 +33,7 @@ class LocalRuntime(PlanRuntime):
         self._fetchers = futures.ThreadPoolExecutor(self.workers, "covey-fetcher", mark)
 
     def _run(self, stage: Stage, task: Task) -> Partial:
+        task = task.viewed()
         worker = Worker(stage, task, self.strategy)
         cuts = self.strategy.cut(len(task))
         sizes = task.sizes()

@@ -7,10 +7,13 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from covey.backends.evaluate import prepared
 from covey.compiler import fusion
 from covey.compiler.plan import Stage
 from covey.core import ir
+from covey.core.datasets.views import Views
 from covey.core.errors import add_context
 from covey.core.kernel import Untraceable
 from covey.runtime.shards import Chunk, Ids, Partial, Row, Strategy, Task, owned
@@ -40,7 +43,7 @@ class Worker:
 
     def run(self, shard: Task) -> Partial:
         partial = self.start()
-        for chunks in self.calls(shard, [slice(0, len(shard))]):
+        for chunks in self.calls(shard.viewed(), [slice(0, len(shard))]):
             (partial,) = self.fold(partial, chunks)
         return partial
 
@@ -54,8 +57,14 @@ class Worker:
         whole = task.shard(slice(shards[0].start, shards[-1].stop))
         rows = zip(*whole.data, strict=True) if whole.data else itertools.repeat(())
         fused = None if self.head else self.fused
+        arrays = all(isinstance(each, np.ndarray | Views) for each in task.data)
 
         def chunks(shard: slice) -> Iterator[Chunk]:
+            if fused and arrays:  # no Python need run for each client
+                for start in range(shard.start, shard.stop, fused.slots):
+                    part = task.shard(slice(start, stop := min(start + fused.slots, shard.stop)))
+                    yield Chunk(part.ids, part.data, stop)
+                return
             start, own = shard.start, itertools.islice(rows, shard.stop - shard.start)
             for group in fused.groups(own) if fused else ([row] for row in own):
                 stop = start + len(group)
