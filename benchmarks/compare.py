@@ -52,6 +52,7 @@ def command(contender, workload, peers):
 def run_once(words):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     environment |= {"JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax"}
+    environment["COVEY_COMPILATION_CACHE"] = "off"  # or first rounds would compile nothing
     done = subprocess.run(
         [*LOOPBACK_ONLY, *map(str, words)], env=environment, capture_output=True, text=True
     )

@@ -1,5 +1,6 @@
 import importlib
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,14 @@ import pytest
 os.environ["KERAS_BACKEND"] = "jax"  # before anything, TensorFlow included, imports Keras
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_configure(config):
+    """One cache of compiled code for the session: workers and subprocesses inherit its name."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="covey-compiled-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["COVEY_COMPILATION_CACHE"] = folder.name
 
 
 def lacking(what):

@@ -130,5 +130,5 @@ def test_convolutions_in_a_loop_reach_the_fast_kernel(side, stride, groups):
         return lax.map(lambda pair: jax.grad(loss, (0, 1))(*pair), stacks)
 
     stacks = jnp.ones((3, 5, 4 * groups, side, side)), jnp.ones((3, 8, 4, 3, 3))
-    compiled = tuned_jit(gradients).lower(*stacks).compile().as_text()
+    compiled = tuned_jit(gradients).__wrapped__.lower(*stacks).compile().as_text()
     assert set(re.findall(r"dim_labels=([\w>-]+)", compiled)) == {"b01f_01io->b01f"}

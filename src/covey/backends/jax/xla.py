@@ -9,6 +9,7 @@ import jax
 from jax.extend import core
 
 from covey.backends.jax import cpu_rules
+from covey.backends.jax.disk_cache import disk_cache
 
 Rule = Callable[..., jax.Array | None]
 Rules = Mapping[core.Primitive, Rule]
@@ -30,11 +31,11 @@ def tuned_jit(fn: Callable[..., Any], *, platform: str = "cpu") -> Callable[...,
     """Like `jax.jit`, tuned for loops of small steps that run on several threads at once.
 
     Results differ from `jax.jit`'s only by the order of floating-point sums. Use it on outermost
-    functions: JAX refuses compiler options inside another `jit`.
+    functions: JAX refuses compiler options inside another `jit`. The code is cached on disk.
     """
     if platform != "cpu":
-        return jax.jit(fn)
-    return jax.jit(rewritten(fn, cpu_rules.RULES), compiler_options=_cpu_options())
+        return disk_cache()(jax.jit(fn))
+    return disk_cache()(jax.jit(rewritten(fn, cpu_rules.RULES), compiler_options=_cpu_options()))
 
 
 @functools.cache
@@ -45,6 +46,7 @@ def _cpu_options() -> dict[str, Any]:
     return {name: value for name, value in _CPU_OPTIONS.items() if _accepted({name: value})}
 
 
+@disk_cache()
 def _accepted(options: dict[str, Any]) -> bool:
     try:
         jax.jit(lambda: None).lower().compile(options)
