@@ -9,9 +9,11 @@ not, so a merge inside the call would make the bits depend on which shards share
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import operator
+import platform
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -233,6 +235,10 @@ class FusedStage:
             states = jax.tree.map(lambda x: jnp.zeros((self.room, *x.shape), x.dtype), carried)
             return lax.fori_loop(np.int32(0), edges[-1], shard, (states, self._buffers()))
 
+        if platform.libc_ver()[0] == "glibc":
+            # It keeps what one thread has freed, such as the arrays that a ClientData was made
+            # from, out of reach of the others. The compiler's memory would come on top of that.
+            ctypes.CDLL(None).malloc_trim(0)
         return tuned_jit(stage, platform=self.strategy.platform)
 
     def _buffers(self) -> Values:
