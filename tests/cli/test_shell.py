@@ -27,6 +27,24 @@ def test_help_and_version_do_not_import_jax():
     assert printed.startswith(f"covey {importlib.metadata.version('covey')}")
 
 
+def test_statistics_import_neither_jax_nor_pandas_unless_a_file_needs_it(tmp_path, need):
+    pandas = need("pandas")
+    table = pandas.DataFrame({"site": ["a", "b"], "x": [1.5, 2.5]})
+    table.to_csv(tmp_path / "plain.csv", index=False)
+    table["month"] = pandas.period_range("2020-01", periods=2, freq="M")
+    table.to_parquet(tmp_path / "months.parquet")
+    code = (
+        "import contextlib, sys\n"
+        "from covey.cli import main\n"
+        "for file in 'plain.csv', 'months.parquet':\n"
+        "    assert not {'jax', 'pandas'} & set(sys.modules)\n"
+        "    sys.argv[1:] = 'stats', file, '--client', 'site', '--json'\n"
+        "    with contextlib.suppress(SystemExit): main()"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).decode()
+    assert printed.count('"mean": 2.0') == 2 and '"2020-02": 1' in printed
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help_and_json(covey, command):
     result = covey(command, "--help")

@@ -38,18 +38,21 @@ def assert_same_logs(directory, other):
     assert not list(directory.rglob("*.partial"))
 
 
+@pytest.mark.filterwarnings("error")  # the code is the same, so nothing is said of an edit
 def test_ctrl_c_loses_no_finished_round(tmp_path):
+    seen = []
+
     def interrupt(number):
-        if number == 4:
+        seen.append(number)
+        if seen == [1, 2, 3, 4]:
             signal.raise_signal(signal.SIGINT)
         return {}
 
     with pytest.raises(KeyboardInterrupt, match="Repeat the call to resume"):
         go(tmp_path / "run", chain(interrupt))
     assert open_run(tmp_path / "run").stopped is None
-    seen = []
-    assert_same(go(tmp_path / "run", chain(lambda n: seen.append(n) or {})), go(tmp_path / "whole"))
-    assert seen == [4, 5]
+    assert_same(go(tmp_path / "run", chain(interrupt)), go(tmp_path / "whole"))
+    assert seen == [1, 2, 3, 4, 4, 5]
 
 
 @pytest.mark.slow

@@ -6,9 +6,7 @@ from typing import Any
 
 import covey
 from covey import CLIENTS, SERVER, FederatedType, Type, Value
-from covey.core.containers import split
-from covey.privacy import Gaussian, Tree
-from covey.privacy.flow import released
+from covey.privacy import Gaussian, Tree, marked
 from covey.templates import MeasuredProcess, MeasuredProcessOutput
 
 
@@ -32,17 +30,8 @@ class Aggregator:
     mechanism: Gaussian | Tree | None = None
 
     def __post_init__(self) -> None:
-        if (mechanism := self.mechanism) is None:
-            return
-        update = self.update
-
-        def marked(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
-            after, result, measurements = update(state, value, weight)
-            made = released(mechanism, (state, value, weight), (after, result))
-            after, result = _like((after, result), made)
-            return MeasuredProcessOutput(after, result, measurements)
-
-        object.__setattr__(self, "update", marked)
+        if self.mechanism is not None:
+            object.__setattr__(self, "update", marked(self.update, self.mechanism))
 
     def create(self, value_type: Any) -> MeasuredProcess:
         """A process that aggregates values of one type: `next(state, values, weights)`."""
@@ -58,13 +47,6 @@ class Aggregator:
 
     def __repr__(self) -> str:
         return self.name
-
-
-def _like(example: Any, value: Value) -> Any:
-    """`value`, in Python's containers wherever `example` has them."""
-    if isinstance(example, Value) or (parts := split(example)) is None:
-        return value
-    return parts[0].build(map(_like, parts[1], value))
 
 
 def at_server(values: Any) -> Value:

@@ -23,7 +23,6 @@ from covey.aggregators.clipping import Quantile, check_norm, first_estimate, lim
 from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError, warn
 from covey.privacy import Gaussian, Tree
-from covey.privacy.mechanisms import SEED
 from covey.templates import MeasuredProcessOutput
 
 _BYTES = "the measurement bytes_uploaded, which tells how many clients took part"
@@ -190,7 +189,7 @@ def _describe(
     noise = check_number("noise_multiplier", noise, "[0, inf)")
     cohort = check_number("clients_per_round", cohort)
     seed = None if seed is None else check_integer("seed", seed)
-    secrets = (SEED,) * (seed is not None) + (_KEY,) * (kind is Tree)
+    secrets = (kind.SEED,) * (seed is not None) + (_KEY,) * (kind is Tree)
     return (
         kind(noise, clients_per_round=cohort, unprotected=(_BYTES, *secrets)),
         f"noise_multiplier={noise}, clip_norm={norm}, clients_per_round={cohort}, seed={seed}",

@@ -24,7 +24,7 @@ class Column:
     """One column of the clients' datasets, whose `kind` is "numbers" or "text"."""
 
     def __init__(self, row: Type, index: int, name: str) -> None:
-        self._row, self._index, self.name, self.type = row, index, name, row.tensors[index]
+        self.row, self.index, self.name, self.type = row, index, name, row.tensors[index]
         self.kind = "text" if self.type.dtype.kind == "U" else "numbers"
 
     @classmethod
@@ -64,14 +64,14 @@ class Column:
     @staticmethod
     def read_each(columns: Sequence["Column"], dataset: Dataset) -> list[Any]:
         """Like `read` for each, but takes the dataset apart only once."""
-        leaves = leaves_of(dataset.columns(), columns[0]._row) if columns else []
-        return [column._flat(leaves[column._index]) for column in columns]
+        leaves = leaves_of(dataset.columns(), columns[0].row) if columns else []
+        return [column.flat(leaves[column.index]) for column in columns]
 
     def read(self, dataset: Dataset) -> Any:
         """All its values in one flat array: Arrow for text, else NumPy."""
-        return self._flat(self._stored(dataset))
+        return self.flat(self._stored(dataset))
 
-    def _flat(self, values: Any) -> Any:
+    def flat(self, values: Any) -> Any:
         if isinstance(values, np.ndarray):
             if not self.type.has_known_shape:
                 values = np.concatenate([np.zeros(0, self.type.dtype), *map(np.ravel, values)])
@@ -95,7 +95,7 @@ class Column:
         return np.repeat(by_row, np.fromiter(map(np.size, self._stored(dataset)), np.intp))
 
     def _stored(self, dataset: Dataset) -> Any:
-        return leaves_of(dataset.columns(), self._row)[self._index]
+        return leaves_of(dataset.columns(), self.row)[self.index]
 
 
 class Groups:

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from covey.cli.process import hurry
 from covey.core.errors import CoveyError, FederatedTypeError, spelling_options
 
 __all__ = ["main"]
@@ -14,6 +15,8 @@ _WRONG_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirect
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command and exits with its code. Only a bug shows a traceback."""
+    if arguments is None:
+        hurry()
     from covey.cli.commands import app
     from covey.cli.output import remark
 

@@ -1,5 +1,6 @@
 """What private aggregation costs, by the accountants of `dp-accounting` (the `privacy` extra)."""
 
+from covey.privacy.flow import marked
 from covey.privacy.gaussian import epsilon, noise_multiplier
 from covey.privacy.guarantees import FixedSize, Guarantee, HandPicked, Poisson, noise_for, spent
 from covey.privacy.mechanisms import Gaussian, Tree
@@ -12,6 +13,7 @@ __all__ = [
     "Poisson",
     "Tree",
     "epsilon",
+    "marked",
     "noise_for",
     "noise_multiplier",
     "spent",

@@ -8,18 +8,22 @@ local computation is taken to mix all that it is given.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from covey.core import ir, structs
 from covey.core.computation import Computation
+from covey.core.containers import split
 from covey.core.kernel import Kernel
 from covey.core.operator_table import OPERATORS, Kind
 from covey.core.tracing import Value, current_trace, to_node
 from covey.core.traversal import Recursion, free_variables, gather, recurse
 from covey.core.types import StructType, Type, unplaced, varies_by_client
-from covey.privacy.mechanisms import SEED, Mechanism, Tree
+from covey.privacy.mechanisms import Mechanism, Tree
+from covey.templates import MeasuredProcessOutput
+
+_Update = Callable[[Value, Value, Value], MeasuredProcessOutput]
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,12 +34,27 @@ class Release(ir.Lambda):
     mechanism: Mechanism | None = None
 
 
-def released(mechanism: Mechanism, given: Sequence[Any], made: Sequence[Any]) -> Value:
-    """`made`, marked as what `mechanism` makes of `given`."""
-    pair = to_node((tuple(given), tuple(made)))
-    parameter = ir.Reference("release", pair.type_signature)
-    mark = Release(parameter, ir.Selection(parameter, 1), None, mechanism)
-    return current_trace("An aggregator").bind(ir.Call(mark, pair))
+def marked(update: _Update, mechanism: Mechanism) -> _Update:
+    """An aggregator's `update`, whose new state and result the accountant takes for the output of
+    `mechanism`. `Aggregator` applies this itself."""
+
+    def run(state: Value, value: Value, weight: Value) -> MeasuredProcessOutput:
+        after, result, measurements = update(state, value, weight)
+        pair = to_node(((state, value, weight), (after, result)))
+        parameter = ir.Reference("release", pair.type_signature)
+        mark = Release(parameter, ir.Selection(parameter, 1), None, mechanism)
+        made = current_trace("An aggregator").bind(ir.Call(mark, pair))
+        after, result = _like((after, result), made)
+        return MeasuredProcessOutput(after, result, measurements)
+
+    return run
+
+
+def _like(example: Any, value: Value) -> Any:
+    """`value`, in Python's containers wherever `example` has them."""
+    if isinstance(example, Value) or (parts := split(example)) is None:
+        return value
+    return parts[0].build(map(_like, parts[1], value))
 
 
 class Audit(NamedTuple):
@@ -77,7 +96,7 @@ def audit(round_: Computation, mechanism: Mechanism) -> Audit:
     if _all(state) & _EXACT:
         return Audit("the clients' data also reaches the state around it, without noise")
     carried = _Origin.STATE in use.state and use.after in _all(state)
-    if not carried and (isinstance(used, Tree) or SEED in used.unprotected):
+    if not carried and (isinstance(used, Tree) or used.SEED in used.unprotected):
         return Audit("its round does not hand the aggregator's state on, so the noise repeats")
     exact = ", ".join(_exact_parts(metrics, unplaced(gives.parts[1])))
     return Audit(

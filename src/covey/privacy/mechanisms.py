@@ -4,8 +4,6 @@ from dataclasses import KW_ONLY, dataclass
 
 from covey.core.checks import check_number
 
-SEED = "the aggregator's seed, from which all the noise follows"
-
 
 @dataclass(frozen=True)
 class Mechanism:
@@ -13,7 +11,10 @@ class Mechanism:
 
     `clients_per_round` is the fixed denominator of the mean: it affects accuracy, not privacy.
     `unprotected` names what the aggregator releases, or keeps in its state, outside the guarantee.
+    With `SEED` among them, the noise is known to repeat unless a round hands the state on.
     """
+
+    SEED = "the aggregator's seed, from which all the noise follows"
 
     noise_multiplier: float
     _: KW_ONLY

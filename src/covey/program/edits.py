@@ -19,12 +19,12 @@ from covey.core.computation import Computation
 from covey.core.errors import RunError, warn
 from covey.data import digest
 from covey.data.client_data import ClientData
+from covey.data.records import Record
 from covey.program.accounting import round_of
 from covey.program.fingerprint import PACKAGE, Fingerprint, fingerprint
 from covey.program.journal import Progress
 from covey.program.loop import Loop
 from covey.program.store.folder import Folder
-from covey.program.store.records import Record
 
 _NOTE = "code"
 _START, _ROUND, _EVALUATE = "the process's initialize", "the process's round", "evaluate"
@@ -103,7 +103,8 @@ class Guard:
             )
         elif set(edited) <= set(note.get("failed", ())):
             warn(
-                f"{run} failed, and {what} has changed since. Its earlier rounds stay as they are."
+                f"{run} was interrupted or failed, and {what} has changed since. Its earlier "
+                "rounds stay as they are."
             )
         else:
             raise RunError(

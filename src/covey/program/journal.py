@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from covey.core.checks import check_integer
 from covey.core.errors import RunError
+from covey.data import records
+from covey.data.records import Record
 from covey.program.accounting import Accountant
 from covey.program.sampling import Sampler
 from covey.program.stopping import Best
-from covey.program.store import files, layout, logs, records
+from covey.program.store import files, layout, logs
 from covey.program.store.folder import Folder
-from covey.program.store.records import Record
 
 _SECONDS, _WORK_PER_SAVE = 10.0, 20  # by default, saving takes at most a twentieth of the time
 _BEST = "best_state."

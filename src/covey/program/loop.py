@@ -11,15 +11,15 @@ from covey.core import structs
 from covey.core.containers import split
 from covey.core.errors import InputError, InputTypeError
 from covey.core.tensors import kind_of
+from covey.data import records
 from covey.data.client_data import ClientData
+from covey.data.records import Record
 from covey.learning import StateWithClients
 from covey.program import sampling, stopping
 from covey.program.accounting import Accountant
 from covey.program.evaluating import Evaluator, is_personal
 from covey.program.journal import Journal, Progress
-from covey.program.store import records
 from covey.program.store.logs import Log
-from covey.program.store.records import Record
 
 NO_PAIR = "To be trained, a process's next must return the pair (state, metrics)."
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from covey.core.errors import InputTypeError, RunError, warn
+from covey.data import records
 from covey.privacy.guarantees import Guarantee
-from covey.program.store import records
 from covey.program.store.folder import Folder
 from covey.program.store.logs import PathLike
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError
-from covey.program.store import records
+from covey.data import records
 
 
 class Best(NamedTuple):

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from covey.backends.jax.disk_cache import disk_cache
 from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.computation import Computation
 from covey.core.errors import InputError, InputTypeError
@@ -193,6 +194,7 @@ def _describe(
     return as_json({name: value for name, value in found.items() if value is not None})
 
 
+@disk_cache()  # finding the settings compiles trials of the model and the optimisers
 def _describe_process(process: Any) -> dict[str, Any]:
     found = dict(getattr(process, "settings", {}))
     if isinstance(process, LearningProcess):

@@ -9,7 +9,7 @@ from typing import Any
 from covey import analytics
 from covey.core.errors import InputError, option
 from covey.data import ClientData
-from covey.program.report.client_sections import skew
+from covey.data.skew import skew
 from covey.tabular import features, profile, reading, values
 from covey.tabular.label import Amount, choose
 from covey.tabular.options import Budget, Columns, Format, Target, with_keywords

@@ -11,8 +11,7 @@ import numpy as np
 import optax
 
 from covey import learning
-from covey.data import ClientData
-from covey.program.store import records
+from covey.data import ClientData, records
 from covey.tabular.label import UNKNOWN, Amount, Classes, Label
 from covey.tabular.options import Network
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from covey.core.errors import InputError, option, warn
-from covey.program.store import records
+from covey.data import records
 from covey.program.store.logs import csv_cell
 from covey.tabular import features, networks, reading
 from covey.tabular.display import Page

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from covey.data import records
+from covey.data.skew import skew
 from covey.program.report import charts, markup
 from covey.program.report.markup import Markup, counted, note, number, section, tag, tiles
-from covey.program.store import records
 
 _FEW, _WORST, _COLOURS, _MOST_METRICS = 20, 10, 10, 8
 _RANKINGS = {"accuracy": 1, "loss": -1}  # the sign of what is better
@@ -121,12 +122,6 @@ def data(sizes: Mapping[str, int], labels: Mapping[str, Mapping[str, int]]) -> M
         markup.table(["client", "", "examples", *["labels", "skew"] * bool(mix)], rows),
         [note(markup.legend([*colours.items(), *others])), note(_SKEW)] if mix else None,
     )
-
-
-def skew(counts: Mapping[str, int], mix: Mapping[str, float]) -> float:
-    """The total variation distance between a client's labels and `mix`."""
-    size = sum(counts.values())
-    return sum(max(count / size - mix.get(label, 0), 0.0) for label, count in counts.items())
 
 
 def _mix(counts: Mapping[str, int], colours: Mapping[str, str]) -> Markup:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import InputError
+from covey.data import records
 from covey.program.report import client_sections, round_sections
 from covey.program.report.markup import Markup, counted, join, note, number, section, tag, tiles
 from covey.program.run import Run, open_run
-from covey.program.store import files, records
+from covey.program.store import files
 from covey.program.store.folder import Folder
 from covey.program.store.logs import PathLike
 from covey.program.store.settings import readable

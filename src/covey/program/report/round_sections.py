@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from covey.data import records
 from covey.privacy.guarantees import Guarantee
 from covey.program.report import charts, markup
 from covey.program.report.charts import Series
 from covey.program.report.markup import Markup, counted, note, number, section, tag, tiles
-from covey.program.store import records
 
 BYTES = "aggregator/bytes_uploaded"
 _MOST_CHARTS = 12

@@ -14,8 +14,9 @@ from typing import Any
 
 from covey.core.checks import require
 from covey.core.errors import ExistingFileError, InputError
-from covey.program.store import files, records
-from covey.program.store.records import Record
+from covey.data import records
+from covey.data.records import Record
+from covey.program.store import files
 
 Log = Callable[[Record], None]
 PathLike = str | os.PathLike[str]
