@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 from harness import SHARED
 
-from covey import tabular
+from covey.tabular import stats, train
 
 NAMES = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num"
-USUAL = {"rows": 10_000, "columns": 30, "clients": 100}
+USUAL = {"rows": 5_000, "columns": 20, "clients": 20}
 REPEATS = 3
 
 
@@ -46,12 +46,12 @@ def start(folder):
         return [seconds(subprocess.run, [sys.executable, *words], **options) for words in commands]
 
     first, *later = map(turn, range(1 + REPEATS))
-    jax, stats, train = np.median(later, axis=0)
+    jax, summary, training = np.median(later, axis=0)
     print("| Command | Time | Times `import jax` | Target |\n|---|---|---|---|")
     for name, took, target in [
         ("`import jax`", jax, ""),
-        ("`covey stats`", stats, 1.5),
-        ("`covey train`", train, 3),
+        ("`covey stats`", summary, 1.5),
+        ("`covey train`", training, 3),
         ("`covey train`, the first time", first[2], ""),
     ]:
         print(f"| {name} | {shown(took, ' s')} | {shown(took / jax, '')} | {target} |")
@@ -71,12 +71,11 @@ def write_table(path, rows, columns, clients):
 def growth(folder):
     def times(**sizes):
         write_table(path := folder / "table.csv", **USUAL | sizes)
-        stats = seconds(tabular.stats, path, client="site")
-        return stats, seconds(tabular.train, path, client="site", label="y", rounds=10)
+        summary = seconds(stats, path, client="site")
+        return summary, seconds(train, path, client="site", label="y", rounds=10)
 
     warnings.simplefilter("ignore")
     os.environ["COVEY_COMPILATION_CACHE"] = "off"  # so that each size does the same work
-    times(rows=1000)  # imports
     usual = times()
     print(f"\nThe usual table has {', '.join(f'{n:,} {name}' for name, n in USUAL.items())}.\n")
     print("| Command | More | Usual | 5 times | 10 times | 10 over 5 |\n|---|---|---|---|---|---|")

@@ -1,11 +1,13 @@
 """Matches column names, whatever their letter case, spaces and underscores."""
 
+import functools
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def key(name: str) -> str:
     """What two spellings of one name have in common."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
