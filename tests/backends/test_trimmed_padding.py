@@ -5,7 +5,7 @@ import pytest
 import covey
 
 
-@pytest.mark.parametrize(("convolves", "padded"), [(True, [3, 3, 6, 9, 9, 12, 24]), (False, None)])
+@pytest.mark.parametrize(("convolves", "padded"), [(True, [5, 5, 5, 9, 9, 14, 23]), (False, None)])
 def test_trimming_changes_only_the_padding(convolves, padded):
     def step(state, batch, mask):
         rows = jnp.pad(batch, (0, 1))

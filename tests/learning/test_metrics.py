@@ -19,7 +19,6 @@ def measure(scores, labels, **chosen):
         input_spec=cohort[0].element_type,
     )
     evaluate = learning.build_federated_evaluation(model)
-    assert model.can_pad(training=False)
     return evaluate(0.0, cohort)["eval"]
 
 

@@ -9,7 +9,7 @@ from jax import lax
 
 import covey
 from covey import learning
-from covey.learning.models.padding import treats_rows_alone
+from covey.learning.models.padding import masked
 
 W = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 BATCH = covey.to_type("<float32[?,4]>")
@@ -45,59 +45,79 @@ ALONE = {
     "stacked": lambda x: jnp.stack([x, x * x]).sum(0),
     "checkpoint": jax.checkpoint(jnp.sin),
 }
-MIXING = {
-    "centred": lambda x: x - x.mean(0),
-    "by len": lambda x: x / len(x),
+
+
+def batch_norm(x):
+    return (x - x.mean(0)) * lax.rsqrt(x.var(0, ddof=0) + 1) + x.max(0) - x.min()
+
+
+def steps_first(x):
+    merged = jnp.tanh(x.T.reshape(-1, 1) * jnp.arange(x.size)[:, None])
+    return (merged - merged.mean()).reshape(4, -1).T
+
+
+centred_backwards = jax.custom_vjp(lambda x: x)
+centred_backwards.defvjp(lambda x: (x, None), lambda _, slope: (slope - slope.mean(0),))
+
+MASKED = {
+    "batch norm": batch_norm,
     "by shape": lambda x: x / x.shape[0],
+    "contrastive": lambda x: jax.nn.softmax(x @ x.T) @ x + (x @ x.T).mean(),
+    "reshaped": lambda x: x.T.reshape(-1, 4),
+    "steps first": steps_first,
+    "by position": lambda x: x + x[jnp.arange(x.shape[0]), x.argmax(1)][:, None],
+    "gathered": lambda x: x[x.argmax(1) % x.shape[0]],
+    "branch": lambda x: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
+    "loop": lambda x: lax.fori_loop(0, 2, lambda _, x: x - x.mean(0) / 2, x),
+    "in a call": jax.jit(lambda x: x * x.size),
+    "own gradient": centred_backwards,
+}
+EXACT = {
+    "by len": lambda x: x / len(x),
+    "one row apart": lambda x: x if x.shape[0] == 1 else x - x.mean(0),
+    "one row apart, later": lambda x: 2 * x if x.reshape(-1, 2, 2).shape[0] != 1 else x,
     "rolled": lambda x: jnp.roll(x, 1, 0),
     "reversed": lambda x: x[::-1],
     "sorted": lambda x: jnp.sort(x, 0),
     "summed from the end": lambda x: lax.cumsum(x, 0, reverse=True),
-    "contrastive": lambda x: jax.nn.softmax(x @ x.T) @ x,
     "last": lambda x: x + x[-1],
-    "reshaped": lambda x: x.T.reshape(-1, 4),
-    "gathered": lambda x: x[x.argmax(1)],
     "scanned": lambda x: lax.scan(lambda c, r: (c + r, c), x[0] * 0, x, reverse=True)[1],
     "pooled": lambda x: lax.reduce_window(x, 0.0, lax.add, (3, 1), (1, 1), "SAME"),
     "shifted": lambda x: lax.pad(x, 0.0, [(-1, 1, 0), (0, 0, 0)]),
     "written": lambda x: lax.dynamic_update_slice(x, jnp.ones((1, 4)), (4, 0)),
     "tiled": lambda x: jnp.tile(x, (2, 1)).reshape(-1, 2, 4).sum(1),
-    "branch": lambda x: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
-    "in a call": jax.jit(lambda x: x * x.size),
     "spectrum": lambda x: jnp.fft.fft(x, axis=0).real,
 }
+X = np.random.default_rng(1).normal(size=(5, 4)).astype(np.float32)
 
 
-def proved(function):
-    return treats_rows_alone(lambda _, batch: function(batch[0]), (), BATCH)
+def with_gradient(layer):
+    return jax.value_and_grad(lambda w, batch: jnp.sin(layer(batch[0] @ w) + batch[0]).mean())
 
 
-@pytest.mark.parametrize("name", ALONE | MIXING)
-def test_ordinary_layers_are_proved_and_others_are_not(name):
-    assert proved((ALONE | MIXING)[name]) == (name in ALONE)
+def check(layer, rows):
+    step = with_gradient(layer)
+    found = masked(step, W, BATCH)(rows, W, (X[np.minimum(np.arange(5), rows - 1)],))
+    for got, want in zip(found, jax.jit(step)(W, (X[:rows],)), strict=True):
+        np.testing.assert_allclose(got, want, 1e-3, 1e-4)
 
 
-def test_a_hidden_backward_pass_is_not_trusted():
-    identity = jax.custom_vjp(lambda x: x)
-    identity.defvjp(lambda x: (x, None), lambda _, gradient: (gradient - gradient.mean(0),))
-    assert not proved(identity)
+@pytest.mark.parametrize("name", ALONE | MASKED)
+def test_a_padded_batch_gives_the_loss_and_gradient_of_its_real_rows(name):
+    check((ALONE | MASKED)[name], rows=3)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_what_padding_would_change_is_not_padded(name):
+    assert masked(with_gradient(EXACT[name]), W, BATCH) is None
 
 
 @pytest.mark.slow
-def test_whatever_is_proved_ignores_further_rows():
-    rng, layers = np.random.default_rng(0), [*ALONE.values()] * 5 + [*MIXING.values()]
-    x, count = rng.normal(size=(7, 4)).astype(np.float32), 0
-    for _ in range(50):
-        a, b, c = rng.choice(layers, 3)
-
-        def network(x, a=a, b=b, c=c):
-            return a(b(x)) + c(x)
-
-        if proved(network):
-            count += 1
-            compiled = jax.jit(network)
-            np.testing.assert_allclose(compiled(x)[:3], compiled(x[:3]), 1e-3, 1e-4)
-    assert count >= 10
+@pytest.mark.parametrize("seed", range(8))
+def test_layers_can_be_combined(seed):
+    rng = np.random.default_rng(seed)
+    a, b, c = rng.choice([*(ALONE | MASKED).values()], 3)
+    check(lambda x: a(b(x)) + c(x), rows=int(rng.integers(1, 6)))
 
 
 FEATURES = {

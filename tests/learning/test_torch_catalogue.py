@@ -181,8 +181,13 @@ MODULES = {
 }
 
 
-def check(t, module, loss, columns, optimizer=None, epochs=1):
-    model = learning.from_torch(module, loss=loss, input_spec=client(columns).element_type)
+def adapted(module, columns, engine="native", **options):
+    spec = client(columns).element_type
+    return learning.from_torch(module, input_spec=spec, engine=engine, **options)
+
+
+def check(t, module, loss, columns, optimizer=None, epochs=1, engine="native"):
+    model = adapted(module, columns, engine, loss=loss)
 
     def own_loss(batch):
         return loss(module(batch["x"]), batch["y"])
@@ -195,6 +200,14 @@ def check(t, module, loss, columns, optimizer=None, epochs=1):
 def test_modules(t, name):
     build, x = MODULES[name]
     same(*check(t, build(t), t.nn.CrossEntropyLoss(), {"x": x, "y": CLASSES}))
+
+
+@pytest.mark.parametrize(
+    "name", ["frozen layer", "resnet, batch norm", "resnet, group norm", "lstm", "transformer"]
+)
+def test_compiled_modules(t, name):
+    build, x = MODULES[name]
+    same(*check(t, build(t), t.nn.CrossEntropyLoss(), {"x": x, "y": CLASSES}, engine="compiled"))
 
 
 LOSSES = {
@@ -216,22 +229,22 @@ def test_losses(t, name):
     same(*check(t, t.mlp(), build(t), {"x": TABLE, "y": y}))
 
 
-@pytest.mark.parametrize("options", [{"weight": [1.0, 9.0, 0.5]}, {"ignore_index": 1}])
-def test_a_weighted_mean_is_pooled_as_pytorch_would_pool_it(t, options):
-    options = {k: t.torch.tensor(v) if k == "weight" else v for k, v in options.items()}
+@pytest.mark.parametrize("engine", ["native", "compiled"])
+def test_a_weighted_mean_is_pooled_as_pytorch_would_pool_it(t, engine):
+    options = {"weight": t.torch.tensor([1.0, 9.0, 0.5]), "ignore_index": 0}
     module, columns = t.mlp(), {"x": TABLE, "y": CLASSES}
 
     def loss(output, label):
         return t.F.cross_entropy(output, label, **options)
 
-    model = learning.from_torch(module, loss=loss, input_spec=client(columns).element_type)
+    model = adapted(module, columns, engine, loss=loss)
     whole = loss(module(t.torch.tensor(TABLE)), t.torch.tensor(CLASSES).long())
     same(evaluated(model, *map(client, batches(columns)))["loss"], whole.item())
     process = learning.build_fed_sgd(model, t.need("optax").sgd(1.0))
     state, _ = process.next(process.initialize(), [client(columns)])
     [slope] = t.torch.autograd.grad(whole, module[0].bias)
     same(process.get_model_weights(state).trainable["0.bias"], (module[0].bias - slope).detach())
-    check(t, module, loss, columns)
+    agree(t, module, columns, lambda b: loss(module(b["x"]), b["y"]), model, t.sgd)
 
 
 def grouped(t, module):
@@ -302,9 +315,10 @@ def hugging_face(t, name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert"])
-def test_named_inputs_and_a_loss_in_the_output(t, name):
+@pytest.mark.parametrize("engine", ["native", "compiled"])
+def test_named_inputs_and_a_loss_in_the_output(t, name, engine):
     module, columns = hugging_face(t, name)
-    options = {"input_spec": client(columns).element_type}
+    options = {"input_spec": client(columns).element_type, "engine": engine}
     accuracy = {"accuracy": learning.metrics.accuracy()}
     model = learning.from_torch(module, metrics=accuracy if name == "bert" else None, **options)
     whole, found = module(**tensors(t, columns)), evaluated(model, client(columns))
@@ -331,7 +345,7 @@ def test_several_inputs_a_sample_weight_and_a_penalty(t, x):
         return (loss(module(a, b), batch["y"], module) * batch["sample_weight"]).mean()
 
     module, columns = Two(5, 3), {"x": x, "y": CLASSES, "sample_weight": WEIGHTS}
-    model = learning.from_torch(module, loss=loss, input_spec=client(columns).element_type)
+    model = adapted(module, columns, "compiled" if isinstance(x, dict) else "native", loss=loss)
     same(*agree(t, module, columns, own_loss, model, t.sgd))
 
 

@@ -36,6 +36,7 @@ def _describe(stage: Stage) -> Iterator[tuple[str, str]]:
         yield "broadcast", _sized(reference.type_signature)
     local = kernels(stage.work)
     yield "clients", _names(local) or "no work of their own"
+    yield from (("engine", f"{each.name} is {each.engine}") for each in local if each.engine)
     uploads = stage.work.body.type_signature.parts[0]
     for aggregation, upload in zip(stage.aggregations, uploads.parts, strict=True):
         fixed = aggregation.state.type_signature.is_static

@@ -10,7 +10,8 @@ class Kernel(abc.ABC):
     """A function that runs in one place. It takes and returns values as `core.values` holds them.
 
     `obstacle` is None if the kernel can be traced into a larger JAX program, else the reason.
-    `caveat` names data on which it would be slow all the same.
+    `caveat` names data on which it would be slow all the same, and `engine` says which of several
+    ways of running its code was chosen, and why.
     A kernel that is not `pure` may answer differently each time, so its calls are never shared.
     """
 
@@ -18,6 +19,7 @@ class Kernel(abc.ABC):
     type: FunctionType
     obstacle: str | None = None
     caveat: str | None = None
+    engine: str | None = None
     pure: bool = True
     needs_x64: bool = False
 

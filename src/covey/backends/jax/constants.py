@@ -68,6 +68,10 @@ class Watch:
     def may_compute_integers(self) -> bool:
         return self._uses_numpy or bool(self._integers)
 
+    def drew(self) -> bool:
+        """Whether a generator of NumPy's or Python's has moved since."""
+        return self._states != [_state(each) for each in (*self._own, random, np.random)]
+
     def refuse_draws(self, guard: "Guard", trace: Tracing) -> None:
         """A fixed seed, or a draw that the code keeps, gives the same trace again and passes."""
         states = [_state(each) for each in (*self._own, random, np.random)]

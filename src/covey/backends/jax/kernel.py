@@ -66,7 +66,7 @@ class JaxKernel(FunctionKernel):
         return {
             k: v
             for k, v in vars(self).items()
-            if k not in ("compiled", "jaxpr", "example", "guard")
+            if k not in ("compiled", "jaxpr", "example", "guard", "traces")
         }
 
     def _require_unchanged(self) -> None:
@@ -76,7 +76,7 @@ class JaxKernel(FunctionKernel):
     def trace(self, argument: RuntimeValue) -> RuntimeValue:
         if self.obstacle:
             return super().trace(argument)
-        with jax_scope(self.needs_x64):
+        with jax_scope(self.needs_x64, self.traces):
             if self.jaxpr is not None and self.guard:
                 self.guard.require_constants()
                 leaves = jaxpr_as_fun(self.jaxpr)(*self._leaves(argument))
@@ -109,9 +109,14 @@ class JaxKernel(FunctionKernel):
     def interpret(self, argument: RuntimeValue) -> RuntimeValue:
         """Runs the code step by step, with Python loops over its datasets."""
         self._require_unchanged()
-        with jax_scope(self.needs_x64):
+        with jax_scope(self.needs_x64, self.traces):
             result = self._checked(self.function(argument, to_jax), "traced")
         return detach(retyped(result, Dataset), argument)
+
+    @functools.cached_property
+    def traces(self) -> dict[Any, Any]:
+        """What the code has stored with `traced_once`."""
+        return {}
 
     @functools.cached_property
     def compiled(self) -> Any:
@@ -178,7 +183,8 @@ def _examine(kernel: JaxKernel, x64: bool) -> None:
     parameter = kernel.parameter
     rows = [_rows(leaf) for leaf in parameter.leaves]
     sizes = _SIZES[:1] if parameter.is_static else _SIZES
-    with jax_scope(x64) as scope:
+    kernel.traces.clear()
+    with jax_scope(x64, kernel.traces) as scope:
         try:
             if not all(row.is_static for row in rows if row):
                 raise Untraceable("the elements of its dataset differ in shape")

@@ -31,6 +31,7 @@ from covey.core.values import type_of
 
 # `reduce` compiles its step once for each size that a batch may have, up to this many.
 MAX_SIZES = 32
+_FEW_CONVOLUTIONS = 8  # three layers, with their gradients
 _MOST = np.iinfo(np.int32).max
 
 
@@ -193,10 +194,11 @@ class TracedDataset:
             return loop(batches.width)
         outline = structs.outline(state)
         whole = jax.make_jaxpr(lambda: structs.leaves_of(loop(batches.width), outline))()
-        # A convolution's cost is in its rows, so there less padding is worth more compiling. A
-        # dense layer's is in reading its weights.
-        if any(each.primitive is lax.conv_general_dilated_p for each in equations(whole.jaxpr)):
-            return loop(*(-(-batches.width * thirds // 3) for thirds in (3, 2, 1)))
+        # A convolution's cost is in its rows, so less padding is worth compiling the step twice,
+        # unless it is long. A dense layer's cost is in reading its weights.
+        used = [equation.primitive for equation in equations(whole.jaxpr)]
+        if 0 < used.count(lax.conv_general_dilated_p) <= _FEW_CONVOLUTIONS:
+            return loop(batches.width, -(-batches.width // 2))
         return structs.build(jaxpr_as_fun(whole)(), outline)
 
     def _loop(self, state: Any, steps: dict[int, Callable[[Any, Array], Any]]) -> Any:

@@ -1,8 +1,8 @@
 """Converts runtime values for JAX code, and lets that code call other computations."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from covey.backends.evaluate import bind, evaluate
 from covey.backends.jax.traced_dataset import key_data
 from covey.compiler.staging import plan_of
 from covey.core import structs
-from covey.core.computation import Computation, Context, use_context
+from covey.core.computation import Computation, Context, active_context, use_context
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import PlacementError
 from covey.core.kernel import Kernel
@@ -19,6 +19,8 @@ from covey.core.tensors import is_tracer
 from covey.core.traversal import kernels
 from covey.core.types import FederatedType, Type
 from covey.core.values import RuntimeValue, from_python, to_python
+
+Traced = TypeVar("Traced")
 
 
 class Needs64Bits(Exception):
@@ -58,6 +60,9 @@ class _Inline(Context):
 
     pure = True  # until it has called one that is not
 
+    def __init__(self, traces: dict[Hashable, Any]) -> None:
+        self.traces = traces
+
     def call(self, computation: Computation, argument: object) -> Any:
         type_ = computation.type_signature
         if type_.contains(FederatedType):
@@ -83,7 +88,16 @@ def _call_inline(kernel: Kernel, argument: RuntimeValue) -> RuntimeValue:
 
 
 @contextlib.contextmanager
-def jax_scope(x64: bool) -> Iterator[_Inline]:
+def jax_scope(x64: bool, traces: dict[Hashable, Any] | None = None) -> Iterator[_Inline]:
     """The setting of JAX's 64-bit mode holds for this thread only."""
-    with jax.enable_x64(x64), use_context(inline := _Inline()):
+    with jax.enable_x64(x64), use_context(inline := _Inline({} if traces is None else traces)):
         yield inline
+
+
+def traced_once(key: Hashable, trace: Callable[[], Traced]) -> Traced:
+    """`trace()`, kept by the running kernel, whose code is traced for several sizes of data."""
+    scope = active_context()
+    traces = scope.traces if isinstance(scope, _Inline) else {}
+    if key not in traces:
+        traces[key] = trace()
+    return traces[key]

@@ -83,8 +83,11 @@ class MetricSet:
             else:
                 self.metrics[name] = order.of_metric(name, metric)
 
-    def statistics(self, losses: Any, output: Tree, label: Tree) -> dict[str, Any]:
-        """What each example adds to the sums."""
+    def statistics(
+        self, losses: Any, output: Tree, label: Tree, known: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """What each example adds to the sums. `known` has the functions' values, if they were
+        computed in another framework."""
         rows = losses.shape[0]
         found = {"loss": losses}
         for name, metric in self.metrics.items():
@@ -101,7 +104,8 @@ class MetricSet:
                         + MATCH_SHAPES
                     )
             else:
-                found[name] = one_per_example(f"The metric {name!r}", metric(output, label), rows)
+                values = known[name] if known else metric(output, label)
+                found[name] = one_per_example(f"The metric {name!r}", values, rows)
         return found | {"num_examples": namespace(losses).ones(rows, np.int32)}
 
     def finalize(self, sums: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,11 +130,8 @@ def _has_rows_twice(metric: Metric, found: Any, output: Tree, label: Tree, rows:
     return other_axes(metric.statistics(*fewer)) != other_axes(found)
 
 
-def summed(statistics: Tree, mask: Any = None) -> Tree:
-    """Sums over the real rows, in at least 32 bits."""
-
-    def real(values: Any) -> Tree:
-        return True if mask is None else mask.reshape(-1, *[1] * (values.ndim - 1))
+def summed(statistics: Tree) -> Tree:
+    """Sums over the rows, in at least 32 bits."""
 
     def total(values: Any) -> Tree:
         if isinstance(values, Tally):
@@ -138,12 +139,10 @@ def summed(statistics: Tree, mask: Any = None) -> Tree:
             cells = namespace(cells).where((cells >= 0) & (cells < size), cells, size)
             if isinstance(cells, np.ndarray):
                 return np.bincount(cells.ravel(), minlength=size + 1).astype(np.int32)
-            return jnp.zeros(size + 1, jnp.int32).at[cells].add(jnp.int32(real(cells)))
+            return jnp.zeros(size + 1, jnp.int32).at[cells].add(1)
         floating = jnp.issubdtype(values.dtype, jnp.floating)
         dtype = jnp.promote_types(values.dtype, jnp.float32 if floating else jnp.int32)
-        if mask is None:
-            return values.sum(axis=0, dtype=dtype)
-        return jnp.sum(values, axis=0, dtype=dtype, where=real(values))
+        return values.sum(axis=0, dtype=dtype)
 
     return jax.tree.map(total, statistics, is_leaf=lambda node: isinstance(node, Tally))
 

@@ -113,7 +113,7 @@ class Model(Evaluable):
             return self
         twin, first = copy.copy(self), self._code.first
         vars(twin).update({n: code[n] for n in code if getattr(self, n) is first[n]}, _code=None)
-        vars(twin).update(_proved={}, _shapes={})  # what was found by tracing the old code
+        vars(twin).update(_shapes={})  # what was found by tracing the old code
         return twin
 
     @abc.abstractmethod

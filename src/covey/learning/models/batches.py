@@ -16,6 +16,7 @@ from covey.learning.metrics.sums import one_per_example
 from covey.learning.trees import Array, Batch, Tree, leaves
 
 _LABELS = ("y", "labels", "label", "target", "targets")
+TRIAL_ROWS = 5
 _UNKNOWN_SIZE = 8  # of a made-up batch, along an axis such as a sequence's length
 
 
@@ -112,6 +113,18 @@ def example_batch(input_spec: Type) -> Batch:
         for leaf in input_spec.tensors
     )
     columns = (np.ones((3, *s), t.dtype) for s, t in zip(shapes, input_spec.tensors, strict=True))
+    return structs.build(columns, input_spec)
+
+
+def trial_batch(input_spec: Type) -> Batch:
+    """Fractions, and zeros and ones that suit any label, index or mask."""
+    random, columns = np.random.default_rng(0), []
+    for leaf in structs.leaves_of(example_batch(input_spec), input_spec):
+        column = random.uniform(0.05, 0.95, (TRIAL_ROWS, *leaf.shape[1:]))
+        if leaf.dtype.kind in "iub":
+            column = column > 0.4
+            column[(slice(None), 0) if column.ndim > 1 else 0] = True
+        columns.append(column.astype(leaf.dtype))
     return structs.build(columns, input_spec)
 
 

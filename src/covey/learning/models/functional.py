@@ -13,7 +13,7 @@ from covey.learning.metrics.conventions import Order, takes_probabilities
 from covey.learning.metrics.sums import MetricSet, one_per_example, summed
 from covey.learning.models.base import BatchOutput, Parts, checked_copy
 from covey.learning.models.batches import Examples, batch_spec, count_rows, rows_in, weighted
-from covey.learning.models.jax_model import Forward, JaxModel, Mask
+from covey.learning.models.jax_model import Forward, JaxModel
 from covey.learning.trees import Array, Tree, leaves
 
 
@@ -73,22 +73,23 @@ class FunctionalModel(JaxModel):
         """Adds a batch to the unfinalised metrics."""
         losses = jnp.broadcast_to(batch_output.loss, len(leaves(labels)[0]))
         result = Forward(losses, batch_output.predictions, ())
-        return jax.tree.map(jnp.add, state, self.measure(result, labels, None))
+        return jax.tree.map(jnp.add, state, self.measure(result, labels))
 
-    def add_metrics(self, state: Tree, result: Forward, y: Tree, mask: Mask) -> Tree:
+    def add_metrics(self, state: Tree, result: Forward, y: Tree) -> Tree:
         if not self._own_state:
-            return super().add_metrics(state, result, y, mask)
+            return super().add_metrics(state, result, y)
         output = BatchOutput(result.losses.mean(), result.predictions, len(result.losses))
         return self.update_metrics_state(state, y, output)
 
     def mean_loss(self, parts: Parts, data: Dataset) -> Array:
         """A metric state of the user's own need not hold the loss."""
 
-        def add(total: jax.Array, batch: Examples, mask: Mask) -> jax.Array:
-            losses = self.forward(parts, batch, jax.random.key(0), training=False).losses
-            return total + summed(losses, mask)
+        def losses(parts: Parts, batch: Examples) -> jax.Array:
+            return summed(self.forward(parts, batch, jax.random.key(0), training=False).losses)
 
-        return self.fold(data, 0.0, add, training=False) / count_rows(data)
+        total = self.fold(data, 0.0, losses, lambda _: parts, jnp.add)
+        return total / count_rows(data)
 
-    def can_pad(self, training: bool) -> bool:
-        return not self._own_state and super().can_pad(training)
+    @property
+    def paddable(self) -> bool:
+        return not self._own_state and super().paddable

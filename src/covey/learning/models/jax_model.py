@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from covey.backends import jax_computation, python_computation
+from covey.backends.jax.values import traced_once
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import row_type_of
+from covey.core.values import type_of
 from covey.learning.metrics.sums import summed
 from covey.learning.models.base import (
     Model,
@@ -20,20 +22,23 @@ from covey.learning.models.base import (
 )
 from covey.learning.models.batches import Examples, count_rows, example_batch, roles
 from covey.learning.models.local_work import Correction, Session, optax_start, optax_step
-from covey.learning.models.padding import treats_rows_alone
+from covey.learning.models.padding import masked
 from covey.learning.optimizers import Optimizer
-from covey.learning.trees import Batch, Tree, Weights, zeros
+from covey.learning.trees import Array, Batch, Tree, Weights, zeros
 
-Mask = jax.Array | None  # true for the real rows of a padded batch
+# Measures a batch: given some arrays and the examples, it gives arrays without an axis of rows.
+Measure = Callable[[Tree, Examples], Tree]
 
 
 class Forward(NamedTuple):
-    """One pass over a batch. `penalty` is added to each example's loss, as regularisation is."""
+    """One pass over a batch. `penalty` is added to each example's loss, as regularisation is.
+    `share` is what the batch counts for among others, if not its number of rows."""
 
     losses: jax.Array
     predictions: Tree
     buffers: Tree
     penalty: jax.Array | float = 0.0
+    share: jax.Array | None = None
 
 
 class JaxModel(Model):
@@ -41,54 +46,73 @@ class JaxModel(Model):
     def forward(self, parts: Parts, batch: Examples, key: jax.Array, training: bool) -> Forward:
         """`losses` has one value for each row. `key` is new for each client, round and step."""
 
-    def measure(self, result: Forward, y: Tree, mask: Mask) -> Tree:
+    def measure(self, result: Forward, y: Tree) -> Tree:
         """What a batch adds to the unfinalised metrics."""
-        return summed(self._statistics(result, y), mask)
-
-    def _statistics(self, result: Forward, y: Tree) -> Tree:
-        return self.metric_set.statistics(result.losses + result.penalty, result.predictions, y)
+        losses = result.losses + result.penalty
+        return summed(self.metric_set.statistics(losses, result.predictions, y))
 
     def initialize_metrics_state(self) -> Tree:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._metric_shapes)
 
-    def add_metrics(self, state: Tree, result: Forward, y: Tree, mask: Mask) -> Tree:
-        return jax.tree.map(jnp.add, state, self.measure(result, y, mask))
+    def add_metrics(self, state: Tree, result: Forward, y: Tree) -> Tree:
+        return jax.tree.map(jnp.add, state, self.measure(result, y))
 
     def require_own_step(self, training: bool) -> None:
         """Refuses a model that brings a step of its own, in place of `forward`."""
 
-    def can_pad(self, training: bool) -> bool:
-        """Whether rows leave each other alone, so that a short batch may be padded."""
-        proved = vars(self).setdefault("_proved", {})
-        if training not in proved:
-            proved[training] = self._rows_alone(training)
-        return proved[training]
+    def fold(
+        self,
+        data: Dataset,
+        state: Tree,
+        measure: Measure,
+        given: Callable[[Tree], Tree],
+        update: Callable[[Tree, Tree], Tree],
+    ) -> Tree:
+        """Folds `update(state, measure(given(state), examples))` over the batches, with
+        short ones padded where that cannot show."""
 
-    def fold(self, data: Dataset, state: Tree, step: Callable[..., Tree], training: bool) -> Tree:
-        """Folds `step(state, examples, mask)` over the batches. Unpadded ones have no mask."""
-        self.require_own_step(training)
-        if row_type_of(self.input_spec) and self.can_pad(training):
-            return data.reduce_padded(state, lambda s, b, mask: step(s, roles(b), mask), trim=True)
-        return data.reduce(state, lambda s, batch: step(s, roles(batch), None))
+        def measured(arrays: Tree, batch: Batch) -> Tree:
+            return measure(arrays, roles(batch))
+
+        def exact_step(state: Tree, batch: Batch) -> Tree:
+            return update(state, measured(given(state), batch))
+
+        def padded_step(state: Tree, batch: Batch, mask: jax.Array) -> Tree:
+            assert padded
+            return update(state, padded(mask.sum(dtype=jnp.int32), given(state), batch))
+
+        if not self.paddable:
+            return data.reduce(state, exact_step)
+        first = given(state)
+        key = id(self), measure.__name__, type_of(first).key
+        padded = traced_once(key, lambda: masked(measured, first, self.input_spec))
+        if padded is None:
+            return data.reduce(state, exact_step)
+        return data.reduce_padded(state, padded_step, trim=True)
+
+    @property
+    def paddable(self) -> bool:
+        return row_type_of(self.input_spec) is not None
 
     def train(
         self, start: Parts, session: Session, optimizer: Optimizer, correction: Correction
     ) -> Outcome:
-        def step(gradient: Weights, _: jax.Array | int, state: Tree, weights: Weights) -> Tree:
+        def step(gradient: Weights, _: Array, state: Tree, weights: Weights) -> Tree:
             return optax_step(optimizer, session.round, correction, gradient, state, weights)
 
         state = optax_start(optimizer, session.round, session.seeds(), start.trainable)
         return self._descend(start, session.key(), *session.batches(), state, step)[1]
 
     def gradient(self, parts: Parts, session: Session) -> tuple[Weights, Outcome]:
-        def add(gradient: Weights, rows: jax.Array | int, total: Weights, weights: Weights) -> Tree:
-            return weights, jax.tree.map(lambda t, g: t + g.astype(t.dtype) * rows, total, gradient)
+        def add(gradient: Weights, share: Array, sums: Tree, weights: Weights) -> Tree:
+            total = jax.tree.map(lambda t, g: t + g.astype(t.dtype) * share, sums[0], gradient)
+            return weights, (total, sums[1] + share)
 
-        data, rows = session.data, count_rows(session.data)
-        total, outcome = self._descend(
-            parts, session.key(), data, rows, zeros(parts.trainable), add
+        data, nothing = session.data, (zeros(parts.trainable), jnp.float32(0))
+        (total, share), outcome = self._descend(
+            parts, session.key(), data, count_rows(data), nothing, add
         )
-        return jax.tree.map(lambda t: t / jnp.maximum(rows, 1), total), outcome
+        return jax.tree.map(lambda t: t / jnp.where(share > 0, share, 1), total), outcome
 
     def _descend(
         self,
@@ -97,39 +121,53 @@ class JaxModel(Model):
         batches: Dataset,
         examples: int,
         state: Tree,
-        use: Callable[[Weights, jax.Array | int, Tree, Weights], tuple[Weights, Tree]],
+        use: Callable[[Weights, Array, Tree, Weights], tuple[Weights, Tree]],
     ) -> tuple[Tree, Outcome]:
-        """Hands each batch's gradient to `use(gradient, rows, state, weights)`, which gives the
+        """Hands each batch's gradient to `use(gradient, share, state, weights)`, which gives the
         next weights and state."""
 
-        def step(carry: Tree, batch: Examples, mask: Mask) -> Tree:
-            weights, buffers, state, metrics, number = carry
+        def given(carry: Tree) -> Tree:
+            weights, buffers, _, metrics, number = carry
+            key_data = jax.random.key_data(jax.random.fold_in(key, number))
+            return Parts(weights, buffers, start.frozen), metrics, key_data
 
-            def objective(trainable: Weights) -> tuple[jax.Array, Forward]:
-                parts = Parts(trainable, buffers, start.frozen)
-                result = self.forward(parts, batch, jax.random.fold_in(key, number), training=True)
-                return jnp.mean(result.losses, where=mask) + result.penalty, result
+        def update(carry: Tree, found: Tree) -> Tree:
+            (weights, _, state, _, number), (gradient, share, buffers, metrics) = carry, found
+            weights, state = use(gradient, share, state, weights)
+            return weights, buffers, state, metrics, number + 1
 
-            gradient, result = jax.grad(objective, has_aux=True)(weights)
-            rows = len(result.losses) if mask is None else mask.sum()
-            weights, state = use(gradient, rows, state, weights)
-            metrics = self.add_metrics(metrics, result, batch.y, mask)
-            return weights, result.buffers, state, metrics, number + 1
-
+        self.require_own_step(training=True)
         carry = *start[:2], state, self.initialize_metrics_state(), jnp.int32(0)
-        trained, buffers, state, metrics, steps = self.fold(batches, carry, step, training=True)
+        trained, buffers, state, metrics, steps = self.fold(
+            batches, carry, self.differentiate, given, update
+        )
         change = jax.tree.map(jnp.subtract, trained, start.trainable)
         return state, Outcome(change, buffers, metrics, examples, steps)
+
+    def differentiate(self, given: Tree, batch: Examples) -> tuple[Weights, Array, Tree, Tree]:
+        """A batch's gradient and its share, with the buffers and the metrics after it."""
+        parts, metrics, key_data = given
+        key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+
+        def objective(trainable: Weights) -> tuple[jax.Array, Forward]:
+            result = self.forward(parts._replace(trainable=trainable), batch, key, training=True)
+            return result.losses.mean() + result.penalty, result
+
+        gradient, result = jax.grad(objective, has_aux=True)(parts.trainable)
+        share = result.losses.shape[0] if result.share is None else result.share
+        share = jnp.asarray(share).astype(jnp.float32)
+        return gradient, share, result.buffers, self.add_metrics(metrics, result, batch.y)
 
     def evaluate(self, parts: Parts, data: Dataset, metrics: Tree = None) -> Tree:
         """Adds a dataset to the unfinalised metrics."""
 
-        def step(state: Tree, batch: Examples, mask: Mask) -> Tree:
-            result = self.forward(parts, batch, jax.random.key(0), training=False)
-            return self.add_metrics(state, result, batch.y, mask)
+        def evaluated(given: Tree, batch: Examples) -> Tree:
+            result = self.forward(given[0], batch, jax.random.key(0), training=False)
+            return self.add_metrics(given[1], result, batch.y)
 
+        self.require_own_step(training=False)
         start = self.initialize_metrics_state() if metrics is None else metrics
-        return self.fold(data, start, step, training=False)
+        return self.fold(data, start, evaluated, lambda s: (parts, s), lambda _, new: new)
 
     def counted_evaluation(self, stepwise: bool) -> Computation:
         types = self.evaluation_types
@@ -171,15 +209,7 @@ class JaxModel(Model):
         x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
         if x64 not in cache:
             cache[x64] = jax.eval_shape(
-                lambda parts: self.measure(self._probe(parts), self._example().y, None),
+                lambda parts: self.measure(self._probe(parts), self._example().y),
                 self.split(self.initial_weights),
             )
         return cache[x64]
-
-    def _rows_alone(self, training: bool) -> bool:
-        def per_row(parts: Parts, fields: Batch) -> Tree:
-            batch = roles(fields)
-            result = self.forward(parts, batch, jax.random.key(0), training)
-            return self._statistics(result, batch.y), result.buffers
-
-        return treats_rows_alone(per_row, self.split(self.initial_weights), self.input_spec)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from covey.core.checks import require
+from covey.core.checks import check_choice, require
 from covey.learning.metrics.conventions import Order
 from covey.learning.models.adapted import AdaptedModel
 
@@ -15,6 +15,7 @@ def from_torch(
     input_spec: Any,
     metrics: Mapping[str, Any] | None = None,
     label_first: bool | None = None,
+    engine: str = "auto",
 ) -> AdaptedModel:
     """Adapts a `torch.nn.Module`, which is left as it is.
 
@@ -23,11 +24,15 @@ def from_torch(
     output holds the loss. Each of `metrics` gives one value for each example. int32 columns arrive
     as int64. Parameters without `requires_grad` are frozen.
 
+    The `"native"` engine runs any module in PyTorch. `"compiled"` runs its exported graph as JAX,
+    which is faster for small dense and attention models. `"auto"` chooses; see `covey.explain`.
+
     The client optimiser is Optax's, or a function such as
     `lambda parameters: torch.optim.SGD(parameters, lr=0.1)`. To put trained weights back, call
     `model.assign_weights(module, weights)`.
     """
+    check_choice("The engine", engine, ("auto", "compiled", "native"))
     require("torch", extra="torch")
     from covey.learning.models.pytorch.model import TorchModel
 
-    return TorchModel(module, loss, input_spec, metrics, Order(label_first))
+    return TorchModel(engine, module, loss, input_spec, metrics, Order(label_first))

@@ -1,224 +1,106 @@
-"""PyTorch modules as models. They run natively, with PyTorch's own optimisers."""
+"""A PyTorch module as a model: each local computation gets the compiled engine or the native."""
 
-import contextvars
+import copy
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
-import jax
-import numpy as np
-import torch
-
-from covey.backends import python_computation
-from covey.core import structs
-from covey.core.computation import Computation
-from covey.core.datasets.dataset import Dataset
-from covey.core.errors import InputError, InputTypeError
-from covey.core.types import SequenceType, StructType, TensorType, Type, map_leaves
-from covey.core.values import type_of
-from covey.learning.metrics.conventions import Order
-from covey.learning.metrics.sums import summed
-from covey.learning.models.adapted import AdaptedModel
-from covey.learning.models.base import (
-    ModelWeights,
-    Outcome,
-    Parts,
-    counted,
-)
-from covey.learning.models.batches import batch_spec, count_rows, example_batch
-from covey.learning.models.local_work import Correction, LocalWork, Session
-from covey.learning.models.pytorch import optimizers
-from covey.learning.models.pytorch.isolation import Draws, Stream, use_one_thread
-from covey.learning.models.pytorch.objective import Objective, Scored, require_own_weights
-from covey.learning.models.pytorch.replicas import Replica, Replicas, tensors_of, to_numpy, to_torch
+from covey.backends.jax.kernel import JaxKernel
+from covey.backends.jax.traced_dataset import TracedDataset
+from covey.backends.jax.values import EagerDataset
+from covey.core.computation import Computation, Function, decorator
+from covey.core.errors import InputError
+from covey.core.kernel import Kernel
+from covey.learning.models.base import Outcome, Parts, counted
+from covey.learning.models.batches import count_rows
+from covey.learning.models.local_work import Correction, Session
+from covey.learning.models.pytorch.compiled import CompiledModel
+from covey.learning.models.pytorch.graph import NotCompiled
+from covey.learning.models.pytorch.native import NativeModel
 from covey.learning.optimizers import Optimizer
-from covey.learning.trees import Batch, Tree, Weights
+from covey.learning.trees import Tree, Weights, leaves
 
-# A trial, which only finds the types of a client's results, takes one step.
-_MOST_STEPS = contextvars.ContextVar[int | None]("covey_most_steps", default=None)
-Score = Callable[..., Scored]
+# Beyond this many weights a step is nearly all matrix products, which compiling does not speed up.
+_LARGE = 5_000_000
 
 
-class TorchModel(AdaptedModel):
-    def __init__(self, module: Any, loss: Any, input_spec: Any, metrics: Any, order: Order) -> None:
-        if not isinstance(module, torch.nn.Module):
-            raise InputTypeError(
-                f"from_torch takes an instance of torch.nn.Module, not {module!r}."
-            )
-        self.input_spec = batch_spec(input_spec, named_inputs=True)
-        self._objective = Objective(module, loss, self.input_spec, metrics, order)
-        self.loss, self.metric_set = self._objective.loss, self._objective.metric_set
-        self.initial_weights = ModelWeights({}, {})
-        for name, tensor in tensors_of(module).items():
-            if torch.nn.parameter.is_lazy(tensor):
-                raise InputError(f"{name} has no shape yet. Run the module on one batch first.")
-            if tensor.device.type != "cpu":
-                raise InputError(f"{name} is on {tensor.device}. Pass module.cpu().")
-            self.initial_weights[not tensor.requires_grad][name] = to_numpy(tensor).copy()
-        own = loss.parameters() if isinstance(loss, torch.nn.Module) else ()
-        self._try_out(Replicas(module, shared=()).new(), [*module.parameters(), *own])
-        self._replicas = Replicas(module, shared=self.split(self.initial_weights).frozen)
-        self._keep("_objective", "_replicas")
+class TorchModel(NativeModel):
+    def __init__(self, engine: str, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.engine, self._compiled = engine, CompiledModel(self)
+        if engine == "compiled":
+            for training in (True, False):
+                self._choose(functools.partial(self._compiled.program, training), lambda: None)
 
-    def counted_evaluation(self, stepwise: bool) -> Computation:
-        @python_computation(*self.evaluation_types, returns=type_of(counted(self._zero, 0)))
-        def evaluate_locally(weights: Any, data: Any) -> Any:
-            return counted(self.evaluate(self.split(weights), data), count_rows(data))
-
-        return evaluate_locally
+    def for_building(self) -> Self:
+        if (twin := super().for_building()) is not self:
+            twin._compiled = CompiledModel(twin)
+        return twin
 
     def local_computation(self, function: Callable[..., Tree], *known: Tree) -> Callable[..., Tree]:
-        """The function runs as Python, on NumPy arrays. Where NumPy's rules make float64 of float32
-        and an integer, its result is rounded to the float32 that JAX would give."""
-        wide = any(leaf.dtype == np.float64 for leaf in type_of((known, self._zero)).tensors)
+        return decorator(self._builder(*known), [function])
 
-        @functools.wraps(function)
-        def run(*arguments: Tree) -> Tree:
-            with np.errstate(all="ignore"), jax.enable_x64(wide):
-                return function(*arguments)
+    def counted_evaluation(self, stepwise: bool) -> Computation:
+        def evaluate_locally(weights: Weights, data: Any) -> Tree:
+            return counted(self.evaluate(self.split(weights), data), count_rows(data))
 
-        def narrowed(leaf: TensorType) -> TensorType:
-            return TensorType(np.float32, leaf.shape) if leaf.dtype == np.float64 else leaf
-
-        def result_type(*types: Type) -> Type:
-            values = {type_of(value).key: value for value in known}
-            trial = contextvars.copy_context()
-            trial.run(_MOST_STEPS.set, 1)
-            found = type_of(trial.run(run, *(_stand_in(type_, values) for type_ in types)))
-            return found if wide else map_leaves(narrowed, found)
-
-        return python_computation(returns=result_type)(run)
+        typed = decorator(self._builder(self.initial_weights), self.evaluation_types)
+        return typed(evaluate_locally)
 
     def train(
         self, start: Parts, session: Session, optimizer: Optimizer, correction: Correction
     ) -> Outcome:
-        def fit(replica: Replica, batches: Iterable[Batch], score: Score) -> None:
-            step = optimizers.stepper(optimizer, replica, session, correction)
-            for batch in batches:
-                step(score(batch).loss, functools.partial(score, batch, record=False))
-                replica.forget_gradients()
-
-        return self._run(start, session, fit, self._draws[True])
-
-    def lend(self, start: Parts, session: Session, function: Callable[..., object]) -> Outcome:
-        def fit(replica: Replica, batches: Iterable[Batch], score: Score) -> None:
-            function(replica.module, batches, lambda batch: score(batch).loss)
-            replica.restore()
-
-        anywhere = self._draws[True] is Draws.ANYWHERE
-        return self._run(start, session, fit, Draws.ANYWHERE if anywhere else Draws.THIS_THREAD)
+        return self._for(session.data).train(start, session, optimizer, correction)
 
     def gradient(self, parts: Parts, session: Session) -> tuple[Weights, Outcome]:
-        total = {
-            name: np.zeros(weight.shape, np.promote_types(weight.dtype, np.float32))
-            for name, weight in parts.trainable.items()
-        }
+        return self._for(session.data).gradient(parts, session)
 
-        def add(replica: Replica, batches: Iterable[Batch], score: Score) -> None:
-            for batch in batches:
-                loss, share, _ = score(batch)
-                loss.backward()
-                for name, array in total.items():
-                    if (gradient := replica[name].grad) is not None and share:
-                        to_torch(array).add_(gradient, alpha=share)
-                replica.forget_gradients()
+    def evaluate(self, parts: Parts, data: Any) -> Tree:
+        return self._for(data).evaluate(parts, data)
 
-        once = session._replace(work=LocalWork(seed=session.work.seed))
-        outcome = self._run(parts, once, add, self._draws[True])
-        divisor = float(outcome.metrics.get("loss_weight", outcome.examples)) or 1.0
-        return {name: array / divisor for name, array in total.items()}, outcome
+    def lend(self, start: Parts, session: Session, function: Callable[..., object]) -> Outcome:
+        if self._for(session.data) is self._compiled:
+            raise NotCompiled("the client's step borrows the module")
+        return super().lend(start, session, function)
 
-    def evaluate(self, parts: Parts, data: Iterable[Batch]) -> Tree:
-        use_one_thread()
-        stream = Stream(self._draws[False], [0])
-        with self._replicas.loaded(parts, False) as replica, torch.no_grad(), stream.forward():
-            batches = (_tensors(batch, self.input_spec) for batch in data)
-            return self._total([self._objective(replica.module, b).statistics for b in batches])
+    def _builder(self, *known: Tree) -> Callable[[Function], Kernel]:
+        return lambda typed: self._choose(
+            lambda: self._in_jax(JaxKernel(copy.copy(typed))),
+            lambda: self.python_kernel(typed, known),
+        )
 
-    def probe_loss(self) -> float:
-        batch = example_batch(self.input_spec)
-        return self.evaluate(self.split(self.initial_weights), [batch])["loss"]
+    def _for(self, data: Any) -> Any:
+        """JAX code has datasets of its own kinds."""
+        return self._compiled if isinstance(data, TracedDataset | EagerDataset) else super()
 
-    def describe_optimizer(self, optimizer: Optimizer) -> tuple[list[Any], str]:
-        if optimizers.is_optax(optimizer):
-            return super().describe_optimizer(optimizer)
-        return optimizers.describe(optimizer, self._replicas.new())
+    def _in_jax(self, kernel: Kernel) -> Kernel:
+        if kernel.obstacle:
+            raise NotCompiled(kernel.obstacle)
+        if self.engine == "auto" and self._compiled.fails_on_one_row:
+            raise NotCompiled("PyTorch refuses a batch of one row, which compiled code cannot")
+        kernel.engine = "compiled, as its exported graph runs in JAX and agrees with PyTorch"
+        return kernel
 
-    def _run(
-        self, start: Parts, session: Session, fit: Callable[..., None], draws: Draws
-    ) -> Outcome:
-        """Calls `fit(replica, batches, score)` with the worker's copy of the module."""
-        use_one_thread()
-        batches, examples = session.batches(np)
-        stream, steps = Stream(draws, session.seeds(np)), itertools.count()
-        found: list[Tree] = []
+    def _choose(self, compiled: Callable[[], Any], native: Callable[[], Any]) -> Any:
+        if not (reason := self._better_native()):
+            try:
+                return compiled()
+            except Exception as error:  # a fault of the user's is raised again by the other engine
+                said = str(error).partition("\n")[0]
+                reason = said if isinstance(error, NotCompiled) else f"JAX cannot trace it: {said}"
+        kernel = native()
+        if self.engine == "compiled":
+            raise InputError(
+                f'This cannot be compiled, as {reason}. Pass engine="auto" or "native".'
+            )
+        kernel.engine = f"native, as {reason}"
+        return kernel
 
-        def taken() -> Iterator[Batch]:
-            for batch, _ in zip(itertools.islice(batches, _MOST_STEPS.get()), steps, strict=False):
-                yield _tensors(batch, self.input_spec)
-
-        def score(batch: Batch, record: bool = True) -> Scored:
-            with stream.forward():
-                scored = self._objective(replica.module, batch)
-            found.extend([scored.statistics] * record)
-            return scored
-
-        with self._replicas.loaded(start, training=True) as replica, torch.enable_grad():
-            replica.reseed(session.seeds(np))
-            with stream.step():
-                fit(replica, taken(), score)
-            change, buffers = replica.changes(start.trainable), replica.read(start.buffers)
-        counts = np.int32(examples), np.int32(next(steps))
-        return Outcome(change, buffers, self._total(found), *counts)
-
-    def _total(self, statistics: list[Any]) -> Any:
-        if not statistics:
-            return self._zero
-        return summed(jax.tree.map(lambda *batches: np.concatenate(batches), *statistics))
-
-    def _try_out(self, replica: Replica, outside: list[torch.nn.Parameter]) -> None:
-        """Finds the metrics' types, the buffers and the random draws, by running one batch."""
-        batch, self._draws = example_batch(self.input_spec), {}
-        for training in (False, True):
-            replica.set_mode(training)
-            versions = replica.versions()
-            stream = Stream(Draws.FORWARD, [0])
-            with torch.set_grad_enabled(training), stream.forward():
-                loss, _, statistics = self._objective(
-                    replica.module, _tensors(batch, self.input_spec)
-                )
-                draws = Draws.FORWARD if stream.advanced() else Draws.NEVER
-                if loss.requires_grad:
-                    require_own_weights(loss, outside)
-                    loss.backward()
-            self._draws[training] = Draws.ANYWHERE if stream.advanced() else draws
-        self._zero = jax.tree.map(np.zeros_like, summed(statistics))
-        self.buffer_names = replica.changed(self.initial_weights.non_trainable, versions)
-
-    def _shapes_in(self, target: Any) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(tensor.shape) for name, tensor in tensors_of(target).items()}
-
-    def _assign(self, target: Any, values: Mapping[str, Any]) -> None:
-        for name, tensor in tensors_of(target).items():
-            tensor.detach().copy_(to_torch(values[name]))
-
-
-def _tensors(batch: Batch, type_: Type) -> Batch:
-    """A copy that the module may write to. PyTorch wants its labels and indices in 64 bits."""
-    wide = (
-        x.astype(np.int64 if x.dtype == np.int32 else x.dtype)
-        for x in structs.leaves_of(batch, type_)
-    )
-    return structs.build(map(to_torch, wide), type_)
-
-
-def _stand_in(type_: Type, known: Mapping[str, Tree]) -> Tree:
-    """A value of `type_` for a trial: a known one, or else zeros, and ones for a batch."""
-    if type_.key in known:
-        return known[type_.key]
-    if isinstance(type_, StructType):
-        return type_.container.build(_stand_in(member, known) for member in type_)
-    if isinstance(type_, SequenceType):
-        return Dataset.from_elements([example_batch(type_.element)], type_.element)
-    return np.zeros(type_.tensors[0].dims, type_.tensors[0].dtype)[()]
+    def _better_native(self) -> str | None:
+        if self.engine != "auto":
+            return "that was asked for" if self.engine == "native" else None
+        if self.convolves:
+            return "it has convolutions, which PyTorch's CPU kernels run faster"
+        if sum(weight.size for weight in leaves(self.initial_weights)) > _LARGE:
+            return f"it has over {_LARGE:,} weights, so compiling would gain little"
+        return None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.nn import functional
@@ -13,10 +14,10 @@ from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 from covey.core.freezing import Holder
 from covey.core.types import StructType
 from covey.learning.metrics.conventions import Order, parameters, takes_probabilities
-from covey.learning.metrics.sums import MATCH_SHAPES, BuiltinMetric, Metric, MetricSet
-from covey.learning.models.batches import call_with, label_name, roles, row_losses
+from covey.learning.metrics.sums import MATCH_SHAPES, BuiltinMetric, Metric, MetricSet, namespace
+from covey.learning.models.batches import Examples, call_with, label_name, roles, row_losses
 from covey.learning.models.pytorch.replicas import to_numpy
-from covey.learning.trees import Batch, Tree
+from covey.learning.trees import Array, Batch, Tree
 
 
 class Scored(NamedTuple):
@@ -26,6 +27,16 @@ class Scored(NamedTuple):
     loss: torch.Tensor
     share: float
     statistics: dict[str, Any]
+
+
+class Results(NamedTuple):
+    """What PyTorch computes for a batch. `divisor` is what a mean cross-entropy divided by, and
+    `metrics` has the values of those metrics that are functions."""
+
+    loss: Any
+    divisor: Any
+    output: Tree
+    metrics: dict[str, Any]
 
 
 class Objective(Holder):
@@ -51,11 +62,26 @@ class Objective(Holder):
                     f"A language model predicts the next token, but the metric {name!r} compares "
                     "each position with its own label. Pass a function that shifts them."
                 )
-            checked.metrics[name] = _on_tensors(metric)
+            if isinstance(metric, BuiltinMetric):
+                checked.metrics[name] = Metric(
+                    lambda output, label, own=metric.statistics: own(_logits(output), label),
+                    metric.finalize,
+                )
         self.metric_set = checked
 
     def __call__(self, module: torch.nn.Module, fields: Batch) -> Scored:
-        batch, mean = roles(fields), _WeightedMean()
+        batch = roles(fields)
+        found = self.results(module, batch)
+        losses = row_losses(found.loss, batch)
+        arrays = jax.tree.map(to_numpy, (losses, self.needed(found), batch.y))
+        share = len(losses) if found.divisor is None else float(found.divisor)
+        return Scored(
+            losses.mean() if found.loss.ndim else found.loss, share, self.statistics(*arrays)
+        )
+
+    def results(self, module: torch.nn.Module, batch: Examples) -> Results:
+        """This part can be exported."""
+        mean = _WeightedMean()
         if self.loss is None:
             with mean:
                 output = self._output(module, batch.x, batch.y)
@@ -65,18 +91,31 @@ class Objective(Holder):
             more = {"module": module} if self._wants_module else {}
             with mean:
                 value = self.loss(_logits(output) if self._own_loss else output, batch.y, **more)
-        losses = row_losses(value, batch)
+        metrics = self.metric_set.metrics.items()
         with torch.no_grad():
-            statistics = self.metric_set.statistics(to_numpy(losses), output, batch.y)
-        if value.ndim:
-            return Scored(losses.mean(), len(losses), statistics)
+            values = {n: torch.as_tensor(f(output, batch.y)) for n, f in metrics if callable(f)}
+        return Results(value, mean.divisor if mean.result is value else None, output, values)
+
+    def needed(self, results: Results) -> Results:
+        """With only as much of the output as a `Metric` reads, in plain containers."""
+        kinds = [m for m in self.metric_set.metrics.values() if isinstance(m, Metric)]
+        output = results.output if kinds else None
+        if isinstance(output, Mapping):
+            output = {k: v for k, v in output.items() if k != "past_key_values"}
+        return results._replace(output=output)
+
+    def statistics(self, losses: Array, results: Results, label: Tree) -> dict[str, Any]:
+        """What each example adds to the sums. It takes NumPy's arrays or JAX's."""
+        found = self.metric_set.statistics(losses, results.output, label, results.metrics)
+        if results.loss.ndim:
+            return found
         # PyTorch divides by the labels' total weight, so that is what batches are pooled by.
-        share = mean.divisor if mean.result is value else len(losses)
-        each = np.full(
-            len(losses), share / len(losses), np.promote_types(statistics["loss"].dtype, "f")
+        xp, dtype = namespace(losses), jnp.promote_types(losses.dtype, np.float32)
+        each = xp.ones_like(losses, dtype)
+        each = (
+            each if results.divisor is None else each * results.divisor.astype(dtype) / each.sum()
         )
-        statistics |= {"loss": np.where(share, statistics["loss"] * each, 0), "loss_weight": each}
-        return Scored(value, share, statistics)
+        return found | {"loss": xp.where(each > 0, losses * each, 0), "loss_weight": each}
 
     def _output(self, module: torch.nn.Module, x: Tree, label: Tree) -> Tree:
         if self._named:
@@ -92,22 +131,18 @@ class _WeightedMean(torch.overrides.TorchFunctionMode):
     """Notes the last mean cross-entropy that is computed, and what PyTorch divided it by. Refuses
     a loss whose output and label broadcast, of which PyTorch only warns."""
 
-    result, divisor = None, 0.0
+    result = divisor = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (
-            func in _ELEMENTWISE
-            and torch.broadcast_shapes(args[0].shape, args[1].shape) != args[0].shape
-        ):
+        if func in _ELEMENTWISE and (args[0] + args[1]).numel() != args[0].numel():
             shapes = f"{list(args[0].shape)} and labels of shape {list(args[1].shape)}"
             raise FederatedTypeError(f"The loss got an output of shape {shapes}. {MATCH_SHAPES}")
         result = func(*args, **kwargs)
         if func in _BY_CLASS and kwargs["reduction"] == "mean" and not args[1].is_floating_point():
-            labels = args[1][args[1] != kwargs["ignore_index"]]
-            weight = kwargs["weight"]
-            self.result = result
-            self.divisor = len(labels) if weight is None else float(weight[labels].sum())
+            counts, weight = args[1] != kwargs["ignore_index"], kwargs["weight"]
+            shares = counts if weight is None else weight[torch.where(counts, args[1], 0)] * counts
+            self.result, self.divisor = result, shares.sum()
         return result
 
 
@@ -122,18 +157,22 @@ _ELEMENTWISE = (
 
 def require_own_weights(loss: torch.Tensor, outside: list[torch.nn.Parameter]) -> None:
     """Refuses a loss that depends on parameters which no client's copy of the module holds."""
-    others, seen, pending = set(map(id, outside)), set(), [loss.grad_fn]
+    others = set(map(id, outside))
+    if any(id(getattr(node, "variable", None)) in others for node in backward_nodes(loss)):
+        raise InputError(
+            "The loss uses parameters of its own, or of the original module, but each client "
+            "trains a copy, so they would not be trained. Move them into the module, and give "
+            "the loss a parameter named `module` to reach the client's copy."
+        )
+
+
+def backward_nodes(loss: torch.Tensor) -> set[Any]:
+    seen, pending = set(), [loss.grad_fn]
     while pending:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        if id(getattr(node, "variable", None)) in others:
-            raise InputError(
-                "The loss uses parameters of its own, or of the original module, but each client "
-                "trains a copy, so they would not be trained. Move them into the module, and give "
-                "the loss a parameter named `module` to reach the client's copy."
-            )
-        seen.add(node)
-        pending += [following for following, _ in node.next_functions]
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return seen
 
 
 def _loss_in(output: Tree) -> torch.Tensor:
@@ -157,15 +196,3 @@ def _squashes(module: torch.nn.Module) -> bool:
     if isinstance(module, torch.nn.Sequential) and len(module):
         return _squashes(module[-1])
     return isinstance(module, torch.nn.Sigmoid | torch.nn.Softmax)
-
-
-def _on_tensors(metric: Any) -> Any:
-    """A function gets tensors, and a `Metric`, which is written for any framework, gets NumPy."""
-    if not isinstance(metric, Metric):
-        return lambda output, label: to_numpy(torch.as_tensor(metric(output, label)))
-
-    def statistics(output: Tree, label: Tree) -> Tree:
-        scores = _logits(output) if isinstance(metric, BuiltinMetric) else output
-        return metric.statistics(*jax.tree.map(to_numpy, (scores, label)))
-
-    return Metric(statistics, metric.finalize)

@@ -55,10 +55,9 @@ def stepper(
     """A function that finds the module's gradients, corrects them, and takes a step."""
     if is_optax(optimizer):
         return _optax_stepper(optimizer, replica, session, correction)
-    recipe, parameters = _make(optimizer, replica, int(session.round)), replica.parameters
-    pull, toward, offset, held = correction
-    if held is not None:
-        raise InputTypeError("An `optimizer_state` is Optax's. Pass an Optax optimiser.")
+    recipe, parameters = make(optimizer, replica, int(session.round)), replica.parameters
+    require_no_state(correction)
+    pull, toward, offset, _ = correction
     toward, offset = jax.tree.map(to_torch, (None if pull is None else toward, offset))
     closure = inspect.signature(recipe.optimizer.step).parameters.get("closure")
     searches = closure is not None and closure.default is closure.empty  # as LBFGS does
@@ -68,7 +67,7 @@ def stepper(
         loss.backward()
         with torch.no_grad():
             for name, parameter in parameters.items() if toward or offset else ():
-                gradient = parameter.grad = _gradient(parameter)
+                gradient = parameter.grad = gradient_of(parameter)
                 if pull is not None:
                     gap = parameter - toward[name]
                     gradient.add_(gap, alpha=float(pull))
@@ -100,6 +99,16 @@ def stepper(
     return step
 
 
+def require_no_state(correction: Correction) -> None:
+    if correction.optimizer_state is not None:
+        raise InputTypeError("An `optimizer_state` is Optax's. Pass an Optax optimiser.")
+
+
+def takes_round(builder: Any) -> bool:
+    parameters = inspect.signature(builder).parameters.values()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
+
+
 def is_optax(optimizer: Optimizer) -> bool:
     """A function is PyTorch's unless it makes an Optax optimiser of a round number."""
     try:
@@ -112,7 +121,7 @@ def describe(optimizer: Optimizer, replica: Replica) -> tuple[list[str], str]:
     """Only the settings that are in use count, since PyTorch adds new ones that are off."""
 
     def groups(round_number: int) -> list[tuple[str, list[tuple[str, Any]]]]:
-        recipe = _make(optimizer, replica, round_number)
+        recipe = make(optimizer, replica, round_number)
         kind, own = type(recipe.optimizer).__name__, recipe.optimizer.param_groups
         found = [(kind, [(k, v) for k, v in g.items() if k != "params" and v]) for g in own]
         if scheduler := recipe.scheduler:
@@ -135,16 +144,14 @@ def describe(optimizer: Optimizer, replica: Replica) -> tuple[list[str], str]:
     return found, by_round(text(0), text(10))
 
 
-def _make(optimizer: Any, replica: Replica, round_number: int) -> Recipe:
+def make(optimizer: Any, replica: Replica, round_number: int) -> Recipe:
     refusal = (
         "A PyTorch model trains with Optax, or with a function that builds a PyTorch optimiser, "
         "such as `lambda parameters: torch.optim.SGD(parameters, lr=0.1)`. With a second "
         "parameter it also gets the round number."
     )
     try:
-        parameters = inspect.signature(optimizer).parameters.values()
-        wanted = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-        made = optimizer(Parameters(replica), *[round_number][: wanted - 1])
+        made = optimizer(Parameters(replica), *[round_number] * takes_round(optimizer))
         made = (made.optimizer, made) if isinstance(made, lr_scheduler.LRScheduler) else made
         parts = made if isinstance(made, tuple) else (made,)
         recipe = Recipe(**made) if isinstance(made, dict) else Recipe(*parts)
@@ -165,7 +172,8 @@ def _make(optimizer: Any, replica: Replica, round_number: int) -> Recipe:
             "ReduceLROnPlateau needs a history that a client's optimiser does not keep. Set the "
             "rate from the round: `lambda parameters, round_number: ...`."
         )
-    if wanted == 1 and not recipe.scheduler and "initial_lr" in recipe.optimizer.param_groups[0]:
+    scheduled = "initial_lr" in recipe.optimizer.param_groups[0]
+    if scheduled and not recipe.scheduler and not takes_round(optimizer):
         raise InputError(
             "The optimiser has a scheduler that nothing steps. Return the two as a pair."
         )
@@ -184,7 +192,7 @@ def _optax_stepper(
     def step(loss: torch.Tensor, _: object) -> None:
         nonlocal state
         loss.backward()
-        gradient = {name: to_numpy(_gradient(each)) for name, each in replica.parameters.items()}
+        gradient = {name: to_numpy(gradient_of(each)) for name, each in replica.parameters.items()}
         # JAX reads the weights in place, so all of it must finish before they change.
         new, state = jax.block_until_ready(
             _optax_step(optimizer, session.round, correction, gradient, state, weights)
@@ -195,5 +203,5 @@ def _optax_stepper(
     return step
 
 
-def _gradient(parameter: torch.Tensor) -> torch.Tensor:
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()

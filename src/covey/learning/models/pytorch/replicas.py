@@ -100,6 +100,8 @@ class Replica:
 class Replicas(Holder):
     """The tensors named in `shared` are not copied: each use points them at the given arrays."""
 
+    channels_last = False
+
     def __init__(self, module: Any, shared: Collection[str]) -> None:
         hollow = {id(t): _hollow(t) for name, t in tensors_of(module).items() if name in shared}
         self._pattern = _copied(module, hollow)
@@ -111,15 +113,19 @@ class Replicas(Holder):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": []}
 
-    def new(self) -> Replica:
-        return Replica(_copied(self._pattern, {}))
+    def new(self, channels_last: bool = False) -> Replica:
+        module = _copied(self._pattern, {})
+        for layer in module.modules() if channels_last else ():
+            if isinstance(layer, torch.nn.Conv2d):
+                layer.register_forward_pre_hook(_channels_last)
+        return Replica(module)
 
     @contextlib.contextmanager
     def loaded(self, parts: Parts, training: bool) -> Iterator[Replica]:
         try:
             replica = self._idle.pop()
         except IndexError:
-            replica = self.new()
+            replica = self.new(self.channels_last)
         replica.set_mode(training)
         replica.load(parts)
         before = replica.versions(parts.frozen)
@@ -130,6 +136,14 @@ class Replicas(Holder):
                 "therefore count as frozen. Write to a buffer in every training step."
             )
         self._idle.append(replica)
+
+
+def _channels_last(_: torch.nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The layout in which a CPU convolves fastest. Later layers keep it, and the weights stay as
+    they are, since users' code may take flat views of those."""
+    if not given or given[0].ndim != 4:
+        return given
+    return given[0].to(memory_format=torch.channels_last), *given[1:]
 
 
 def tensors_of(module: Any) -> dict[str, Any]:

@@ -1,0 +1,221 @@
+"""The compiled engine: a PyTorch module's exported graph as a JAX model, checked against it."""
+
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from covey.backends.jax.constants import Watch
+from covey.backends.jax.values import Needs64Bits
+from covey.core import structs
+from covey.core.datasets.table import row_type_of
+from covey.core.types import Type
+from covey.learning.metrics.sums import summed
+from covey.learning.models.adapted import by_name
+from covey.learning.models.base import Outcome, Parts
+from covey.learning.models.batches import TRIAL_ROWS, Examples, roles, row_losses, trial_batch
+from covey.learning.models.jax_model import Forward, JaxModel
+from covey.learning.models.local_work import Correction, Session
+from covey.learning.models.padding import masked
+from covey.learning.models.pytorch import graph, optimizers, update_rules
+from covey.learning.models.pytorch.graph import Graph, NotCompiled
+from covey.learning.models.pytorch.layers import Draws
+from covey.learning.models.pytorch.native import NativeModel, tensors
+from covey.learning.models.pytorch.objective import backward_nodes
+from covey.learning.models.pytorch.replicas import Replica, to_numpy
+from covey.learning.optimizers import Optimizer
+from covey.learning.trees import Batch, Tree
+
+
+class Program(NamedTuple):
+    """The graph for one mode, whose outputs are the leaves of a `Results` shaped like `results`."""
+
+    graph: Graph
+    results: Any
+
+
+class CompiledModel(JaxModel):
+    def __init__(self, native: NativeModel) -> None:
+        self._native, self._programs = native, dict[bool, Program | NotCompiled]()
+        self._unused: list[str] = []  # the trainable weights that the loss does not depend on
+        self.initial_weights, self.input_spec = native.initial_weights, native.input_spec
+        self.metric_set = native.metric_set
+        self.split, self.join = native.split, native.join  # type: ignore[method-assign, assignment]
+        self.fails_on_one_row = False
+
+    def program(self, training: bool) -> Program:
+        """Reads and checks the module in one mode when that is first needed."""
+        if training not in self._programs:
+            try:
+                with ThreadPoolExecutor(1) as apart:  # from any trace that this thread is in
+                    self._programs[training] = apart.submit(self._checked, training).result()
+            except NotCompiled as reason:
+                self._programs[training] = NotCompiled(str(reason))
+            except Exception as error:
+                said = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+                self._programs[training] = NotCompiled(f"its trial failed with {said}")
+        if isinstance(found := self._programs[training], NotCompiled):
+            raise found
+        return found
+
+    def require_own_step(self, training: bool) -> None:
+        self.program(training)
+
+    def forward(self, parts: Parts, batch: Examples, key: jax.Array, training: bool) -> Forward:
+        return _forward(self.program(training), parts, batch, key)
+
+    def measure(self, result: Forward, y: Tree) -> Tree:
+        return summed(self._native.objective.statistics(result.losses, result.predictions, y))
+
+    def initialize_metrics_state(self) -> Tree:
+        return jax.tree.map(jnp.asarray, self._native.no_metrics)
+
+    def train(
+        self, start: Parts, session: Session, optimizer: Optimizer, correction: Correction
+    ) -> Outcome:
+        self.program(training=True)
+        if not optimizers.is_optax(optimizer):
+            optimizers.require_no_state(correction)
+            corrected = correction.pull is not None or correction.offset is not None
+            skipped, replica = () if corrected else self._unused, self._native.replicas.new()
+            optimizer = update_rules.as_optax(optimizer, replica, session.round, skipped)
+        return super().train(start, session, optimizer, correction)
+
+    def _checked(self, training: bool) -> Program:
+        if row_type_of(self.input_spec) is None:
+            raise NotCompiled("its batches differ in more than their number of rows")
+        batch, objective = trial_batch(self.input_spec), self._native.objective
+        expected = {TRIAL_ROWS: self._in_pytorch(batch, TRIAL_ROWS, training)}
+        try:  # torch.export assumes two rows or more
+            expected[1] = self._in_pytorch(batch, 1, training)
+        except (ValueError, TypeError, RuntimeError, IndexError):
+            self.fails_on_one_row = True
+        module, results = self._replica(training).module, []
+        columns, structure = jax.tree.flatten(roles(tensors(batch, self.input_spec)))
+
+        def run(*columns: torch.Tensor) -> list[torch.Tensor]:
+            found = objective.results(module, jax.tree.unflatten(structure, columns))
+            leaves, shape = jax.tree.flatten(objective.needed(found))
+            results.append(shape)
+            return leaves
+
+        program = Program(graph.read(module, run, columns, self._native.buffer_names), results[0])
+        with jax.enable_x64(self.x64 or program.graph.wide):
+            for rows, found in self._in_jax(program, batch, training, list(expected)):
+                _require_close(found, expected[rows], rows)
+        return program
+
+    def _replica(self, training: bool) -> Replica:
+        replica = self._native.replicas.new()
+        replica.set_mode(training)
+        replica.load(self.split(self.initial_weights))
+        return replica
+
+    def _in_pytorch(self, batch: Batch, rows: int, training: bool) -> dict[str, Tree]:
+        """The trial's results. What an exported graph would leave out is refused here."""
+        replica, objective = self._replica(training), self._native.objective
+        watch, before = Watch((replica.module, objective)), _attributes(replica.module)
+        given = tensors(_first_rows(batch, self.input_spec, rows, rows), self.input_spec)
+        with torch.set_grad_enabled(training), _FixedDraws():
+            loss, _, statistics = objective(replica.module, given)
+            for node in backward_nodes(loss):
+                if isinstance(node, torch.autograd.function.BackwardCFunction):
+                    raise NotCompiled(f"it has a backward pass of its own, {type(node).__name__}")
+            if loss.requires_grad:
+                loss.backward()
+        after = _attributes(replica.module)
+        if watch.drew() or any(before.get(key) is not value for key, value in after.items()):
+            raise NotCompiled("it changes attributes or draws random numbers outside PyTorch")
+        if any(parameter._backward_hooks for parameter in replica.parameters.values()):
+            raise NotCompiled("a parameter has a hook")
+        parts = self.split(self.initial_weights)
+        found = {"metrics": summed(statistics), "buffers": replica.read(parts.buffers)}
+        if training:
+            self._unused = [name for name, p in replica.parameters.items() if p.grad is None]
+            found["gradient"] = {
+                n: to_numpy(optimizers.gradient_of(p)) for n, p in replica.parameters.items()
+            }
+        return found
+
+    def _in_jax(
+        self, program: Program, batch: Batch, training: bool, sizes: list[int]
+    ) -> Iterator[tuple[int, Tree]]:
+        def trial(parts: Parts, fields: Batch) -> Tree:
+            def loss(trainable: Tree) -> tuple[jax.Array, Tree]:
+                examples = roles(fields)
+                result = _forward(program, parts._replace(trainable=trainable), examples, None)
+                found = {"metrics": self.measure(result, examples.y), "buffers": result.buffers}
+                return result.losses.mean(), found
+
+            if not training:
+                return loss(parts.trainable)[1]
+            gradient, found = jax.grad(loss, has_aux=True)(parts.trainable)
+            return found | {"gradient": gradient}
+
+        @functools.cache
+        def compiled(width: int) -> Any:
+            function = jax.jit(padded or (lambda _, *rest: trial(*rest)))
+            example = np.int32(0), parts, _first_rows(batch, self.input_spec, width, width)
+            return function.lower(*example).compile({"xla_backend_optimization_level": 0})
+
+        parts = self.split(self.initial_weights)
+        with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+            padded = masked(trial, parts, self.input_spec)
+            for rows in sizes:
+                width = TRIAL_ROWS if padded else rows
+                given = np.int32(rows), parts, _first_rows(batch, self.input_spec, rows, width)
+                yield rows, compiled(width)(*given)
+
+
+def _forward(program: Program, parts: Parts, batch: Examples, key: jax.Array | None) -> Forward:
+    if program.graph.wide and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        raise Needs64Bits
+    leaves, after = program.graph.run(by_name(parts), jax.tree.leaves(batch), Draws(key))
+    results = jax.tree.unflatten(program.results, leaves)
+    buffers = {name: after[name] for name in parts.buffers}
+    return Forward(row_losses(results.loss, batch), results, buffers, share=results.divisor)
+
+
+def _first_rows(batch: Batch, type_: Type, rows: int, width: int) -> Batch:
+    padded = np.minimum(np.arange(width), rows - 1)
+    return structs.build((column[padded] for column in structs.leaves_of(batch, type_)), type_)
+
+
+def _attributes(module: torch.nn.Module) -> dict[tuple[int, str], Any]:
+    held = ((id(layer), *item) for layer in module.modules() for item in vars(layer).items())
+    return {(at, name): value for at, name, value in held if not name.startswith("_flat_weight")}
+
+
+def _require_close(found: Tree, expected: Tree, rows: int) -> None:
+    for part, wanted in expected.items():
+        pairs = zip(jax.tree.leaves_with_path(wanted), jax.tree.leaves(found[part]), strict=True)
+        arrays = [(path, np.float64(a), np.float64(b)) for (path, a), b in pairs]
+        largest = max((np.abs(np.nan_to_num(a)).max(initial=0) for _, a, _ in arrays), default=0)
+        for path, theirs, ours in arrays:
+            allowed = 1e-3 * np.abs(theirs).max(initial=0) + 1e-5 * largest + 1e-7
+            if theirs.shape != ours.shape or not np.all(np.abs(ours - theirs) <= allowed):
+                raise NotCompiled(
+                    f"on a trial batch of {rows}, {part}{jax.tree_util.keystr(path)} is not "
+                    "finite, or differs from PyTorch's"
+                )
+
+
+class _FixedDraws(TorchDispatchMode):
+    """PyTorch's side of `Draws(None)`."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if name == "bernoulli_":
+            return args[0].fill_(1)
+        if name == "native_dropout":
+            return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
+        if name in ("rand_like", "randn_like"):
+            return torch.full_like(args[0], 0.5)
+        with torch.random.fork_rng([], enabled=torch.Tag.nondeterministic_seeded in func.tags):
+            return func(*args, **kwargs or {})
