@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
+import covey
 from covey.data import read_images, read_leaf, read_table
 
 
@@ -120,11 +121,18 @@ def test_a_bad_leaf_file_is_named(tmp_path):
             read_leaf(tmp_path)
 
 
-@pytest.mark.parametrize(("last", "dtype"), [(2.0, "int32"), (2.5, "float32"), (-1.0, "float32")])
-def test_leaf_class_numbers_may_be_written_as_floats(tmp_path, last, dtype):
-    path = leaf(tmp_path / "0.json", a={"x": [1.0], "y": [1.0]}, b={"x": [0.0], "y": [last]})
-    assert str(read_leaf(path).element_type) == f"<x=float32,y={dtype}>"
-    assert read_leaf(path).pooled().columns()["y"].tolist() == [1, last]
+@pytest.mark.parametrize("last", [2.0, 2.5, 2.0**30])
+def test_leaf_class_numbers_may_be_written_as_floats(tmp_path, last):
+    path = leaf(tmp_path / "0.json", a={"x": [1.0, 0.0], "y": [1.0, last]})
+    labels = covey.python_computation("<x=float32,y=int32>*", returns="int32[?]")(
+        lambda rows: rows.columns()["y"]
+    )
+    assert str(read_leaf(path).element_type) == "<x=float32,y=float32>"
+    if last == 2:
+        assert labels(read_leaf(path).dataset("a")).tolist() == [1, 2]
+    else:
+        with pytest.raises(TypeError, match="float32"):
+            labels(read_leaf(path).dataset("a"))
 
 
 def test_a_json_document_does_not_pass_for_one_row(tmp_path):

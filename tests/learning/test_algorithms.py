@@ -315,7 +315,10 @@ def test_personal_layers_and_fine_tuning_in_pytorch(need):
         {"weight": torch.tensor(START[None, :3]), "bias": torch.tensor(START[3:])}
     )
     model = learning.from_torch(
-        module, loss=lambda output, y: (output[:, 0] - y) ** 2 / 2, input_spec=MODEL.input_spec
+        module,
+        loss=lambda output, y: (output[:, 0] - y) ** 2 / 2,
+        input_spec=MODEL.input_spec,
+        engine="native",
     )
 
     def step(parameters):

@@ -76,7 +76,7 @@ class Keras(Kit):
 
 
 class Torch(Kit):
-    adapter = staticmethod(learning.from_torch)
+    adapter = staticmethod(functools.partial(learning.from_torch, engine="native"))
 
     def __init__(self, need):
         self.torch = need("torch")
@@ -263,6 +263,7 @@ def test_every_aggregator_lowers_the_loss(kit, name):
 
 
 def test_it_can_be_sent_to_another_process(kit, need):
+    kit.adapter = getattr(kit.adapter, "func", kit.adapter)  # PyTorch's compiled engine
     pickler = need("cloudpickle")
     _, model = kit.adapt("dropout", "norm")
     moved = pickler.loads(pickler.dumps(model))
@@ -337,7 +338,7 @@ def test_pytorch_globals_are_left_alone(need, draw):
         return torch.get_rng_state().tolist(), torch.get_num_threads(), default
 
     def run(module, workers):
-        model = learning.from_torch(module, loss=squared, input_spec=SPEC)
+        model = kit.adapter(module, loss=squared, input_spec=SPEC)
         with covey.runtime.local(workers=workers):
             return flat(trained(build_fed_avg(model, kit.sgd(0.05)), cohort([30] * 8))).tolist()
 

@@ -50,7 +50,7 @@ class Jax:
         return np.concatenate([np.ravel(x) for x in sorted(found.values(), key=np.size)[::-1]])
 
     def trained(self, process):
-        if type(self) is Jax:
+        if type(self) in (Jax, CompiledTorch):
             assert_fast(process.round)
         return self.weights(process, run(process)[0])
 
@@ -60,11 +60,15 @@ def half_square(output, label):
 
 
 class Torch(Jax):
+    engine = "native"
+
     def __init__(self, need):
         self.torch = torch = need("torch")
         module = torch.nn.Linear(3, 1)
         module.load_state_dict(jax.tree.map(torch.tensor, self.tree(START)))
-        self.model = learning.from_torch(module, loss=half_square, input_spec=SPEC)
+        self.model = learning.from_torch(
+            module, loss=half_square, input_spec=SPEC, engine=self.engine
+        )
         self.sgd = lambda parameters: torch.optim.SGD(parameters, lr=0.1)
 
     def tree(self, vector):
@@ -75,6 +79,10 @@ class TorchWithOptax(Torch):
     def __init__(self, need):
         super().__init__(need)
         self.sgd = optax.sgd(0.1)
+
+
+class CompiledTorch(Torch):
+    engine = "compiled"
 
 
 class Flax(Jax):
@@ -176,7 +184,7 @@ BUILT_IN = {
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_trains_every_framework_alike(name, need):
     expected = Jax(need).trained(BUILT_IN[name](Jax(need)))
-    for kind in (Torch, TorchWithOptax, Flax, Keras):
+    for kind in (Torch, TorchWithOptax, CompiledTorch, Flax, Keras):
         other = kind(need)
         found = other.trained(BUILT_IN[name](other))
         np.testing.assert_allclose(found, expected, atol=1e-5, err_msg=kind.__name__)

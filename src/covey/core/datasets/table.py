@@ -102,12 +102,21 @@ class Table:
             if not want.has_known_shape:
                 return stack([cast(np.asarray(row), want) for row in column], want)
             if (index, want) not in self.cache:
-                self.cache[index, want] = cast(np.asarray(column), want)
+                self.cache[index, want] = cast(_whole(np.asarray(column), want), want)
         except FederatedTypeError as error:
             if name := structs.paths(self.row_type)[index]:
                 add_context(error, f"  in the column {name!r}")
             raise
         return self.cache[index, want]
+
+
+def _whole(values: np.ndarray, want: TensorType) -> np.ndarray:
+    """Files often write class numbers as 1.0. Those may be taken for integers, if floats of their
+    width hold every integer up to them."""
+    if values.dtype.kind != "f" or want.dtype.kind not in "iu":
+        return values
+    exact = (values == np.trunc(values)) & (np.abs(values) <= 2 ** np.finfo(values.dtype).nmant)
+    return values.astype(np.int64) if exact.all() else values
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -27,7 +27,6 @@ def read_leaf(path: str | os.PathLike[str]) -> ClientData:
 
     An element has the fields `x` and `y`. Numbers are int32 or float32, and a length that varies
     between examples is `?`. A field that holds objects has their keys as its own fields.
-    A `y` of class numbers is int32 even if they are written like 1.0.
     """
     path = Path(path).expanduser()
     files = [path]
@@ -45,31 +44,15 @@ def read_leaf(path: str | os.PathLike[str]) -> ClientData:
     if not filled:
         raise InputError(f"{path} has no LEAF users with data. Pass a .json file or their folder.")
     common = functools.reduce(_widened, dict.fromkeys(filled))
-    tables = {}
     for user, dataset in users.items():
         try:
-            tables[user] = dataset._table.converted(common) if len(dataset) else Table.empty(common)
+            users[user] = Dataset(
+                dataset._table.converted(common) if len(dataset) else Table.empty(common)
+            )
         except TypeError as error:
             add_context(error, f"  in the data of user {user!r} in {path}")
             raise
-    if all(map(_has_whole_labels, tables.values())):
-        tables = {user: _with_integer_labels(table) for user, table in tables.items()}
-    return FromTensorSlicesClientData({user: Dataset(table) for user, table in tables.items()})
-
-
-def _has_whole_labels(table: Table) -> bool:
-    """Files made with NumPy write class numbers as 1.0."""
-    if not isinstance(row := table.row_type, StructType) or row["y"] != TensorType(np.float32):
-        return False
-    y = np.asarray(table.columns[-1])
-    return bool(((y == np.trunc(y)) & (y >= 0) & (y < 2**24)).all())
-
-
-def _with_integer_labels(table: Table) -> Table:
-    row = table.row_type
-    assert isinstance(row, StructType)
-    columns = [*table.columns[:-1], np.asarray(table.columns[-1], np.int32)]
-    return Table(columns, row.with_members([row["x"], TensorType(np.int32)]))
+    return FromTensorSlicesClientData(users)
 
 
 def _read_file(file: Path) -> Iterator[tuple[str, Dataset]]:

@@ -120,7 +120,7 @@ def trial_batch(input_spec: Type) -> Batch:
     """Fractions, and zeros and ones that suit any label, index or mask."""
     random, columns = np.random.default_rng(0), []
     for leaf in structs.leaves_of(example_batch(input_spec), input_spec):
-        column = random.uniform(0.05, 0.95, (TRIAL_ROWS, *leaf.shape[1:]))
+        column: np.ndarray = random.uniform(0.05, 0.95, (TRIAL_ROWS, *leaf.shape[1:]))
         if leaf.dtype.kind in "iub":
             column = column > 0.4
             column[(slice(None), 0) if column.ndim > 1 else 0] = True

@@ -229,7 +229,7 @@ class _Replay:
         return read(jaxpr.outvars)
 
     def _step(self, equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        name, params, taken = equation.primitive.name, equation.params, equation.invars
+        name, params, taken = equation.primitive.name, equation.params, list[Any](equation.invars)
         result: Any = equation.outvars[0] if equation.outvars else None
         if name in _CALLS:
             if params.get("differentiated"):  # a checkpoint, which XLA must not see through

@@ -32,6 +32,8 @@ from covey.learning.models.pytorch.replicas import Replica, to_numpy
 from covey.learning.optimizers import Optimizer
 from covey.learning.trees import Batch, Tree
 
+_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
+
 
 class Program(NamedTuple):
     """The graph for one mode, whose outputs are the leaves of a `Results` shaped like `results`."""
@@ -162,7 +164,7 @@ class CompiledModel(JaxModel):
         def compiled(width: int) -> Any:
             function = jax.jit(padded or (lambda _, *rest: trial(*rest)))
             example = np.int32(0), parts, _first_rows(batch, self.input_spec, width, width)
-            return function.lower(*example).compile({"xla_backend_optimization_level": 0})
+            return function.lower(*example).compile(_QUICKLY)
 
         parts = self.split(self.initial_weights)
         with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
@@ -188,8 +190,12 @@ def _first_rows(batch: Batch, type_: Type, rows: int, width: int) -> Batch:
 
 
 def _attributes(module: torch.nn.Module) -> dict[tuple[int, str], Any]:
-    held = ((id(layer), *item) for layer in module.modules() for item in vars(layer).items())
-    return {(at, name): value for at, name, value in held if not name.startswith("_flat_weight")}
+    return {
+        (id(layer), name): value
+        for layer in module.modules()
+        for name, value in vars(layer).items()
+        if not name.startswith("_flat_weight")  # a recurrent layer's cache
+    }
 
 
 def _require_close(found: Tree, expected: Tree, rows: int) -> None:

@@ -64,7 +64,7 @@ def _attention(
     if enable_gqa:
         key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
-    mask = np.tri(*scores.shape[-2:], dtype=bool) if causal else mask  # type: ignore[assignment]
+    mask = jnp.tril(jnp.ones(scores.shape[-2:], bool)) if causal else mask
     if mask is None:
         return draws.dropout(jax.nn.softmax(scores), rate, True) @ value
     scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
@@ -106,11 +106,13 @@ def _convolution(
     return jnp.moveaxis(found if bias is None else found + bias, -1, 1)
 
 
-def _pool(count: int, x: Array, size: Sizes, stride: Sizes, padding: Sizes, *how: Any) -> Array:
+def _pool(
+    count: int, x: Array, size: Sizes, stride: Sizes, padding: Sizes, start: float, op: Rule
+) -> Array:
     size, stride = _each(size, count), _each(stride or size, count)
     margins = [(0, 0), *((p, p) for p in _each(padding, count)), (0, 0)]
     pooled = lax.reduce_window(
-        jnp.moveaxis(x, 1, -1), *how, (1, *size, 1), (1, *stride, 1), margins
+        jnp.moveaxis(x, 1, -1), start, op, (1, *size, 1), (1, *stride, 1), margins
     )
     return jnp.moveaxis(pooled, -1, 1)
 

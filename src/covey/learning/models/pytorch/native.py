@@ -216,7 +216,7 @@ class NativeModel(AdaptedModel):
                     loss.backward() if loss.requires_grad else losses.append(loss.item())
             except (RuntimeError, ValueError, IndexError):
                 return False
-        return bool(np.allclose(*np.split(np.array(losses), 2), 1e-4))
+        return bool(np.allclose(losses[: len(losses) // 2], losses[len(losses) // 2 :], 1e-4))
 
     def _shapes_in(self, target: Any) -> dict[str, tuple[int, ...]]:
         return {name: tuple(tensor.shape) for name, tensor in tensors_of(target).items()}

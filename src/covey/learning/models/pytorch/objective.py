@@ -1,5 +1,6 @@
 """A PyTorch module's loss and metrics on one batch, for losses as PyTorch's users write them."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -63,10 +64,8 @@ class Objective(Holder):
                     "each position with its own label. Pass a function that shifts them."
                 )
             if isinstance(metric, BuiltinMetric):
-                checked.metrics[name] = Metric(
-                    lambda output, label, own=metric.statistics: own(_logits(output), label),
-                    metric.finalize,
-                )
+                on_scores = functools.partial(_on_scores, metric.statistics)
+                checked.metrics[name] = Metric(on_scores, metric.finalize)
         self.metric_set = checked
 
     def __call__(self, module: torch.nn.Module, fields: Batch) -> Scored:
@@ -189,6 +188,10 @@ def _logits(output: Tree) -> Tree:
     """Hugging Face's models give a record with the scores in it."""
     is_record = isinstance(output, Mapping) and "logits" in output
     return output["logits"] if is_record else output
+
+
+def _on_scores(statistics: Callable[[Tree, Tree], Tree], output: Tree, label: Tree) -> Tree:
+    return statistics(_logits(output), label)
 
 
 def _squashes(module: torch.nn.Module) -> bool:

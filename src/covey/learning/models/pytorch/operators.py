@@ -93,9 +93,8 @@ def _variance(
     if len(args) == 1 and isinstance(args[0], bool):
         args = None, args[0], False
     dims, ddof, keep = args if len(args) == 3 else (args[0], correction, keepdim)
-    return _reducing(functools.partial(jnp.var, ddof=1 if ddof is None else 1 * ddof))(
-        x, dims, keep
-    )
+    lost: Any = 1 if ddof is None else 1 * ddof
+    return _reducing(functools.partial(jnp.var, ddof=lost))(x, dims, keep)
 
 
 def _divide(x: Any, y: Any, *, rounding_mode: str | None = None) -> Array:

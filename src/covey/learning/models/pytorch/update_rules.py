@@ -12,6 +12,7 @@ import numpy as np
 import optax
 import torch
 from jax import Array
+from jax.typing import ArrayLike
 
 from covey.core.errors import InputError
 from covey.learning.models.pytorch import optimizers
@@ -68,7 +69,7 @@ _RULES: dict[type, tuple[Callable[..., tuple[Array, Running]], str]] = {
 
 
 def as_optax(
-    builder: Optimizer, replica: Replica, round_number: Array, skipped: Collection[str]
+    builder: Optimizer, replica: Replica, round_number: ArrayLike, skipped: Collection[str]
 ) -> Optax:
     """The optimiser that `builder` gives in a round. It leaves the `skipped` weights alone, as
     PyTorch does those without a gradient."""
