@@ -3,6 +3,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import jax
 import pytest
 
 os.environ["KERAS_BACKEND"] = "jax"  # before anything, TensorFlow included, imports Keras
@@ -16,6 +17,16 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="covey-compiled-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["COVEY_COMPILATION_CACHE"] = folder.name
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request, monkeypatch):
+    """Tests of tiny models spend their time in LLVM's optimiser, so they do without it. Those of
+    the backends, the runtimes, the command and real data keep it."""
+    tiny = request.path.parent.name in ("aggregators", "learning", "program")
+    quick = tiny and "shared" not in request.fixturenames
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))
+    jax.config.update("jax_disable_most_optimizations", quick)
 
 
 def lacking(what):

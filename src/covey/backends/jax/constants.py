@@ -37,6 +37,7 @@ _CLOSED: tuple[str, ...] = (
     "covey.compiler",
     "covey.runtime",
     "covey.backends",
+    "covey.learning.models.pytorch.graph",
 )
 _CLOSED += ("jax.", "jaxlib", "logging", "threading", "_pytest", "typing", "inspect")
 
