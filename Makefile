@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Most modules of the frameworks are never imported, so compiling them all would be wasted.
+INSTALL := $(BIN)/pip install --quiet --no-compile
 EXTRAS := datasets,flax,keras,privacy,ray,readstat,tensorboard,tensorflow,torch
 # What the slow tests and the examples need beside the extras.
 TOOLS := matplotlib tensorboard transformers uv
@@ -10,7 +12,7 @@ TORCH ?= torch==2.13.0
 SEEDS ?= 500
 FROM ?= 0
 
-.PHONY: demo test test-slow test-all test-lowest fuzz lint extras
+.PHONY: demo test test-slow test-all test-lowest fuzz gpu lint extras
 
 demo: $(VENV)/.core  ## Train, evaluate and count words on real data
 	$(BIN)/covey demo
@@ -30,6 +32,12 @@ test-lowest: $(VENV)/lowest/.extras  ## All tests, on the oldest versions that p
 fuzz: $(VENV)/.dev  ## Many random programs: the runtimes and the passes against the reference
 	COVEY_FUZZ_SEEDS=$(SEEDS) COVEY_FUZZ_FROM=$(FROM) $(BIN)/pytest -n auto -m fuzz tests/runtime tests/compiler
 
+gpu: | $(BIN)/python  ## Check and time the GPU strategy and PyTorch's engines on an NVIDIA card
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)/gpu
+	$(BIN)/uv pip install --quiet --python $(VENV)/gpu --editable ".[torch]" "jax[cuda13]"
+	$(VENV)/gpu/bin/python benchmarks/gpu.py
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -42,21 +50,21 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.core: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core requirements-dev.txt
-	$(BIN)/pip install --quiet --editable ".[datasets,privacy]" --requirement requirements-dev.txt
+	$(INSTALL) --editable ".[datasets,privacy]" --requirement requirements-dev.txt
 	touch $@
 
 $(VENV)/.extras: $(VENV)/.dev
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]" $(TOOLS)
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) --editable ".[$(EXTRAS)]" $(TOOLS)
 	touch $@
 
 # Every lower bound becomes a pin. On Linux this downloads PyTorch's CUDA build, about 3 GB.
 $(VENV)/lowest/.extras: pyproject.toml requirements-dev.txt | $(BIN)/python
-	$(BIN)/pip install --quiet uv
+	$(INSTALL) uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	grep -oE '[[:alnum:]-]+>=[0-9.]+' pyproject.toml | tr '>' = > $(@D)/pins.txt
 	$(BIN)/uv pip install --quiet --python $(@D) --constraint $(@D)/pins.txt \

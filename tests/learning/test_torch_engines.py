@@ -1,6 +1,9 @@
 """The compiled engine's operators and optimisers against PyTorch's, and the choice of engine."""
 
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -199,6 +202,15 @@ def test_a_label_that_is_no_class_does_not_pass(torch):
     model = learning.from_torch(module, loss=torch.nn.CrossEntropyLoss(), input_spec=spec)
     process = learning.build_fed_avg(model, torch.optim.SGD)
     assert process.next(process.initialize(), [client(columns)]).metrics["rejected"] == 1
+
+
+def test_the_check_for_a_gpu_passes_on_the_cpu(torch):
+    script = Path(__file__).parents[2] / "benchmarks/gpu.py"
+    options = ["mlp", "--device", "cpu", "--clients", "6", "--lanes", "4", "--rounds", "2"]
+    printed = subprocess.check_output([sys.executable, script, *options], text=True)
+    rows = [line.split(" | ") for line in printed.splitlines()[2:]]
+    assert [row[1] for row in rows] == ["loop", "compiled", "native", "jax"]
+    assert all(float(row[2]) < 1e-3 for row in rows)
 
 
 def counting(module, x):

@@ -1,9 +1,13 @@
 """`Kernel`, the interface of a local computation. Each backend implements it."""
 
 import abc
+from contextvars import ContextVar
 
 from covey.core.types import FunctionType
 from covey.core.values import RuntimeValue
+
+# The device of the runtime whose clients this thread is running: "cpu" or "gpu".
+PLATFORM = ContextVar("covey_platform", default="cpu")
 
 
 class Kernel(abc.ABC):

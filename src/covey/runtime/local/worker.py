@@ -15,7 +15,7 @@ from covey.compiler.plan import Stage
 from covey.core import ir
 from covey.core.datasets.views import Views
 from covey.core.errors import add_context
-from covey.core.kernel import Untraceable
+from covey.core.kernel import PLATFORM, Untraceable
 from covey.runtime.shards import Chunk, Ids, Partial, Row, Strategy, Task, owned
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class Worker:
         def values(*nodes: ir.Node) -> Row:
             return tuple([code(task.broadcast) for code in prepared(stage, *nodes)])
 
+        self.platform = strategy.platform
         (self.work,) = values(stage.work)
         self.zeros = values(*(each.zero for each in stage.aggregations))
         self.accumulates = values(*(each.accumulate for each in stage.aggregations))
@@ -77,6 +78,13 @@ class Worker:
 
     def fold(self, partial: Partial, chunks: list[Chunk]) -> list[Partial]:
         """For each chunk, `partial` with its clients added."""
+        token = PLATFORM.set(self.platform)
+        try:
+            return self._fold(partial, chunks)
+        finally:
+            PLATFORM.reset(token)
+
+    def _fold(self, partial: Partial, chunks: list[Chunk]) -> list[Partial]:
         found = None
         if self.fused:
             ids = chunks[0].ids if len(chunks) == 1 else [i for each in chunks for i in each.ids]

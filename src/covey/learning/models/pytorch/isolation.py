@@ -42,8 +42,9 @@ class Stream:
     """One client's random numbers. Training runs in `step`, and each forward pass also in
     `forward`. Only a model that draws outside its forward pass makes the workers take turns."""
 
-    def __init__(self, draws: Draws, words: Any) -> None:
-        self._draws = draws
+    def __init__(self, draws: Draws, words: Any, device: str = "cpu") -> None:
+        self._on_gpu = device != "cpu"
+        self._draws = Draws.ANYWHERE if self._on_gpu and draws is not Draws.NEVER else draws
         if draws is not Draws.NEVER:
             seed = np.random.SeedSequence(words).generate_state(1, np.uint64)
             self._generator = torch.Generator().manual_seed(int(seed[0]))
@@ -51,7 +52,7 @@ class Stream:
 
     def step(self) -> Any:
         if self._draws is Draws.ANYWHERE:
-            return _as_default(self._generator)
+            return _on_gpu(self._generator) if self._on_gpu else _as_default(self._generator)
         own = self._draws is Draws.THIS_THREAD
         return _DrawingFrom(self._generator) if own else contextlib.nullcontext()
 
@@ -87,6 +88,13 @@ class _DrawingFrom(dispatch.TorchDispatchMode):
             return func(*args, **kwargs | {"generator": self.generator})
         with _as_default(self.generator):
             return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _on_gpu(generator: Any) -> Iterator[None]:
+    with _as_default(generator), torch.random.fork_rng([torch.cuda.current_device()]):
+        torch.cuda.manual_seed(generator.initial_seed())
+        yield
 
 
 @contextlib.contextmanager

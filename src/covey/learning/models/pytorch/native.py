@@ -123,7 +123,7 @@ class NativeModel(AdaptedModel):
                 loss.backward()
                 for name, array in total.items():
                     if (gradient := replica[name].grad) is not None and share:
-                        to_torch(array).add_(gradient, alpha=share)
+                        to_torch(array).add_(gradient.cpu(), alpha=share)
                 replica.forget_gradients()
 
         once = session._replace(work=LocalWork(seed=session.work.seed))
@@ -133,10 +133,11 @@ class NativeModel(AdaptedModel):
 
     def evaluate(self, parts: Parts, data: Iterable[Batch]) -> Tree:
         use_one_thread()
-        stream = Stream(self._draws[False], [0])
-        with self.replicas.loaded(parts, False) as replica, torch.no_grad(), stream.forward():
-            batches = (tensors(batch, self.input_spec) for batch in data)
-            return self._total([self.objective(replica.module, b).statistics for b in batches])
+        with self.replicas.loaded(parts, False) as replica, torch.no_grad():
+            stream = Stream(self._draws[False], [0], replica.device)
+            batches = (tensors(batch, self.input_spec, replica.device) for batch in data)
+            with stream.step(), stream.forward():
+                return self._total([self.objective(replica.module, b).statistics for b in batches])
 
     def probe_loss(self) -> float:
         batch = example_batch(self.input_spec)
@@ -153,12 +154,11 @@ class NativeModel(AdaptedModel):
         """Calls `fit(replica, batches, score)` with the worker's copy of the module."""
         use_one_thread()
         batches, examples = session.batches(np)
-        stream, steps = Stream(draws, session.seeds(np)), itertools.count()
-        found: list[Tree] = []
+        steps, found = itertools.count(), list[Tree]()
 
         def taken() -> Iterator[Batch]:
             for batch, _ in zip(itertools.islice(batches, _MOST_STEPS.get()), steps, strict=False):
-                yield tensors(batch, self.input_spec)
+                yield tensors(batch, self.input_spec, replica.device)
 
         def score(batch: Batch, record: bool = True) -> Scored:
             with stream.forward():
@@ -167,6 +167,7 @@ class NativeModel(AdaptedModel):
             return scored
 
         with self.replicas.loaded(start, training=True) as replica, torch.enable_grad():
+            stream = Stream(draws, session.seeds(np), replica.device)
             replica.reseed(session.seeds(np))
             with stream.step():
                 fit(replica, taken(), score)
@@ -226,13 +227,13 @@ class NativeModel(AdaptedModel):
             tensor.detach().copy_(to_torch(values[name]))
 
 
-def tensors(batch: Batch, type_: Type) -> Batch:
+def tensors(batch: Batch, type_: Type, device: str = "cpu") -> Batch:
     """A copy that the module may write to. PyTorch wants its labels and indices in 64 bits."""
     wide = (
         x.astype(np.int64 if x.dtype == np.int32 else x.dtype)
         for x in structs.leaves_of(batch, type_)
     )
-    return structs.build(map(to_torch, wide), type_)
+    return structs.build((to_torch(x).to(device) for x in wide), type_)
 
 
 def _stand_in(type_: Type, known: Mapping[str, Tree]) -> Tree:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 from covey.core.freezing import Holder
@@ -133,7 +134,7 @@ class _WeightedMean(torch.overrides.TorchFunctionMode):
     result = divisor = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = _on_one_device(args, kwargs or {})
         if func in _ELEMENTWISE and (args[0] + args[1]).numel() != args[0].numel():
             shapes = f"{list(args[0].shape)} and labels of shape {list(args[1].shape)}"
             raise FederatedTypeError(f"The loss got an output of shape {shapes}. {MATCH_SHAPES}")
@@ -143,6 +144,14 @@ class _WeightedMean(torch.overrides.TorchFunctionMode):
             shares = counts if weight is None else weight[torch.where(counts, args[1], 0)] * counts
             self.result, self.divisor = result, shares.sum()
         return result
+
+
+def _on_one_device(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A loss's own tensors, such as class weights, follow the module's output to a GPU."""
+    given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+    if len({each.is_cuda for each in given}) < 2:
+        return args, kwargs
+    return tree_map_only(torch.Tensor, torch.Tensor.cuda, (args, kwargs))
 
 
 _BY_CLASS = (functional.cross_entropy, functional.nll_loss)

@@ -58,7 +58,9 @@ def stepper(
     recipe, parameters = make(optimizer, replica, int(session.round)), replica.parameters
     require_no_state(correction)
     pull, toward, offset, _ = correction
-    toward, offset = jax.tree.map(to_torch, (None if pull is None else toward, offset))
+    toward, offset = jax.tree.map(
+        lambda array: to_torch(array).to(replica.device), (None if pull is None else toward, offset)
+    )
     closure = inspect.signature(recipe.optimizer.step).parameters.get("closure")
     searches = closure is not None and closure.default is closure.empty  # as LBFGS does
     period, steps = len(session.data) if recipe.interval == "epoch" else 1, itertools.count(1)
@@ -183,11 +185,11 @@ def make(optimizer: Any, replica: Replica, round_number: int) -> Recipe:
 def _optax_stepper(
     optimizer: Optimizer, replica: Replica, session: Session, correction: Correction
 ) -> Step:
-    weights = {name: to_numpy(parameter) for name, parameter in replica.parameters.items()}
-    state, correction = (
-        _optax_start(optimizer, session.round, session.seeds(np), weights),
-        jax.device_put(correction),
-    )
+    def weights() -> dict[str, np.ndarray]:
+        return {name: to_numpy(parameter) for name, parameter in replica.parameters.items()}
+
+    state = _optax_start(optimizer, session.round, session.seeds(np), weights())
+    correction = jax.device_put(correction)
 
     def step(loss: torch.Tensor, _: object) -> None:
         nonlocal state
@@ -195,10 +197,10 @@ def _optax_stepper(
         gradient = {name: to_numpy(gradient_of(each)) for name, each in replica.parameters.items()}
         # JAX reads the weights in place, so all of it must finish before they change.
         new, state = jax.block_until_ready(
-            _optax_step(optimizer, session.round, correction, gradient, state, weights)
+            _optax_step(optimizer, session.round, correction, gradient, state, weights())
         )
-        for name, array in weights.items():
-            array[...] = new[name]
+        for name, parameter in replica.parameters.items():
+            parameter.detach().copy_(to_torch(new[name]))
 
     return step
 

@@ -12,12 +12,14 @@ import torch
 
 from covey.core.errors import InputError
 from covey.core.freezing import Holder
+from covey.core.kernel import PLATFORM
 from covey.learning.models.base import Parts
 
 
 class Replica:
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: Any, device: str = "cpu") -> None:
+        self.module, self.device = module if device == "cpu" else module.to(device), device
+        self._frozen: dict[str, torch.Tensor] = {}  # what it points at, or has copied to a GPU
         self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
         self._modes = [(layer, layer.training) for layer in module.modules()]
         # A layer may replace a buffer, so tensors are looked up where they live.
@@ -59,7 +61,9 @@ class Replica:
         for name, array in (*parts.trainable.items(), *parts.buffers.items()):
             self[name].detach().copy_(to_torch(array))
         for name, array in parts.frozen.items():
-            self[name].data = to_torch(array)
+            tensor, known = to_torch(array), self._frozen.get(name)
+            if known is None or known.data_ptr() != tensor.data_ptr() or self.device == "cpu":
+                self[name].data, self._frozen[name] = tensor.to(self.device), tensor
 
     def reseed(self, words: Any) -> None:
         """Seeds the generators that the module holds, which are the same in every copy."""
@@ -75,7 +79,7 @@ class Replica:
             parameter.grad = None
 
     def changes(self, start: Mapping[str, Any]) -> dict[str, Any]:
-        return {n: _final(self[n].detach() - to_torch(array)) for n, array in start.items()}
+        return {n: _final(self[n].detach().cpu() - to_torch(array)) for n, array in start.items()}
 
     def read(self, names: Collection[str]) -> dict[str, Any]:
         return {name: _final(self[name].detach().clone()) for name in names}
@@ -108,24 +112,25 @@ class Replicas(Holder):
         self._pattern.zero_grad()
         if not module.training:  # otherwise the layers that the user put in eval mode stay so
             self._pattern.train()
-        self._idle: list[Replica] = []
+        self._idle: dict[str, list[Replica]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_idle": []}
+        return vars(self) | {"_idle": {}}
 
-    def new(self, channels_last: bool = False) -> Replica:
+    def new(self, channels_last: bool = False, device: str = "cpu") -> Replica:
         module = _copied(self._pattern, {})
         for layer in module.modules() if channels_last else ():
             if isinstance(layer, torch.nn.Conv2d):
                 layer.register_forward_pre_hook(_channels_last)
-        return Replica(module)
+        return Replica(module, device)
 
     @contextlib.contextmanager
     def loaded(self, parts: Parts, training: bool) -> Iterator[Replica]:
+        idle = self._idle.setdefault(device := _device(), [])
         try:
-            replica = self._idle.pop()
+            replica = idle.pop()
         except IndexError:
-            replica = self.new(self.channels_last)
+            replica = self.new(self.channels_last, device)
         replica.set_mode(training)
         replica.load(parts)
         before = replica.versions(parts.frozen)
@@ -135,7 +140,15 @@ class Replicas(Holder):
                 f"The module changed {moved}, which it left alone on a trial batch and which "
                 "therefore count as frozen. Write to a buffer in every training step."
             )
-        self._idle.append(replica)
+        idle.append(replica)
+
+
+def _device() -> str:
+    if PLATFORM.get() == "cpu":
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise InputError('PyTorch finds no GPU here. Install its CUDA build, or use device="cpu".')
+    return "cuda"
 
 
 def _channels_last(_: torch.nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -153,8 +166,8 @@ def tensors_of(module: Any) -> dict[str, Any]:
 
 def to_numpy(tensor: Any) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.detach().numpy()
+        return tensor.detach().view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
+    return tensor.detach().cpu().numpy()
 
 
 def to_torch(array: Any) -> Any:
