@@ -11,6 +11,7 @@ import types
 
 import cloudpickle
 import numpy as np
+import pandas as pd
 import pytest
 
 import covey
@@ -101,6 +102,8 @@ HOLDERS = {
     "partial": lambda: _attribute(Config(), lambda c: functools.partial(Config.read, c)),
     "dict": lambda: _item({"rate": 1}, "rate"),
     "defaultdict": lambda: _item(collections.defaultdict(int, rate=1), "rate"),
+    "mapping": lambda: _item(collections.ChainMap({"rate": 1}), "rate"),
+    "series": lambda: _item(pd.Series({"rate": 1}), "rate"),
     "list": lambda: _item([1], 0),
     "array": lambda: _item(np.ones(3), 1),
     "nested": _nested,

@@ -39,6 +39,14 @@ def test_a_workbook_with_a_title_and_leading_zeros(workbook):
         read_table(workbook([*rows, ["8", "5O"]]), "id")
 
 
+def test_a_note_under_the_table_is_no_client(workbook):
+    with pytest.warns(UserWarning, match="from row 5 on .'Source: registry'. it has notes"):
+        found = read_table(
+            workbook([["id", "x"], ["a", 1], ["b", 2], [], ["Source: registry"]]), "id"
+        )
+    assert found.client_ids == ["a", "b"]
+
+
 def test_zeros_in_front_are_kept_or_pointed_out(workbook):
     with pytest.warns(UserWarning, match="'code' looks like numbers"):
         found = plain(read_table(workbook([["code"], ["0389"], [250.1]])))

@@ -224,6 +224,14 @@ def test_a_negative_weight_is_rejected():
     close(Jax(None).weights(process, state), sgd(START, batches("a"), 0.1))
 
 
+def test_training_that_goes_on_from_a_result_uploads_the_whole_change():
+    own = Jax(None)
+    twice = kit.build_algorithm(
+        "twice", own.model, lambda c: c.train(c.train()), client_optimizer=own.sgd
+    )
+    close(own.trained(twice), own.trained(learning.build_fed_avg(own.model, own.sgd, epochs=2)))
+
+
 def test_gradient_and_loss_on_a_dataset(frame):
     def measure(client, other):
         return client.loss(), client.gradient(data=other)[0], client.train(steps=5).steps

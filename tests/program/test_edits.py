@@ -84,6 +84,21 @@ def test_the_parts_of_an_algorithm_count(build):
     assert fingerprint(build(1).round) == fingerprint(build(1).round) != fingerprint(build(2).round)
 
 
+@pytest.mark.slow
+def test_a_pytorch_layers_settings_count(need):
+    torch = need("torch")
+
+    def code(rate):
+        module = torch.nn.Sequential(torch.nn.Dropout(rate), torch.nn.Linear(2, 1))
+        spec = "<x=float32[?,2],y=float32[?,1]>"
+        model = learning.from_torch(
+            module, loss=torch.nn.MSELoss(), input_spec=spec, engine="native"
+        )
+        return fingerprint(learning.build_fed_avg(model, torch.optim.SGD).round).code
+
+    assert code(0.1) == code(0.1) != code(0.9)
+
+
 def defined(source):
     names = {}
     exec(source, names)

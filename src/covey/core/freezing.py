@@ -4,7 +4,8 @@ A computation is run, or traced again, long after it was built. By then a loop v
 setting may have moved on, and the result would be silently wrong.
 
 What the code itself changes, such as a log, a counter or a cache, is not copied, so its side
-effects reach the user's own objects. Nor are libraries' objects, such as locks and generators.
+effects reach the user's own objects. Nor are libraries' objects, such as locks and generators,
+unless they are mappings, tables or configurations.
 """
 
 import abc
@@ -207,6 +208,8 @@ class _Copier:
                 new = self.done[key] = self._copy(value)
                 if new is not value and isinstance(new, Named):
                     _note_original(new, originals.get(value, value))
+            elif reach.settings_mark(value):
+                self.done[key] = copy.deepcopy(value)
         return self.done[key]
 
     def contents(self) -> dict[Any, Any]:

@@ -1,14 +1,16 @@
 """Finds all that a function can reach: its variables, and what those hold in turn."""
 
 import collections
+import contextlib
 import functools
 import itertools
+import pickle
 import site
 import sys
 import sysconfig
 import types
 import zlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ WIDEST = 2_000  # a container with more items is data, and is not searched
 ARRAY_BYTES = 32 << 20  # are copied for one function, smallest first. The rest is data.
 _MOST = 50_000  # objects
 
+_SETTINGS = ("pandas.core.generic", "pydantic.main", "ml_collections", "transformers.configuration")
 _COVEY = str(Path(__file__).parents[1])
 _LIBRARIES = (_COVEY, "<frozen", sysconfig.get_path("stdlib"), *site.getsitepackages())
 
@@ -110,6 +113,25 @@ def checksum(array: np.ndarray, whole: bool = True) -> int:
     return zlib.crc32(array.flat[:: 1 if whole else 1 + array.size // 4096].tobytes())
 
 
+def settings_mark(value: Any) -> int | None:
+    """A checksum of a library's object that holds settings, such as a ConfigParser or a pandas
+    Series, if it is small and can be copied whole. Nothing is ever unpickled."""
+    homes = [kind.__module__ for kind in type(value).__mro__]
+    if isinstance(value, dict) or homes[0] == "os" or homes[0].startswith("covey."):
+        return None
+    if isinstance(value, Mapping) or any(home.startswith(_SETTINGS) for home in homes):
+        with contextlib.suppress(Exception):  # it holds a file or a lock, say
+            size = (
+                len(value)
+                if isinstance(value, Mapping)
+                else value.size
+                if homes[0].startswith("pandas")
+                else 0
+            )
+            return zlib.crc32(pickle.dumps(value)) if size <= _MOST else None
+    return None
+
+
 class Reach:
     """The `objects` that `root` leads to by way of those that `enters` accepts, by their ids, and
     the `links` between them: holder, name and value. An attribute's name begins with a dot.
@@ -158,6 +180,12 @@ class Reach:
                     found[id(part)] = len(part)
             if isinstance(part, np.ndarray) and id(part) not in without:
                 found[id(part)] = checksum(part, whole=part.nbytes <= ARRAY_BYTES)
+            elif (
+                type(part) not in ATOMS
+                and id(part) not in without
+                and (mark := settings_mark(part))
+            ):
+                found[id(part)] = mark
         return found
 
     def _is_due(self, holder: Any, name: Any, part: Any) -> bool:

@@ -220,6 +220,8 @@ class _Hasher:
         yield value.__name__ if builtin else name if isinstance(name, str) else home.__name__
         if isinstance(value, type | types.ModuleType):
             return
+        if hasattr(home, "untraced_code"):
+            yield value.untraced_code()
         yield getattr(value, "__dict__", {}).get("__wrapped__")  # as of jax.jit or functools.cache
         if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
             yield from (getattr(value, field.name) for field in dataclasses.fields(value))

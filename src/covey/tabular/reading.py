@@ -85,6 +85,8 @@ def asked_for(clients: ClientData, columns: Columns) -> set[str]:
 
 def spelled(names: Collection[str], name: str) -> str:
     """The one of these columns that `name` means."""
+    if not isinstance(name, str):
+        raise InputTypeError(f"Expected the name of a column, but got a {type(name).__name__}.")
     if matches := [name] if name in names else [n for n in names if key(n) == key(name)]:
         return matches[0]
     raise InputError(f"The table has no column {name!r}. Its columns are {listed(names)}.")

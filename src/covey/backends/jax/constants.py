@@ -115,9 +115,9 @@ class Guard:
         if not self.matches(jaxpr):
             raise InputError(
                 f"Something that {self.name} reads has changed since it was built, so it would "
-                "give other numbers. covey cannot keep a copy of a Keras layer and the variables "
-                "that it reads, a library's object, a very large array or a file. Leave those as "
-                "they are and make new ones for other settings, or build it again."
+                "give other numbers. covey cannot keep a copy of a library's object (such as a "
+                "Keras layer, with the variables that it reads), a very large array or a file. "
+                "Leave those as they are and make new ones for other settings, or build it again."
             )
 
     def matches(self, jaxpr: core.ClosedJaxpr) -> bool:

@@ -24,8 +24,9 @@ class ClientResult:
     """What training gave at a client. A client's step returns one, and so reports its `metrics`
     (unfinalised), its `buffers` and its `examples` (each row used counts once).
 
-    `update` is what the client sends, and `state` what it keeps. Until `send` says otherwise they
-    are the `change` in the weights, and the state that the client had.
+    `change` is how far the weights moved from `start`. `update` is what the client sends, and
+    `state` what it keeps. Until `send` says otherwise they are the trained weights less the
+    server's, and the state that the client had.
     """
 
     start: Weights
@@ -153,7 +154,10 @@ class Client:
         return tree
 
     def _result(self, start: Parts, outcome: Outcome) -> ClientResult:
-        return ClientResult(start.trainable, *outcome, update=outcome.change, state=self.state)
+        update, began = outcome.change, start.trainable
+        if began is not self.weights:
+            update = jax.tree.map(lambda d, a, b: d + (a - b), update, began, self.weights)
+        return ClientResult(began, *outcome, update=update, state=self.state)
 
 
 def client_computation(

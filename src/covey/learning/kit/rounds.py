@@ -117,7 +117,13 @@ class Rounds:
         weight: Array | float = result.examples if self.weighting == "examples" else 1
         if callable(self.weighting):
             metrics = self.model.finalize_metrics(result.metrics)
-            weight = self.weighting(Work(result.examples, result.steps, metrics))
+            try:
+                weight = self.weighting(Work(result.examples, result.steps, metrics))
+            except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as e:
+                raise InputTypeError(
+                    "The `weighting` function is compiled as JAX code, so Python's `min` and `if` "
+                    "and NumPy cannot read its values. Use jnp.minimum, jnp.where and the like."
+                ) from e
         return screening.screen(result, weight, buffers, kept)
 
     def update_server(

@@ -17,6 +17,10 @@ from covey.program.store.logs import PathLike
 _FORMAT, _VERSION = "covey run", 1
 _RUN, _LOCK = "run.json", "run.lock"
 _UNFINISHED_RUN = f"{_RUN}.*{files.UNFINISHED}"
+_UNSEEDED = (
+    "If the model is unchanged, it draws its first weights or its noise without a seed. A run can "
+    "resume only if those are seeded, as with torch.manual_seed(0) before the module is made."
+)
 _BY_RDP = '(It is accounted by RDP. If noise_for chose its noise, pass that accountant="rdp".)'
 
 
@@ -147,6 +151,8 @@ class Folder:
             shown = found[:10] + [f"and {len(found) - 10} more"] * (len(found) > 10)
             by_rdp = "accountant" not in given.get("privacy", {"accountant": None})
             shown += [_BY_RDP] * (by_rdp and any("noise_multiplier" in line for line in found))
+            drawn = ("initial weights", "loss on a fixed batch")
+            shown += [_UNSEEDED] * any(name in line for name in drawn for line in found)
             raise RunError(
                 f"The run in {self.path} has other settings or data:\n  " + "\n  ".join(shown)
                 + "\nResume it with what it began with, or train in another folder."

@@ -106,10 +106,12 @@ class Delimited(Source):
         cells = len(next(self.dialect.records(text.splitlines(keepends=True)), []))
         names = f"{option('columns')} names" if self.options.columns else "the header has"
         cure = f"If that is not the separator, give {option('separator')}."
+        rows_named = cells == len(self.names) + 1 and re.match(r'"?1"?\D', text)
+        note = " If R wrote this file, write it again with row.names=FALSE." * bool(rows_named)
         raise InputError(
             f"{place}: {names} {len(self.names)} columns, but the row has {cells}: {shown}. Every "
             f"row needs one cell for each column, and a cell that holds {self.separator!r} needs "
-            f"quotes. {_if_never_quoted() if quote and quote in text else cure}"
+            f"quotes.{note} {_if_never_quoted() if quote and quote in text else cure}"
         )
 
     def _doubt_swallowed_rows(self, batch: pa.RecordBatch, start: int) -> None:

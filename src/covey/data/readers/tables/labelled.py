@@ -86,8 +86,8 @@ class Labelled(Source):
                 code = min(labelled, key=lambda value: -abs(value))
                 warn(
                     f"In {self.name}, only some values of {name!r} have labels, so it is read as "
-                    f"numbers, also {code}, which is {labels[code]!r}. If that is no measurement, "
-                    f"add {option('missing', [f'{name}={code}'])}."
+                    f"numbers. That suits a scale. But if {code} ({labels[code]!r}) stands for no "
+                    f"answer, add {option('missing', [f'{name}={code}'])}."
                 )
             return array
         names = arrays.as_text(present).to_pylist()

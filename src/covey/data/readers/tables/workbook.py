@@ -71,7 +71,18 @@ class Workbook(Source):
                 f"{sheet.width}."
             )
         numbered = enumerate(rows, above + 1)
-        return names, {at: row for at, row in numbered if at > skip and row.count("") < len(row)}
+        filled = {at: row for at, row in numbered if at > skip and row.count("") < len(row)}
+        return names, self._without_notes(filled)
+
+    def _without_notes(self, rows: dict[int, list[Any]]) -> dict[int, list[Any]]:
+        """Lines of text under a blank row, such as "Source: registry", are no data."""
+        last = max((at for at, row in rows.items() if row.count("") < len(row) - 1), default=None)
+        notes = [at for at in rows if last is not None and at > last + 1 and last + 1 not in rows]
+        if not notes or not all(isinstance(cell, str) for at in notes for cell in rows[at]):
+            return rows
+        text = "".join(rows[notes[0]])
+        warn(f"{self.name}: from row {notes[0]} on ({text!r}) it has notes, which are left out.")
+        return {at: row for at, row in rows.items() if at < notes[0]}
 
     def _sheet(self, book: CalamineWorkbook) -> CalamineSheet:
         if (wanted := self.options.sheet) is not None:

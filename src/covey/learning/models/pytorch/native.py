@@ -4,6 +4,7 @@ import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -42,6 +43,7 @@ from covey.learning.trees import Batch, Tree, Weights
 
 # A trial, which only finds the types of a client's results, takes one step.
 _MOST_STEPS = contextvars.ContextVar[int | None]("covey_most_steps", default=None)
+_SETTING = int | float | str | tuple | FunctionType
 Score = Callable[..., Scored]
 
 
@@ -142,6 +144,14 @@ class NativeModel(AdaptedModel):
     def probe_loss(self) -> float:
         batch = example_batch(self.input_spec)
         return self.evaluate(self.split(self.initial_weights), [batch])["loss"]
+
+    def untraced_code(self) -> list[Any]:
+        """What a resumed run compares: the layers' classes and settings, the loss, the metrics."""
+        layers = [
+            (type(layer), [(k, v) for k, v in vars(layer).items() if isinstance(v, _SETTING)])
+            for layer in self.replicas.new().module.modules()
+        ]
+        return [layers, self.loss, self.metric_set.metrics]
 
     def describe_optimizer(self, optimizer: Optimizer) -> tuple[list[Any], str]:
         if optimizers.is_optax(optimizer):
