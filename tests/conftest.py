@@ -7,6 +7,8 @@ import jax
 import pytest
 
 os.environ["KERAS_BACKEND"] = "jax"  # before anything, TensorFlow included, imports Keras
+if jax.__version_info__ < (0, 11):  # for the tests' own JAX code; later releases lack the flag
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -21,10 +23,10 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def quick_compilation(request, monkeypatch):
-    """Tests of tiny models spend their time in LLVM's optimiser, so they do without it. Those of
-    the backends, the runtimes, the command and real data keep it."""
-    tiny = request.path.parent.name in ("aggregators", "learning", "program")
-    quick = tiny and "shared" not in request.fixturenames
+    """Tests of tiny programs spend their time compiling, so they do without most optimisations.
+    Those of the runtimes, of XLA's settings and on real data keep them."""
+    tuned = request.path.parent.name in ("runtime", "ray") or request.path.name == "test_xla.py"
+    quick = not tuned and "shared" not in request.fixturenames
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))
     jax.config.update("jax_disable_most_optimizations", quick)
 

@@ -54,7 +54,7 @@ def test_keeps_random_keys_and_callbacks():
 def test_drops_only_the_options_that_xla_does_not_know(monkeypatch):
     known = {"xla_cpu_enable_fast_math": False}
     monkeypatch.setattr(xla, "_CPU_OPTIONS", {"xla_cpu_not_in_this_release": True, **known})
-    assert xla._cpu_options.__wrapped__() == known
+    assert xla._cpu_options.__wrapped__(quick=False) == known
 
 
 def with_custom_jvp(x):

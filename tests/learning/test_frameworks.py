@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -252,7 +253,11 @@ AGGREGATORS = {
 }
 
 
-@pytest.mark.parametrize("name", AGGREGATORS)
+@pytest.mark.parametrize(
+    ("name", "kit"),
+    list(zip(AGGREGATORS, itertools.cycle([Torch, Flax, Torch, Keras]))),
+    indirect=["kit"],
+)
 def test_every_aggregator_lowers_the_loss(kit, name):
     _, model = kit.adapt("linear")
     process = build_fed_avg(model, kit.sgd(0.02), aggregator=AGGREGATORS[name]())

@@ -269,9 +269,19 @@ def test_optimizers_with_masks_or_more_state(name):
     assert len(process.settings["server optimizer"]) == 4
 
 
-@pytest.mark.parametrize("key", [0, slow(jax.random.PRNGKey(0))], ids=["typed", "raw"])
-def test_an_optimisers_noise_is_new_for_each_client_and_round(key):
-    noisy = optax.chain(optax.scale(0.0), optax.add_noise(1.0, 0.0, key=key))
+def with_a_raw_key(gradient, key, _):
+    key, own = jax.random.split(key)
+    return jax.random.normal(own, gradient.shape), key
+
+
+TYPED = optax.chain(optax.scale(0.0), optax.add_noise(1.0, 0.0, key=0))
+RAW = optax.GradientTransformation(lambda _: jax.random.PRNGKey(0), with_a_raw_key)
+
+
+@pytest.mark.parametrize(
+    "noisy", [TYPED, pytest.param(RAW, marks=pytest.mark.slow)], ids=["typed", "raw"]
+)
+def test_an_optimisers_noise_is_new_for_each_client_and_round(noisy):
     process = learning.build_fed_avg(shifting(), noisy, noisy, client_results=True)
     state, updates, weights = process.initialize(), [], [0]
     for _ in range(4):

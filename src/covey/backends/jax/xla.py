@@ -24,7 +24,10 @@ _CPU_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": (
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
     ),
+    "xla_cpu_use_fusion_emitters": True,
 }
+# These compile three times as fast, for code that may run slowly.
+_QUICK_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
 def tuned_jit(fn: Callable[..., Any], *, platform: str = "cpu") -> Callable[..., Any]:
@@ -35,15 +38,22 @@ def tuned_jit(fn: Callable[..., Any], *, platform: str = "cpu") -> Callable[...,
     """
     if platform != "cpu":
         return disk_cache()(jax.jit(fn))
-    return disk_cache()(jax.jit(rewritten(fn, cpu_rules.RULES), compiler_options=_cpu_options()))
+    options = _cpu_options(quick=jax.config.read("jax_disable_most_optimizations"))
+    return disk_cache()(jax.jit(rewritten(fn, cpu_rules.RULES), compiler_options=options))
+
+
+def trial_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `tuned_jit`, for code that runs only once or twice."""
+    return disk_cache()(jax.jit(fn, compiler_options=_cpu_options(quick=True)))
 
 
 @functools.cache
-def _cpu_options() -> dict[str, Any]:
+def _cpu_options(quick: bool) -> dict[str, Any]:
     """XLA's options come and go between releases, and only compiling tells which it knows."""
-    if _accepted(_CPU_OPTIONS):
-        return _CPU_OPTIONS
-    return {name: value for name, value in _CPU_OPTIONS.items() if _accepted({name: value})}
+    wanted = _CPU_OPTIONS | _QUICK_OPTIONS if quick else _CPU_OPTIONS
+    if _accepted(wanted):
+        return wanted
+    return {name: value for name, value in wanted.items() if _accepted({name: value})}
 
 
 @disk_cache()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from covey.backends import jax_computation, python_computation
 from covey.backends.jax.values import traced_once
+from covey.backends.jax.xla import trial_jit
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import row_type_of
@@ -195,7 +196,9 @@ class JaxModel(Model):
 
     def probe_loss(self) -> float:
         with jax.enable_x64(self.x64):
-            return jax.jit(lambda p: self._probe(p).losses.sum())(self.split(self.initial_weights))
+            return trial_jit(lambda p: self._probe(p).losses.sum())(
+                self.split(self.initial_weights)
+            )
 
     def _example(self) -> Examples:
         return jax.tree.map(jnp.asarray, roles(example_batch(self.input_spec)))

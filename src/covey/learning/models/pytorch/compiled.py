@@ -1,6 +1,5 @@
 """The compiled engine: a PyTorch module's exported graph as a JAX model, checked against it."""
 
-import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.backends.jax.constants import Watch
 from covey.backends.jax.values import Needs64Bits
+from covey.backends.jax.xla import trial_jit
 from covey.core import structs
 from covey.core.datasets.table import row_type_of
 from covey.core.types import Type
@@ -31,8 +31,6 @@ from covey.learning.models.pytorch.objective import backward_nodes
 from covey.learning.models.pytorch.replicas import Replica, to_numpy
 from covey.learning.optimizers import Optimizer
 from covey.learning.trees import Batch, Tree
-
-_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
 
 
 class Program(NamedTuple):
@@ -160,19 +158,14 @@ class CompiledModel(JaxModel):
             gradient, found = jax.grad(loss, has_aux=True)(parts.trainable)
             return found | {"gradient": gradient}
 
-        @functools.cache
-        def compiled(width: int) -> Any:
-            function = jax.jit(padded or (lambda _, *rest: trial(*rest)))
-            example = np.int32(0), parts, _first_rows(batch, self.input_spec, width, width)
-            return function.lower(*example).compile(_QUICKLY)
-
         parts = self.split(self.initial_weights)
         with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
             padded = masked(trial, parts, self.input_spec)
+            compiled = trial_jit(padded or (lambda _, *rest: trial(*rest)))
             for rows in sizes:
                 width = TRIAL_ROWS if padded else rows
                 given = np.int32(rows), parts, _first_rows(batch, self.input_spec, rows, width)
-                yield rows, compiled(width)(*given)
+                yield rows, compiled(*given)
 
 
 def _forward(program: Program, parts: Parts, batch: Examples, key: jax.Array | None) -> Forward:
