@@ -18,12 +18,14 @@ from loopback import LOOPBACK_ONLY
 
 HERE = Path(__file__).resolve().parent
 
-# For each peer: its environment and its script.
+# For each peer: its environment, or None for this one, and its script.
 PEERS = {
     "FedJAX": ("fedjax", SHARED / "bench/peer_fedjax.py"),
     "pfl": ("pfl", SHARED / "bench/peer_pfl.py"),
-    "PyTorch loop": ("pfl", SHARED / "bench/peer_torch_loop.py"),
-    "PyTorch LSTM loop": ("pfl", HERE / "torch_lstm.py"),
+    "PyTorch loop": (None, SHARED / "bench/peer_torch_loop.py"),
+    "PyTorch LSTM loop": (None, HERE / "torch_lstm.py"),
+    "plain loop": (None, SHARED / "bench/peer_torch_models.py"),
+    "channels-last loop": (None, SHARED / "bench/peer_torch_models.py", "--channels-last"),
     "Flower": ("flower", SHARED / "bench/peer_flower.py"),
     "TFF": ("tff", SHARED / "bench/peer_tff.py"),
 }
@@ -36,17 +38,23 @@ CONTENDERS = {
     "eval": ["covey", *TRAINERS],
     "lstm": ["covey", "PyTorch LSTM loop"],
     "topk": ["covey", "TFF"],
+    "torch-mlp": ["covey", "covey native", "plain loop"],
+    "torch-transformer": ["covey", "covey native", "plain loop"],
+    "torch-cnn": ["covey", "covey compiled", "plain loop", "channels-last loop"],
+    "torch-resnet": ["covey", "covey compiled", "plain loop", "channels-last loop"],
 }
-LOSS_TOLERANCE = {"cnn": 0.08, "lstm": 0.01}  # these amplify rounding; the others get 1e-3
+# These amplify rounding; the others get 1e-3.
+LOSS_TOLERANCE = {"cnn": 0.08, "lstm": 0.01, "torch-cnn": 0.03, "torch-resnet": 0.05}
 
 
 def command(contender, workload, peers):
     if contender not in PEERS:
-        variant = contender.partition(" ")[2] or "jax"
+        variant = contender.partition(" ")[2] or ("auto" if "torch" in workload else "jax")
         return [sys.executable, HERE / "contender.py", workload, "--variant", variant]
-    environment, script = PEERS[contender]
-    python = peers / environment / "bin/python"
-    return [python, "-B", script, workload] if python.exists() else None
+    environment, script, *flags = PEERS[contender]
+    python = peers / environment / "bin/python" if environment else Path(sys.executable)
+    words = [python, "-B", script, workload.removeprefix("torch-"), *flags]
+    return words if python.exists() else None
 
 
 def run_once(words):

@@ -70,6 +70,23 @@ def train(name, variant, rounds):
     return clock, *score(model, weights, dict(zip("xy", workload.examples("t10k"), strict=True)))
 
 
+def train_module(name, engine, rounds):
+    """One of the modules in torch_models.py, written as PyTorch's users write them."""
+    torch, own = map(importlib.import_module, ("torch", "torch_models"))
+    name, data = name.removeprefix("torch-"), workload.clients()
+    clock = Clock()
+    clients, module = batched(data, workload.BATCH_SIZE), own.build(name)
+    options = {"input_spec": clients.element_type, "engine": engine}
+    model = covey.learning.from_torch(module, loss=torch.nn.CrossEntropyLoss(), **options)
+    process = covey.learning.build_fed_avg(model, client_optimizer("torch"))
+    state = process.initialize()
+    for number in range(rounds):
+        state, _ = process.next(state, clients.datasets(own.cohort(name, number)))
+        clock.lap()
+    model.assign_weights(module, process.get_model_weights(state))
+    return clock, *own.test_metrics(module)
+
+
 def by_hand(model):
     sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
     example = importlib.import_module("fed_avg_by_hand")
@@ -127,10 +144,12 @@ def runtime_for(variant):
 def main():
     runs = {"softmax": train, "mlp": train, "cnn": train, "eval": evaluate}
     runs |= {"lstm": train_lstm, "topk": top_words}
+    runs |= {f"torch-{name}": train_module for name in ("mlp", "transformer", "cnn", "resnet")}
+    sys.dont_write_bytecode = True  # the shared folder is not ours
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=runs)
     parser.add_argument("--rounds", type=int, default=6)
-    variants = ["jax", "by-hand", *FRAMEWORKS, "ray", "gpu"]
+    variants = ["jax", "by-hand", *FRAMEWORKS, "ray", "gpu", "auto", "compiled", "native"]
     parser.add_argument("--variant", choices=variants, default="jax")
     args = parser.parse_args()
     if args.variant in FRAMEWORKS:
