@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Most modules of the frameworks are never imported, so compiling them all would be wasted.
-INSTALL := $(BIN)/pip install --quiet --no-compile
+PIP := $(BIN)/pip install --quiet --no-compile
+INSTALL ?= $(PIP)
 EXTRAS := datasets,flax,keras,privacy,ray,readstat,tensorboard,tensorflow,torch
 # What the slow tests and the examples need beside the extras.
 TOOLS := matplotlib tensorboard transformers uv
@@ -58,7 +59,7 @@ $(VENV)/.dev: $(VENV)/.core requirements-dev.txt
 	touch $@
 
 $(VENV)/.extras: $(VENV)/.dev
-	$(INSTALL) "$(TORCH)"
+	$(PIP) "$(TORCH)"
 	$(INSTALL) --editable ".[$(EXTRAS)]" $(TOOLS)
 	touch $@
 
