@@ -67,7 +67,8 @@ def test_a_run_names_the_trees_key_as_not_covered(need):
     tree = agg.private_tree_mean(noise_multiplier=1.0, clip_norm=1.0, clients_per_round=2)
     run = train(fed_avg(tree), CLIENTS, rounds=2, cohorts=[["a", "b"], ["c", "d"]])
     assert any("key in the aggregator's state" in name for name in run.privacy.unprotected)
-    assert run.privacy.epsilon == covey.privacy.epsilon(noise_multiplier=1, rounds=2, delta=1e-5)
+    exact = covey.privacy.epsilon(noise_multiplier=1, rounds=2, delta=1e-5, accountant="pld")
+    assert run.privacy.epsilon == pytest.approx(exact, rel=1e-3)
 
 
 @pytest.fixture

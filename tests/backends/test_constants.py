@@ -89,11 +89,11 @@ def test_a_seeded_constant_and_first_weights_may_be_drawn():
 
 
 def test_a_change_in_what_cannot_be_copied_is_refused_if_it_matters():
-    held = collections.ChainMap({"rate": 2.0, "unused": 0})
-    total = covey.jax_computation("float32[?]")(lambda x: held["rate"] * x.sum())
-    held["unused"] = 1
+    held = collections.UserList([2.0, 0])
+    total = covey.jax_computation("float32[?]")(lambda x: held[0] * x.sum())
+    held[1] = 1
     assert total([1, 1]) == 4
-    held["rate"] = 3.0
+    held[0] = 3.0
     with pytest.raises(InputError, match="has changed since it was built"):
         total([1, 1, 1, 1])
 

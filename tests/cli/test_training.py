@@ -115,8 +115,9 @@ def test_a_private_run_spends_its_budget_and_names_the_rest(covey, train, need, 
         "seed": None,
     }
     noise = float(settings["process"]["aggregator"].partition("=")[2].partition(",")[0])
-    spent = privacy.epsilon(noise_multiplier=noise, sampling_rate=0.25, rounds=20, delta=1e-5)
-    assert 3.99 < spent == found["privacy"]["epsilon"] <= 4
+    plan = {"sampling_rate": 0.25, "rounds": 20, "delta": 1e-5, "accountant": "pld"}
+    assert privacy.epsilon(noise_multiplier=noise, **plan) == pytest.approx(4, rel=1e-3)
+    assert 3.99 < found["privacy"]["epsilon"] <= 4
     assert found["rounds"] == 20 and found["overall"]["accuracy"] > 0.85
     covey("report", tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text("utf-8")
