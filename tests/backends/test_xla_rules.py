@@ -149,6 +149,12 @@ def test_dense_layer(seed):
     assert_same_with_gradients(rng, lambda x, w, b: x @ w + b, *operands)
 
 
+def test_dense_layer_over_sequences():
+    rng = np.random.default_rng(0)
+    operands = (integers(rng, shape) for shape in [(11, 13, 70), (70, 60), 60])
+    assert_same_with_gradients(rng, lambda x, w, b: x @ w + b, *operands)
+
+
 @pytest.mark.parametrize("axes", [(0, 1, 2), (2, 0, 1), (0, 1), (0, 1, 2, 3)])
 def test_sums(axes):
     assert_same(lambda x: x.sum(axes), integers(np.random.default_rng(0), (7, 9, 11, 13)))

@@ -82,18 +82,27 @@ def dot_general(
 ) -> jax.Array | None:
     """The rule for `dot_general`: the gradient of a dense layer's weights.
 
-    As a sum of outer products it fuses with the optimiser's update, so it is never stored.
+    As a sum of outer products it fuses with the optimiser's update, so it is never stored. Where
+    the layer ran over sequences, XLA would transpose an operand while computing it, slowly.
     """
-    over_rows = dimension_numbers == (((0,), (0,)), ((), ())) and a.ndim == b.ndim == 2
+    leading = tuple(range(a.ndim - 1))
+    over_rows = dimension_numbers == ((leading, leading), ((), ())) and a.ndim == b.ndim >= 2
     dtypes = a.dtype, b.dtype, params["preferred_element_type"] or a.dtype
     if not over_rows or any(dtype != jnp.float32 for dtype in dtypes):
         return None
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return None
+    if a.ndim > 2:
+        return stored(_over_rows, a, b) if a.size > _TRIVIAL else None
     if len(a) > _FEW_ROWS or max(a.size, b.size) > _CACHED or a.size * b.shape[1] < _TRIVIAL:
         return None
     terms = [a[row : row + 1].T * b[row : row + 1] for row in range(len(a))]
     return _total([_total(terms[first::_CHAINS]) for first in range(min(_CHAINS, len(a)))])
+
+
+def _over_rows(*operands: jax.Array) -> jax.Array:
+    a, b = (x.reshape(-1, x.shape[-1]) for x in operands)
+    return lax.dot_general(a, b, (((0,), (0,)), ((), ())))
 
 
 def _total(terms: Sequence[jax.Array]) -> jax.Array:
@@ -112,7 +121,8 @@ def reduce_sum(x: jax.Array, *, axes: Sequence[int], **_: Any) -> jax.Array | No
         return stored(jnp.sum, folded) + x[8 * rows :].sum()
     leading = x.ndim > 1 and sorted(axes) == list(range(x.ndim - 1))
     if leading and x.dtype == jnp.float32 and x.size > _TRIVIAL and x.shape[-1] > 1:
-        return column_sums(x, len(axes))
+        sums = partial(column_sums, axes=len(axes))
+        return stored(sums, x) if x.ndim > 2 else sums(x)  # code fused into a reshape is scalar
     return None
 
 

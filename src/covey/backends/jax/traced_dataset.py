@@ -190,8 +190,10 @@ class TracedDataset:
         def loop(*sizes: int) -> Any:
             return self._loop(state, {size: partial(step, size) for size in sizes})
 
-        if not trim or self.observer:
+        if not trim:
             return loop(batches.width)
+        if self.observer:  # the types are the same for any width, so one trace of the step serves
+            return loop(min(batches.width, 3))
         outline = structs.outline(state)
         whole = jax.make_jaxpr(lambda: structs.leaves_of(loop(batches.width), outline))()
         # A convolution's cost is in its rows, so less padding is worth compiling the step twice,

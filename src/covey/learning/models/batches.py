@@ -16,7 +16,7 @@ from covey.learning.metrics.sums import one_per_example
 from covey.learning.trees import Array, Batch, Tree, leaves
 
 _LABELS = ("y", "labels", "label", "target", "targets")
-TRIAL_ROWS = 5
+TRIAL_ROWS = 3
 _UNKNOWN_SIZE = 8  # of a made-up batch, along an axis such as a sequence's length
 
 
