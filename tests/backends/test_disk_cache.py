@@ -170,7 +170,8 @@ def test_processes_share_it_silently_and_get_the_same_bits(folder, monkeypatch):
     monkeypatch.setenv(disk_cache.VARIABLE, "off")
     bits = gradient()
     assert [words[0] for words in first] == [bits, bits]
-    assert later == [[bits, "2"]]  # the trial and the gradient
+    [[same, hits]] = later
+    assert same == bits and int(hits) >= 2  # the gradient, and the trials of XLA's options
 
 
 if __name__ == "__main__":

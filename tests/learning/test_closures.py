@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from learning.regression import slow
 
 import covey
 from covey import learning
@@ -94,7 +95,7 @@ def test_schedules_and_weightings_keep_their_settings():
     assert found == [0.2 * (1 + 7) / 2, 0.5 * 0.8 * (5 + 7) / 6]
 
 
-@pytest.mark.parametrize("make", [functional, flax_model, keras_model, torch_model])
+@pytest.mark.parametrize("make", [functional, *map(slow, (flax_model, keras_model, torch_model))])
 def test_losses_and_metrics_keep_their_settings(make):
     config, models = {}, []
     for config["factor"] in (1.0, 3.0):
@@ -108,7 +109,7 @@ def test_losses_and_metrics_keep_their_settings(make):
     assert found == [(0.2, 1), (0.6, 3)]
 
 
-@pytest.mark.parametrize("make", [scaled_model, flax_model, torch_model])
+@pytest.mark.parametrize("make", [scaled_model, slow(flax_model), slow(torch_model)])
 @pytest.mark.parametrize("shared", [False, True], ids=["a model each", "one model"])
 def test_a_model_keeps_the_global_that_it_reads(make, shared, set_scale):
     model, processes = make(), []
@@ -119,6 +120,7 @@ def test_a_model_keeps_the_global_that_it_reads(make, shared, set_scale):
     assert [one_round(process)[0] for process in processes] == [0.4, 0.6]
 
 
+@pytest.mark.slow
 def test_a_keras_layer_whose_global_has_changed_is_refused(set_scale):
     process = learning.build_fed_avg(keras_model(), optax.sgd(0.1))
     set_scale(2.0)
@@ -126,6 +128,7 @@ def test_a_keras_layer_whose_global_has_changed_is_refused(set_scale):
         one_round(process)
 
 
+@pytest.mark.slow
 def test_a_pytorch_optimiser_keeps_its_rate():
     import torch
 

@@ -192,7 +192,7 @@ def _keeps_rows_apart(name: str, params: dict[str, Any], variables: list[Any]) -
         adds = name == "scatter-add" and not (axes and params["mode"] == lax.GatherScatterMode.CLIP)
         return adds or not _scatters_across_rows(params, variables)
     if name == "random_bits":
-        return len(_row_axes(variables[1])) == 1
+        return len(_row_axes(variables[-1])) == 1
     return name in ("dot_general", "iota", *_NEUTRAL)
 
 
@@ -259,12 +259,16 @@ class _Replay:
             axes = [axis for axis in _row_axes(taken[side]) if axis in summed]
             operands[side] = self._hidden(operands[side], axes, 0)
         found = equation.primitive.bind(*operands, **params)
+        found = found if equation.primitive.multiple_results else [found]
         if name == "random_bits" and not _row_axes(taken[0]):  # they are drawn in flat order
-            found = self._reshaped(found, (math.prod(result.aval.shape),), result.aval.shape)
+            shape = result.aval.shape
+            return [self._reshaped(bits, (math.prod(shape),), shape) for bits in found]
         for axis in _row_axes(result):
             if across or (name == "iota" and axis == params["dimension"]):
-                found = jnp.take(found, self._sources(found.shape[axis]), axis, mode="clip")
-        return found if equation.primitive.multiple_results else [found]
+                found = [
+                    jnp.take(x, self._sources(x.shape[axis]), axis, mode="clip") for x in found
+                ]
+        return found
 
     def _control(self, name: str, params: dict[str, Any], operands: list[Any]) -> Sequence[Any]:
         if name == "cond":
