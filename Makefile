@@ -23,7 +23,7 @@ test: $(VENV)/.dev  ## The quick tests; those that need an absent extra are skip
 
 test-slow: extras  ## Every framework, Ray, the examples and the statistical audits
 	$(BIN)/pytest -n 2 --dist loadfile -m slow --ignore tests/ray
-	$(BIN)/pytest -m slow tests/ray
+	$(BIN)/pytest -n 2 -m slow tests/ray
 
 test-all: extras test test-slow
 

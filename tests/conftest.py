@@ -25,7 +25,10 @@ def pytest_configure(config):
 def quick_compilation(request, monkeypatch):
     """Tests of tiny programs spend their time compiling, so they do without most optimisations.
     Those of the runtimes, of XLA's settings and on real data keep them."""
-    tuned = request.path.parent.name in ("runtime", "ray") or request.path.name == "test_xla.py"
+    tuned = (
+        request.path.parent.name in ("runtime", "ray", "inside")
+        or request.path.name == "test_xla.py"
+    )
     quick = not tuned and "shared" not in request.fixturenames
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))
     jax.config.update("jax_disable_most_optimizations", quick)

@@ -43,6 +43,7 @@ EXPRESSIONS = {
         torch.stack(x.unbind(2), 1).permute(0, 2, 1).unflatten(2, (2, 3)).narrow(3, 1, 2)
         x[:, None, 0].expand(-1, 3, -1).squeeze().split([1, 2], 1)[1] + x[:, :2].topk(1)[0]
         x.gather(1, y[:, None]) + x[torch.arange(x.shape[0]), y[:, 0]][:, None]
+        x.roll(1, 1) + torch.eye(4, 6) + torch.where(x > 0, x, torch.nan).nan_to_num(2)
         x.index_select(1, torch.tensor([3, 0])) + F.one_hot(y, 4).sum(-1)[:, None]
         F.pad(x, (1, -2, 0, 1), value=2)[:, :4] + F.pad(x, (2, 1), "reflect")[..., :5]
     """,
@@ -176,6 +177,14 @@ def test_the_engines_agree_on_tied_and_unused_weights_a_changing_rate_and_metric
         return process.get_model_weights(state), found["train"]
 
     jax.tree.map(same, trained("auto", "compiled"), trained("native", "native"))
+
+
+def test_a_rate_that_follows_the_round_has_the_same_form_in_every_process(torch):
+    from covey.learning.models.pytorch import replicas, update_rules
+
+    replica = replicas.Replica(torch.nn.Linear(1, 1))
+    (_, [(settings, _)], *_), _ = update_rules._read(torch.optim.Adam, replica, 0)
+    assert list(settings) == sorted(settings)  # a resumed run compares it, in this order
 
 
 def test_compiled_dropout_is_fresh_and_has_its_rate(torch):

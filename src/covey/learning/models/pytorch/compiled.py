@@ -32,6 +32,8 @@ from covey.learning.models.pytorch.replicas import Replica, to_numpy
 from covey.learning.optimizers import Optimizer
 from covey.learning.trees import Batch, Tree
 
+_IN_PLACE = " (torch.export follows a buffer only if it is changed in place, as by copy_)"
+
 
 class Program(NamedTuple):
     """The graph for one mode, whose outputs are the leaves of a `Results` shaped like `results`."""
@@ -201,7 +203,7 @@ def _require_close(found: Tree, expected: Tree, rows: int) -> None:
             if theirs.shape != ours.shape or not np.all(np.abs(ours - theirs) <= allowed):
                 raise NotCompiled(
                     f"on a trial batch of {rows}, {part}{jax.tree_util.keystr(path)} is not "
-                    "finite, or differs from PyTorch's"
+                    "finite, or differs from PyTorch's" + _IN_PLACE * (part == "buffers")
                 )
 
 

@@ -19,6 +19,12 @@ from covey.learning.models.pytorch.replicas import to_numpy
 
 _RULES = operators.RULES | layers.RULES
 _UNUSED = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "copy", "dtype"}
+# What torch.export says, and what that means for the module.
+_FAILURES = {
+    "Constraints violated": "it needs the number of rows in Python, as in len(x) (x.size(0) works)",
+    "fake tensor in the exported": "it writes to a tensor's .data",
+    "data-dependent": "it reads values in Python, as `if` and BatchNorm(momentum=None) do",
+}
 
 
 class NotCompiled(InputError):
@@ -122,6 +128,7 @@ def _exported(module: torch.nn.Module, function: Any, inputs: Sequence[torch.Ten
             return torch.export.export(whole, tuple(inputs), dynamic_shapes=sizes, strict=False)
     except Exception as error:
         said = str(error).strip().partition("\n")[0][:200]
+        said = next((plain for words, plain in _FAILURES.items() if words in str(error)), said)
         raise NotCompiled(f"torch.export cannot read it for every size of batch: {said}") from error
 
 
@@ -170,8 +177,12 @@ class _Reader:
         alias = schema.returns[0].alias_info if schema and schema.returns else None
         in_place = bool(alias and alias.is_write)
         name = name.strip("_") if in_place or name.endswith("__") else name
+        if name == "_assert_scalar":
+            raise NotCompiled("a shape in it depends on values, as after indexing by a mask")
         if name not in _RULES or getattr(node.target, "namespace", "aten") != "aten":
-            raise NotCompiled(f"covey has no JAX form of the operator {node.target}")
+            raise NotCompiled(
+                f"covey has no JAX form of the operator {node.target if schema else name}"
+            )
         named = {key: value for key, value in node.kwargs.items() if key not in _UNUSED}
         for argument in schema.arguments[len(args) :] if schema else ():
             if not argument.kwarg_only:

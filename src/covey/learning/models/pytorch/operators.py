@@ -235,6 +235,11 @@ RULES: dict[str, Rule] = {
     "expand_as": lambda x, other: jnp.broadcast_to(x, other.shape),
     "repeat": jnp.tile,
     "flip": jnp.flip,
+    "roll": lambda x, shifts, dims: jnp.roll(x, shifts, dims or None),
+    "eye": lambda n, m=None: jnp.arange(n)[:, None] == jnp.arange(n if m is None else m),
+    "nan_to_num": lambda x, nan, high, low: jnp.nan_to_num(
+        x, nan=nan or 0, posinf=high, neginf=low
+    ),
     "pad": pad,
     "constant_pad_nd": lambda x, amounts, value: pad(x, amounts, "constant", value),
     "slice": _slice,

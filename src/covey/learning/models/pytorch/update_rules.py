@@ -75,7 +75,10 @@ def as_optax(
     PyTorch does those without a gradient."""
     form, rates = _read(builder, replica, 0)
     kind, groups, clip_norm, clip_value = form
-    later = [_read(builder, replica, n) for n in _ROUNDS if optimizers.takes_round(builder)]
+    try:
+        later = [_read(builder, replica, n) for n in _ROUNDS if optimizers.takes_round(builder)]
+    except LookupError as error:
+        raise NotCompiled(f"the optimiser cannot be built for round {_ROUNDS[-1]:,}") from error
     if any(other != form for other, _ in later):
         raise NotCompiled("more than the optimiser's learning rate changes with the round")
     if later:
@@ -139,7 +142,7 @@ def _read(builder: Optimizer, replica: Replica, round_number: int) -> tuple[Any,
     for group in made.param_groups:
         if unknown := [key for key, value in group.items() if key not in known and value]:
             raise NotCompiled(f"covey has no JAX form of the optimiser's setting {unknown[0]}")
-        settings = {key: group[key] for key in group.keys() - _HOW - {"lr"}}
+        settings = {key: group[key] for key in sorted(group.keys() - _HOW - {"lr"})}
         groups.append((settings, [names[id(p)] for p in group["params"] if id(p) in names]))
     rates = [float(group["lr"]) for group in made.param_groups]
     return (kind, groups, recipe.clip_norm, recipe.clip_value), rates
