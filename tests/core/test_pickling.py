@@ -14,6 +14,7 @@ def test_a_slice_of_strings_is_pickled_without_the_rest():
     assert len(sent) < 2000
 
 
+@pytest.mark.slow  # it needs Ray
 def test_a_module_is_imported_only_if_its_values_cannot_be_sent(tmp_path, monkeypatch):
     from covey.runtime.ray.serialization import pack
 
