@@ -3,6 +3,8 @@
 import importlib
 import pickle
 
+import pytest
+
 import covey
 from covey.core.freezing import frozen
 
