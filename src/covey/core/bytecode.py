@@ -34,7 +34,7 @@ class Usage:
 @functools.lru_cache(maxsize=4096)
 def usage(code: types.CodeType) -> Usage:
     found, aliases = Usage(), list[tuple[str, str]]()
-    for each in _nested(code):
+    for each in nested(code):
         found.names.update(each.co_names)
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         for index, step in enumerate(steps):
@@ -89,8 +89,8 @@ def _follow(
         return
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)

@@ -25,6 +25,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from covey.compiler.simplify import simplify
 from covey.core import ir
+from covey.core.bytecode import nested
 from covey.core.computation import Computation, Polymorphic
 from covey.core.datasets.dataset import Dataset
 from covey.core.kernel import Kernel
@@ -171,7 +172,7 @@ class _Hasher:
             yield from (v for v in known.values() if not isinstance(v, list | dict | set))
             return
         yield from (code, function.__defaults__, sorted((function.__kwdefaults__ or {}).items()))
-        steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
+        steps = [step for each in nested(code) for step in dis.get_instructions(each)]
         names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
         known |= {
             name: function.__globals__[name] for name in names if name in function.__globals__
@@ -239,13 +240,6 @@ def _plain(member: Any) -> Any:
 
 def _start(step: dis.Instruction) -> tuple[int | None, int | None] | None:
     return step.positions and (step.positions.lineno, step.positions.col_offset)
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
 
 
 def _is_library(file: str) -> bool:

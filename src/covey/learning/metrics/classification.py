@@ -44,26 +44,14 @@ def precision(
     The class is `positive`, by default 1 of two. With more classes and no `positive`, the result
     is the mean over those that occur as a label or as a prediction.
     """
-    return _or_by_tag(
-        _share(0, positive, probabilities),
-        _share(0, None, probabilities),
-        positive,
-        probabilities,
-        multi_label,
-    )
+    return _shares(0, positive, probabilities, multi_label)
 
 
 def recall(
     *, positive: int | None = None, probabilities: bool = False, multi_label: bool | None = None
 ) -> Metric:
     """Of the examples of a class, the share that are found. See `precision` for the class."""
-    return _or_by_tag(
-        _share(1, positive, probabilities),
-        _share(1, None, probabilities),
-        positive,
-        probabilities,
-        multi_label,
-    )
+    return _shares(1, positive, probabilities, multi_label)
 
 
 def auc(
@@ -153,6 +141,12 @@ def _or_by_tag(
 
 def _kind(probabilities: bool) -> type[Metric]:
     return BuiltinMetric if probabilities else LogitMetric
+
+
+def _shares(axis: int, positive: int | None, probabilities: bool, multi: bool | None) -> Metric:
+    """Precision or recall, by class or by tag."""
+    by_class, by_tag = _share(axis, positive, probabilities), _share(axis, None, probabilities)
+    return _or_by_tag(by_class, by_tag, positive, probabilities, multi)
 
 
 def _share(axis: int, positive: int | None, probabilities: bool) -> Metric:

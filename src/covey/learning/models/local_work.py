@@ -3,12 +3,12 @@
 import functools
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
 
+from covey.backends.jax.xla import equations
 from covey.core.checks import check_integer
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError
@@ -92,7 +92,8 @@ def optax_start(optimizer: Optimizer, round_number: Array, seeds: Array, weights
 
     if any(map(_is_key, jax.tree.leaves(state))):
         return jax.tree.map(reseeded, state)
-    if _draws(jax.make_jaxpr(chosen.update)(weights, state, weights).jaxpr):
+    step = jax.make_jaxpr(chosen.update)(weights, state, weights).jaxpr
+    if any(equation.primitive.name == "random_bits" for equation in equations(step)):
         raise InputError(
             "The client optimiser draws random numbers but keeps no key in its state, so its noise "
             "would repeat at every client. Keep the key in the state, as optax.add_noise does."
@@ -104,14 +105,6 @@ def _is_key(leaf: Array) -> bool:
     dtype = jnp.result_type(leaf)
     is_raw = dtype == jnp.uint32 and jnp.shape(leaf) == (2,)
     return is_raw or jnp.issubdtype(dtype, jax.dtypes.prng_key)
-
-
-def _draws(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name == "random_bits"
-        or any(map(_draws, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
 
 
 def optax_step(
