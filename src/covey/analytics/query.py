@@ -28,19 +28,19 @@ def ask(clients: Clients, question: Callable[[Value], Any], present: Callable[[A
     return present(covey.federated_computation(question, takes)(datasets))
 
 
-def local(name: str, function: Any, returns: Any, *, pure: bool = True) -> Any:
-    """Python code for an operator, under the name that `explain` shows."""
+def local(name: str, function: Any, returns: Any, **promises: bool) -> Any:
+    """A `python_computation`, under the name that `explain` shows."""
 
     def named(*arguments: Any) -> Any:
         return function(*arguments)
 
     named.__name__ = name
-    return covey.python_computation(returns=returns, pure=pure)(named)
+    return covey.python_computation(returns=returns, **promises)(named)
 
 
-def apply(name: str, function: Any, returns: Any, *values: Any, pure: bool = True) -> Value:
+def apply(name: str, function: Any, returns: Any, *values: Any, **promises: bool) -> Value:
     """Calls `function(*values)` where the values are."""
-    return covey.federated_map(local(name, function, returns, pure=pure), values)
+    return covey.federated_map(local(name, function, returns, **promises), values)
 
 
 def _datasets(clients: Any) -> tuple[Iterable[Any], Type]:

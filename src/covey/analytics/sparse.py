@@ -104,7 +104,7 @@ def aggregate_by_key(keyed: Value, reduce: Reducer = add) -> Value:
     return federated_aggregate(
         keyed,
         ("", np.zeros((0, *shape), rows.dtype), np.int64(0)),
-        local("append", append, state),
+        local("append", append, state, additive=reduce is add),
         local("merge", lambda a, b: append((*a[:2], max(a[2], b[2])), b[:2]), state),
         local("combine", lambda total: combine(total[0], total[1], reduce), member),
     )

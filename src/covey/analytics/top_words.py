@@ -45,7 +45,8 @@ def top_k_words(
         text = Column.find(data, column, "text")
         if known is not None:
             return _known_words(data, text, k, known)
-        counts = apply("count_words", functools.partial(words_in, text), sparse.COUNTS, data)
+        count = functools.partial(words_in, text)
+        counts = apply("count_words", count, sparse.COUNTS, data, additive=True)
         totals = sparse.aggregate_by_key(counts)
         return apply("top_k", lambda t: _rank(sparse.unpack(t[0]), t[1], k), _RANKING, totals)
 
@@ -59,7 +60,7 @@ def _known_words(data: Value, text: Column, k: int, known: dict[str, int]) -> Va
         dense[[known.get(word, -1) for word in sparse.unpack(words)]] = counts
         return dense[:-1]
 
-    totals = federated_sum(apply("count_words", count, f"int64[{len(known)}]", data))
+    totals = federated_sum(apply("count_words", count, f"int64[{len(known)}]", data, additive=True))
     return apply("top_k", lambda counts: _rank(list(known), counts, k), _RANKING, totals)
 
 

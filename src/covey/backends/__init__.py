@@ -38,10 +38,16 @@ def _jax_kernel(function: Function) -> Kernel:
 
 
 @overload
-def python_computation(*types: TypeSpec, returns: Returns, pure: bool = ...) -> Decorates: ...
+def python_computation(
+    *types: TypeSpec, returns: Returns, pure: bool = ..., additive: bool = ...
+) -> Decorates: ...
 @overload
-def python_computation(*types: Any, returns: Returns, pure: bool = ...) -> Any: ...
-def python_computation(*types: Any, returns: Returns, pure: bool = True) -> Any:
+def python_computation(
+    *types: Any, returns: Returns, pure: bool = ..., additive: bool = ...
+) -> Any: ...
+def python_computation(
+    *types: Any, returns: Returns, pure: bool = True, additive: bool = False
+) -> Any:
     """Decorates any Python code that runs in one place: NumPy, Arrow, strings or PyTorch.
 
     Its result is checked against `returns`: a type, or a function from the arguments' types to
@@ -49,13 +55,19 @@ def python_computation(*types: Any, returns: Returns, pure: bool = True) -> Any:
     only once, so pass `pure=False` if it draws random numbers or reads the world. Otherwise it
     keeps the values that its variables had when it was decorated.
 
+    `additive` promises that its result for datasets put end to end is the sum of its results for
+    each, as a count is. Where only that sum is used, a simulation may then call it once for many
+    clients. On the `accumulate` of a `federated_aggregate`, it says that this is such a sum.
+
     >>> python_computation("str", returns="int32")(len)("naïve")
     np.int32(5)
     """
     # A loop in a federated computation is over before anything that it defined is run.
     in_a_program = isinstance(active_context(), Trace)
     keep = frozen if pure else with_own_closure if in_a_program else lambda python: python
-    build = functools.partial(PythonKernel, returns=returns, pure=pure, keep=keep)
+    build = functools.partial(
+        PythonKernel, returns=returns, pure=pure, additive=additive, keep=keep
+    )
     return decorator(build, types, keep)
 
 

@@ -49,9 +49,11 @@ class FunctionKernel(Kernel):
 class PythonKernel(FunctionKernel):
     obstacle = "it is a python_computation"
 
-    def __init__(self, function: Function, returns: Returns, pure: bool, keep: Python) -> None:
+    def __init__(
+        self, function: Function, returns: Returns, pure: bool, keep: Python, additive: bool = False
+    ) -> None:
         super().__init__(function)
-        function.python = keep(function.python)
+        function.python, self.additive = keep(function.python), additive and pure
         if callable(returns) and not isinstance(returns, type):
             returns = returns(*function.types)
         self.type = FunctionType(function.parameter, to_type(returns))

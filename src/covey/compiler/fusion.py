@@ -96,6 +96,30 @@ def split_tail(stage: Stage) -> tuple[ir.Lambda, Stage] | None:
     return ir.Lambda(given, ir.let(head[::-1], ir.Struct(passed.values()))), after
 
 
+def is_additive(stage: Stage) -> bool:
+    """Whether several clients add to each aggregation what one client with all their rows would."""
+    given, body = stage.work.parameter, stage.work.body
+    types = [type(reference.type_signature) for reference in stage.data]
+    if given is None or stage.kept or types != [SequenceType] or not isinstance(body, ir.Block):
+        return False
+    counts: set[str] = set()  # the names of what additive kernels make of the dataset itself
+
+    def adds(function: ir.Node) -> bool:
+        return isinstance(function, ir.Local) and function.kernel.additive
+
+    for name, node in body.bindings:
+        if not isinstance(node, ir.Call) or not adds(node.function) or kernels(node)[1:]:
+            return False
+        if given.name not in free_variables(node) or counts & free_variables(node).keys():
+            return False
+        counts.add(name)
+    plain = all(
+        isinstance(n, ir.Struct | ir.Selection | ir.Reference) for n in postorder(body.result)
+    )
+    summed = all(a.operator == "federated_sum" or adds(a.accumulate) for a in stage.aggregations)
+    return plain and summed and free_variables(body.result).keys() <= counts
+
+
 def needs_x64(*roots: ir.Node) -> bool:
     """Whether JAX must be in 64-bit mode to run these nodes."""
     root = ir.Struct(roots)

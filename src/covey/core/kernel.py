@@ -17,6 +17,7 @@ class Kernel(abc.ABC):
     `caveat` names data on which it would be slow all the same, and `engine` says which of several
     ways of running its code was chosen, and why.
     A kernel that is not `pure` may answer differently each time, so its calls are never shared.
+    An `additive` one may get several clients' datasets as one, as `python_computation` says.
     """
 
     name: str
@@ -25,6 +26,7 @@ class Kernel(abc.ABC):
     caveat: str | None = None
     engine: str | None = None
     pure: bool = True
+    additive: bool = False
     needs_x64: bool = False
 
     @abc.abstractmethod

@@ -28,6 +28,14 @@ class Views(Sequence[Dataset]):
         spans = zip(self.starts.tolist(), self.stops.tolist(), self.owners, strict=True)
         return (Dataset(self.table, start, stop, None, owner) for start, stop, owner in spans)
 
+    def pooled(self) -> Dataset:
+        """All their rows as one dataset. They are copied only if they are not side by side."""
+        if np.array_equal(self.starts[1:], self.stops[:-1]):
+            return Dataset(self.table, int(self.starts[0]), int(self.stops[-1]))
+        sizes = self.stops - self.starts
+        rows = np.arange(sizes.sum()) + np.repeat(self.stops - np.cumsum(sizes), sizes)
+        return Dataset(self.table.take(rows))
+
     def __getitem__(self, index: Any) -> Any:
         start, stop, owner = self.starts[index], self.stops[index], self.owners[index]
         if isinstance(index, slice):

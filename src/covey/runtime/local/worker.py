@@ -21,6 +21,8 @@ from covey.runtime.shards import Chunk, Ids, Partial, Row, Strategy, Task, owned
 if TYPE_CHECKING:
     from covey.runtime.local.fused import FusedStage
 
+POOLED_ROWS = 1 << 16  # about the most that an additive computation gets from several clients
+
 
 class Worker:
     """A stage with its broadcast values. Several threads may use it at once."""
@@ -38,6 +40,7 @@ class Worker:
             stage.cache.setdefault(strategy, _compile(stage, strategy))
         self.fused: FusedStage | None
         head, self.fused = stage.cache[strategy]
+        self.additive = fusion.is_additive(stage)
         self.head = head and values(head)[0]
         if self.fused:
             self.shared, self.zeros = self.fused.to_device(task.broadcast, self.zeros)
@@ -61,9 +64,10 @@ class Worker:
         arrays = all(isinstance(each, np.ndarray | Views) for each in task.data)
 
         def chunks(shard: slice) -> Iterator[Chunk]:
-            if fused and arrays:  # no Python need run for each client
-                for start in range(shard.start, shard.stop, fused.slots):
-                    part = task.shard(slice(start, stop := min(start + fused.slots, shard.stop)))
+            if arrays and (fused or self.additive):  # no Python need run for each client
+                step = fused.slots if fused else _poolable(task.shard(shard))
+                for start in range(shard.start, shard.stop, step):
+                    part = task.shard(slice(start, stop := min(start + step, shard.stop)))
                     yield Chunk(part.ids, part.data, stop)
                 return
             start, own = shard.start, itertools.islice(rows, shard.stop - shard.start)
@@ -94,6 +98,14 @@ class Worker:
                     rows = map(self.head, chunks[0].rows())
                     given = [chunks[0]._replace(data=list(zip(*rows, strict=True)))]
                 found = self.fused.run(self.shared, self.zeros, partial.states, given)
+        elif (
+            self.additive
+            and len(chunks[0].ids) > 1
+            and isinstance(views := chunks[0].data[0], Views)
+        ):
+            with contextlib.suppress(Exception):  # running them one by one names the one at fault
+                pooled = Chunk(chunks[0].ids[:1], [[views.pooled()]], chunks[0].stop)
+                return [self._finish(partial, pooled, None)]
         if len(chunks) == 1:
             return [self._finish(partial, chunks[0], found[0] if found else None)]
         if found is None:  # each shard gets the way of running that it would get alone
@@ -132,6 +144,11 @@ def _compile(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, FusedS
     if head:
         return head, FusedStage(rest, Strategy(), max_slots=1)
     return None, (LanedStage if strategy.lanes > 1 else FusedStage)(rest, strategy)
+
+
+def _poolable(shard: Task) -> int:
+    """How many of a shard's clients to take as one."""
+    return max(1, POOLED_ROWS * len(shard) // (sum(shard.sizes() or ()) + 1))
 
 
 @contextlib.contextmanager
