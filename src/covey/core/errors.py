@@ -45,6 +45,15 @@ class RunError(InputError):
     """The folder is no run, is in use, is damaged, or holds a run with other settings or data."""
 
 
+class Refusal(InputError):
+    """A study's rules forbid it, or it cannot be done at sites. A site passes this message on to
+    the coordinator, so it must never depend on the site's rows."""
+
+
+class SiteError(CoveyError, RuntimeError):
+    """Too few sites answered: some were absent, failed or refused."""
+
+
 class RangeError(CoveyError, OverflowError):
     """A sum does not fit its type."""
 

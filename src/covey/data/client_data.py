@@ -155,6 +155,14 @@ class ClientData(Lasting, abc.ABC):
     def _views(self, client_ids: Sequence[str]) -> Views | None:
         return None
 
+    def _present(self) -> ClientData:
+        """The clients that can answer now. Several computations on them see the same rows."""
+        return self
+
+    def _marks(self) -> dict[str, str]:
+        """For each real site that is there, a hash of its data."""
+        return {}
+
     def _fingerprint(self) -> dict[str, str]:
         """A summary by which a resumed run notices other data. Its keys appear in messages.
 
