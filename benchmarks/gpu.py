@@ -1,51 +1,54 @@
-"""Checks covey on a GPU against a plain PyTorch loop on the CPU, and times it beside the same loop
-on the card. It makes its own data. `make gpu` installs what it needs, and runs it.
+"""Checks covey on a GPU against the CPU, and times it beside a plain PyTorch loop on the card.
+It makes its own data. `make gpu` installs what it needs, and runs it.
 
-With --device cpu it tries the same code without a GPU. It exits with 1 if a result differs.
+Name models or checks to run only those. With --device cpu it tries the same code without a GPU.
+It exits with 1 if a result differs.
 """
 
 import argparse
 import copy
+import multiprocessing
 import os
 import statistics
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # others share the card
 
+import gpu_checks
 import jax
 import numpy as np
-import optax
 import torch
+from gpu_models import BATCH, LAYERS, made_up, module_for
 from torch import nn
 
 import covey
 
-SPEC, BATCH, RATE = "<x=float32[?,784],y=int32[?]>", 20, 0.05
+RATE = 0.02
+ROUNDING = 2e-5  # of an array's largest number. TF32 is off by ten times that.
 TOLERANCE = 0.02  # of the distance that the weights move in a round
+CHECKS = {check.__name__: check for check in gpu_checks.CHECKS}
 
 
-def module_for(name):
-    torch.manual_seed(0)
-    layers = {
-        "mlp": [nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 10)],
-        "cnn": [
-            *(nn.Unflatten(1, (1, 28, 28)), nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU()),
-            *(nn.Conv2d(16, 32, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(4608, 10)),
-        ],
-        "transformer": [
-            *(nn.Unflatten(1, (28, 28)), nn.Linear(28, 64)),
-            nn.TransformerEncoderLayer(64, 4, 128, 0.0, batch_first=True),
-            *(nn.Flatten(), nn.Linear(1792, 10)),
-        ],
-    }
-    return nn.Sequential(*layers[name])
+def checked(name, device, lanes):
+    """A check's largest error, and its faults."""
+    expected, faults = jax.tree.leaves(CHECKS[name]()), []
+    if (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
+        faults.append("the default runtime used the card")
+    budget = gpu_checks.SMALL_BUDGET if name == "beyond_the_budget" else None
+    with covey.runtime.local(device=device, lanes=lanes, memory_budget=budget):
+        found, again = (jax.tree.leaves(CHECKS[name]()) for _ in range(2))
+    error = np.max([0, *map(relative_error, found, expected)])
+    faults += ["differs from the CPU"] * (not error < ROUNDING)
+    faults += ["differs from run to run"] * (not all(map(np.array_equal, found, again)))
+    return error, faults
 
 
-def made_up(count):
-    rng = np.random.default_rng(0)
-    rule = rng.normal(size=(784, 10))
-    inputs = (rng.normal(size=(n, 784)).astype(np.float32) for n in rng.integers(5, 100, count))
-    return {f"c{i}": {"x": x, "y": np.int32((x @ rule).argmax(1))} for i, x in enumerate(inputs)}
+def relative_error(found, expected):
+    if expected.dtype.kind != "f":
+        return float(not np.array_equal(found, expected))
+    return np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-30)
 
 
 def loop(module, data, device):
@@ -72,74 +75,77 @@ def loop(module, data, device):
 
 
 def in_covey(module, data, engine):
-    if engine == "jax":
-
-        def predict(w, x, training):
-            return jax.nn.relu(x @ w["0.weight"].T + w["0.bias"]) @ w["2.weight"].T + w["2.bias"]
-
-        model = covey.learning.FunctionalModel(
-            initial_weights=covey.learning.ModelWeights(arrays(module)),
-            predict_on_batch=lambda weights, x, training: predict(weights.trainable, x, training),
-            loss=optax.softmax_cross_entropy_with_integer_labels,
-            input_spec=SPEC,
-        )
-        process = covey.learning.build_fed_avg(model, optax.sgd(RATE))
-    else:
-        options = {"loss": nn.CrossEntropyLoss(), "input_spec": SPEC, "engine": engine}
-        model = covey.learning.from_torch(module, **options)
-        process = covey.learning.build_fed_avg(model, lambda p: torch.optim.SGD(p, RATE))
     clients = covey.data.FromTensorSlicesClientData(data).preprocess(lambda ds: ds.batch(BATCH))
+    options = {"loss": nn.CrossEntropyLoss(), "input_spec": clients.element_type, "engine": engine}
+    model = covey.learning.from_torch(module, **options)
+    process = covey.learning.build_fed_avg(model, lambda p: torch.optim.SGD(p, RATE))
     state = process.initialize()
     return lambda: process.get_model_weights(process.next(state, clients.datasets())[0]).trainable
 
 
-def arrays(module):
-    return {name: parameter.detach().numpy() for name, parameter in module.named_parameters()}
+def on_the_cpu(name, clients):
+    torch.set_num_threads(1)
+    return loop(module_for(name), made_up(name, clients), "cpu")()
 
 
-def timed(run, rounds):
-    """The first round's time and result, and the median time of the others."""
-    times = []
+def timed(build, rounds):
+    """The time of building with the first round, the median of the later ones, and the result."""
+    times, began, run = [], time.perf_counter(), build()
     for _ in range(rounds):
-        began, result = time.perf_counter(), run()
+        result = run()
         times.append(time.perf_counter() - began)
+        began = time.perf_counter()
     return times[0], statistics.median(times[1:]), result
 
 
+def contest(name, engines, args):
+    module, data = module_for(name), made_up(name, args.clients)
+    card, found = "cuda" if args.device == "gpu" else "cpu", {}
+    with covey.runtime.local(device=args.device, lanes=args.lanes):
+        for engine in engines:
+            build = (loop, card) if engine == "loop" else (in_covey, engine)
+            found[engine] = timed(lambda b=build: b[0](module, data, b[1]), args.rounds)
+    return found
+
+
 def distance(a, b):
-    return np.sqrt(sum(np.square(a[name] - b[name]).sum() for name in a))
+    return np.sqrt(sum(np.square(a[name] - b[name]).sum() for name in b))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["mlp", "cnn", "transformer"])
+    parser.add_argument("names", nargs="*", default=[*CHECKS, *LAYERS])
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
     parser.add_argument("--clients", type=int, default=256)
-    parser.add_argument("--lanes", type=int, default=64)
+    parser.add_argument("--lanes", type=int)
     parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args()
-    runtime = covey.runtime.local(device=args.device, lanes=args.lanes)
-    data, wrong = made_up(args.clients), False
-    torch.backends.cudnn.allow_tf32 = False  # both sides compute in full float32
-    jax.config.update("jax_default_matmul_precision", "highest")
-    print("| Model | Engine | Error | First round, s | s a round | Speed-up over the loop |")
-    print("|---|---|---|---|---|---|")
-    for name in args.models:
-        module = module_for(name)
-        expected = loop(module, data, "cpu")()
-        plain = timed(loop(module, data, "cuda" if args.device == "gpu" else "cpu"), args.rounds)
-        for engine in ["loop", "compiled", "native", *["jax"] * (name == "mlp")]:
-            with runtime:
-                found = (
-                    plain
-                    if engine == "loop"
-                    else timed(in_covey(module, data, engine), args.rounds)
+    models, wrong = [name for name in args.names if name not in CHECKS], False
+    # Each job has a new process, so that it finds the card unused and nothing compiled.
+    fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
+    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(**fresh) as pool:
+        os.environ["COVEY_COMPILATION_CACHE"] = cache
+        expected = {name: pool.submit(on_the_cpu, name, args.clients) for name in models}
+        names = [name for name in args.names if name in CHECKS]
+        checks = [pool.submit(checked, name, args.device, args.lanes) for name in names]
+        print("| Check | Error | Faults |\n|---|---|---|")
+        for name, check in zip(names, checks, strict=True):
+            error, faults = check.result()
+            wrong |= bool(faults)
+            print(f"| {name} | {error:.1e} | {', '.join(faults) or 'none'} |", flush=True)
+        expected = {name: job.result() for name, job in expected.items()}
+        print("\n| Model | Engine | Error | First round, s | s a round | Speed-up over the loop |")
+        print("|---|---|---|---|---|---|")
+        for name in models:
+            found = pool.submit(contest, name, ["loop", "auto", "native"], args).result()
+            start = {key: p.detach().numpy() for key, p in module_for(name).named_parameters()}
+            for engine, (first, later, weights) in found.items():
+                error = distance(weights, expected[name]) / distance(start, expected[name])
+                wrong |= not error < TOLERANCE
+                figures = (
+                    f"{error:.1e} | {first:.1f} | {later:.3f} | {found['loop'][1] / later:.1f}"
                 )
-            first, later, weights = found
-            error = distance(weights, expected) / distance(arrays(module), expected)
-            wrong |= not error < TOLERANCE
-            figures = f"{error:.1e} | {first:.2f} | {later:.3f} | {plain[1] / later:.1f}"
-            print(f"| {name} | {engine} | {figures} |", flush=True)
+                print(f"| {name} | {engine} | {figures} |", flush=True)
     raise SystemExit("A result differs from the CPU's." if wrong else 0)
 
 

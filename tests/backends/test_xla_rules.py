@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from covey.backends.jax.xla import tuned_jit
+from covey.backends.jax import gpu_rules
+from covey.backends.jax.xla import rewritten, tuned_jit
 
 
 def seeds(quick, slow):
@@ -168,3 +169,21 @@ def test_totals_of_large_arrays(shape):
 def test_long_sums_stay_accurate():
     found = tuned_jit(lambda x: x.sum(0))(np.full((10**6, 2), 0.1, np.float32))
     np.testing.assert_allclose(found, 1e5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 9))
+@pytest.mark.parametrize("kind", ["dense", "grey", "depthwise"])
+def test_convolution_for_lanes(kind, seed):
+    rng = np.random.default_rng([seed, *kind.encode()])
+    fn, *shapes = random_convolution(rng, 1 + (seed + 1) % 3, kind)
+    args = [integers(rng, shape) for shape in shapes]
+    cotangent = integers(rng, jax.eval_shape(fn, *args).shape)
+
+    def both(*args):
+        value, pull_back = jax.vjp(fn, *args)
+        return value, *pull_back(cotangent)
+
+    patched = rewritten(both, gpu_rules.LANES)
+    assert ("conv_general" in str(jax.make_jaxpr(patched)(*args))) == (kind == "depthwise")
+    for found, expected in zip(jax.jit(patched)(*args), tuned_jit(both)(*args), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)

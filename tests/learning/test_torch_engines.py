@@ -215,10 +215,21 @@ def test_a_label_that_is_no_class_does_not_pass(torch):
 
 def test_the_check_for_a_gpu_passes_on_the_cpu(torch):
     script = Path(__file__).parents[2] / "benchmarks/gpu.py"
-    options = ["mlp", "--device", "cpu", "--clients", "6", "--lanes", "4", "--rounds", "2"]
+    options = [
+        "arithmetic",
+        "mlp",
+        "--device",
+        "cpu",
+        "--clients",
+        "6",
+        "--lanes",
+        "4",
+        "--rounds",
+        "2",
+    ]
     printed = subprocess.check_output([sys.executable, script, *options], text=True)
-    rows = [line.split(" | ") for line in printed.splitlines()[2:]]
-    assert [row[1] for row in rows] == ["loop", "compiled", "native", "jax"]
+    rows = [line.split(" | ") for line in printed.splitlines() if line.startswith("| mlp")]
+    assert [row[1] for row in rows] == ["loop", "auto", "native"] and "| none |" in printed
     assert all(float(row[2]) < 1e-3 for row in rows)
 
 

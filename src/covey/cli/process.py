@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from importlib.abc import MetaPathFinder
 
@@ -9,6 +10,7 @@ from importlib.abc import MetaPathFinder
 def hurry() -> None:
     """The libraries make many objects that live to the end, so looking for garbage among them,
     often at the start and again on exit, finds none."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # or JAX would start any GPU, for nothing
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     # Arrow imports pandas, if it can, just to see whether a list is one of its columns. It tries

@@ -52,6 +52,19 @@ def fold_obstacle(aggregation: Aggregation) -> str | None:
     return None
 
 
+def for_gpu(stage: Stage) -> Stage:
+    """The stage with its kernels' twins for a GPU, if with those it can be compiled."""
+
+    def twin(node: ir.Node) -> ir.Node | None:
+        found = isinstance(node, ir.Local) and node.kernel.for_gpu and node.kernel.for_gpu()
+        return ir.Local(found) if found else None
+
+    work = transform(stage.work, twin)
+    assert isinstance(work, ir.Lambda)
+    after = dataclasses.replace(stage, work=work, cache={})
+    return stage if work_obstacle(after) else after
+
+
 def split_tail(stage: Stage) -> tuple[ir.Lambda, Stage] | None:
     """Splits off the end of a stage, where that can be compiled although the start cannot.
 

@@ -1,6 +1,7 @@
 """`Kernel`, the interface of a local computation. Each backend implements it."""
 
 import abc
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from covey.core.types import FunctionType
@@ -18,6 +19,7 @@ class Kernel(abc.ABC):
     ways of running its code was chosen, and why.
     A kernel that is not `pure` may answer differently each time, so its calls are never shared.
     An `additive` one may get several clients' datasets as one, as `python_computation` says.
+    One with an obstacle may offer `for_gpu`, which builds a traceable twin if it can.
     """
 
     name: str
@@ -28,6 +30,7 @@ class Kernel(abc.ABC):
     pure: bool = True
     additive: bool = False
     needs_x64: bool = False
+    for_gpu: "Callable[[], Kernel | None] | None" = None
 
     @abc.abstractmethod
     def run(self, argument: RuntimeValue) -> RuntimeValue:

@@ -24,6 +24,11 @@ def is_jax_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
+def _is_on_gpu(value: Any) -> bool:
+    concrete = not isinstance(value, np.ndarray | np.generic) and not is_tracer(value)
+    return concrete and any(device.platform != "cpu" for device in value.devices())
+
+
 def is_tracer(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ()))
 
@@ -37,7 +42,7 @@ def to_tensor(value: Any, type_: TensorType) -> Tensor:
             raise _refusal(value, type_, "it has masked entries")
         value = np.asarray(value)
     if isinstance(value, np.ndarray | np.generic) or is_jax_array(value):
-        array: Any = value
+        array: Any = np.asarray(value) if _is_on_gpu(value) else value  # or code would follow it
     else:
         try:
             array = np.asarray(value, object) if type_.dtype == STRING else _numbers(value)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
+
 from covey.aggregators.base import Aggregator
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
@@ -62,7 +64,8 @@ class LearningProcess:
 
     @cached_property
     def settings(self) -> Mapping[str, Any]:
-        return self.describe()
+        with jax.default_device("cpu"):
+            return self.describe()
 
     @property
     def initialize(self) -> Callable[[], Any]:

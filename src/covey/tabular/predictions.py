@@ -124,12 +124,14 @@ class Predictions(Result):
                 leading += [range(start + 1, start + len(rows) + 1)]
                 leading += [map(records.plain, columns[kept].tolist()) for kept in self._keep]
                 inputs = features.encode(self._steps.features, columns, gaps)
-                output = np.asarray(networks.forward(self._layers, inputs))
+                with jax.default_device("cpu"):
+                    output = np.asarray(networks.forward(self._layers, inputs))
+                    chances = np.asarray(jax.nn.softmax(output))
                 if isinstance(label, Amount):
                     amounts = output[:, 0].astype(np.float64) * label.deviation + label.mean
                     yield leading, amounts, output[:, :0]
                 else:
-                    yield leading, output.argmax(-1), np.asarray(jax.nn.softmax(output))
+                    yield leading, output.argmax(-1), chances
         self._gaps = gaps
         features.warn_of_unseen(self._steps.features, gaps)
 

@@ -16,7 +16,7 @@ from covey.backends.jax import packing
 from covey.backends.jax.constants import Guard, Watch, large_numbers
 from covey.backends.jax.packing import Layout, Packed
 from covey.backends.jax.traced_dataset import MAX_SIZES
-from covey.backends.jax.values import Needs64Bits, jax_scope, retyped, to_jax
+from covey.backends.jax.values import Needs64Bits, jax_scope, on_cpu, retyped, to_jax
 from covey.backends.jax.xla import tuned_jit
 from covey.backends.python import FunctionKernel, detach
 from covey.compiler.fusion import has_64_bits
@@ -92,7 +92,7 @@ class JaxKernel(FunctionKernel):
         if self.obstacle or not all(map(packing.is_packable, datasets)):
             return self.interpret(argument)
         device = packing.device_of("cpu")
-        with jax.enable_x64(self.needs_x64), jax.default_device(device):
+        with on_cpu(self.needs_x64):
             for sized in (False, True):
                 packed = [
                     packing.pack([leaf], 1, device, sized) if isinstance(leaf, Dataset) else leaf

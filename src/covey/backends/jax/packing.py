@@ -80,9 +80,12 @@ class Form(NamedTuple):
 def form(datasets: Sequence[Dataset], resident_bytes: float, sized: bool = False) -> Form:
     layout, table = _layout(datasets, sized), datasets[0]._table
     regular = layout.width is None or layout.batch_size is not None
-    fits = table.length * (table.row_type.nbytes or 0) <= resident_bytes
-    stays = regular and table.shared and fits and len(tables(datasets)) == 1
+    stays = regular and may_stay(table, resident_bytes) and len(tables(datasets)) == 1
     return Form(layout, regular, table if stays else None)
+
+
+def may_stay(table: Table, resident_bytes: float) -> bool:
+    return table.shared and table.length * (table.row_type.nbytes or 0) <= resident_bytes
 
 
 def tables(datasets: Sequence[Dataset]) -> set[Table]:
@@ -93,14 +96,16 @@ def is_packable(dataset: Dataset) -> bool:
     return dataset._table.row_type.is_static
 
 
-def load(datasets: Sequence[Dataset]) -> float:
+def load(datasets: Sequence[Dataset], buffer_bytes: int = BUFFER_BYTES) -> float:
     """The part of a buffer that their rows fill."""
-    return sum(ds.num_examples for ds in datasets) / capacity(datasets[0]._table.row_type)
+    return sum(ds.num_examples for ds in datasets) / capacity(
+        datasets[0]._table.row_type, buffer_bytes
+    )
 
 
-def capacity(row_type: Type) -> int:
+def capacity(row_type: Type, buffer_bytes: int = BUFFER_BYTES) -> int:
     """The number of rows that a buffer has room for at least."""
-    return _power_of_two(BUFFER_BYTES // max(row_type.nbytes or 0, 4))
+    return _power_of_two(buffer_bytes // max(row_type.nbytes or 0, 4))
 
 
 def pack(
@@ -109,6 +114,7 @@ def pack(
     device: Any,
     sized: bool = False,
     resident_bytes: float = np.inf,
+    buffer_bytes: int = BUFFER_BYTES,
 ) -> Packed:
     """Packs datasets of one type, with room for `slots` of them.
 
@@ -124,7 +130,7 @@ def pack(
         return Packed(_resident(table, device), clients, None, layout)
     lengths = clients[: len(datasets), 1]
     clients[: len(datasets), 0] = offsets = np.cumsum(lengths) - lengths
-    rows = max(capacity(table.row_type), _power_of_two(int(lengths.sum())))
+    rows = max(capacity(table.row_type, buffer_bytes), _power_of_two(int(lengths.sum())))
     columns = [
         _filled(rows, [ds._table.columns[index][ds._start : ds._stop] for ds in datasets])
         for index in range(len(table.columns))

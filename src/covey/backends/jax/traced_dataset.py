@@ -25,7 +25,7 @@ from covey.core.datasets import permutation
 from covey.core.datasets.dataset import not_batched
 from covey.core.datasets.table import batch_type, row_type_of
 from covey.core.errors import FederatedTypeError
-from covey.core.kernel import Untraceable
+from covey.core.kernel import PLATFORM, Untraceable
 from covey.core.types import Type, join
 from covey.core.values import type_of
 
@@ -190,7 +190,7 @@ class TracedDataset:
         def loop(*sizes: int) -> Any:
             return self._loop(state, {size: partial(step, size) for size in sizes})
 
-        if not trim:
+        if not trim or PLATFORM.get() != "cpu":  # lanes would all run the step of each size
             return loop(batches.width)
         if self.observer:  # the types are the same for any width, so one trace of the step serves
             return loop(min(batches.width, 3))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from covey.backends.evaluate import bind, evaluate
+from covey.backends.jax.packing import device_of
 from covey.backends.jax.traced_dataset import key_data
 from covey.compiler.staging import plan_of
 from covey.core import structs
@@ -88,9 +89,16 @@ def _call_inline(kernel: Kernel, argument: RuntimeValue) -> RuntimeValue:
 
 
 @contextlib.contextmanager
+def on_cpu(x64: bool) -> Iterator[None]:
+    """For all JAX code but a stage's loop. Where there is a GPU, JAX would take most of its memory
+    and multiply less exactly. The settings hold for this thread only."""
+    with jax.enable_x64(x64), jax.default_device(device_of("cpu")):
+        yield
+
+
+@contextlib.contextmanager
 def jax_scope(x64: bool, traces: dict[Hashable, Any] | None = None) -> Iterator[_Inline]:
-    """The setting of JAX's 64-bit mode holds for this thread only."""
-    with jax.enable_x64(x64), use_context(inline := _Inline({} if traces is None else traces)):
+    with on_cpu(x64), use_context(inline := _Inline({} if traces is None else traces)):
         yield inline
 
 

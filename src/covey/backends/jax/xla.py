@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from covey.backends.jax import cpu_rules
+from covey.backends.jax import cpu_rules, gpu_rules
 from covey.backends.jax.disk_cache import disk_cache
 
 Rule = Callable[..., jax.Array | None]
@@ -28,6 +28,7 @@ _CPU_OPTIONS = {
 }
 # These compile three times as fast, for code that may run slowly.
 _QUICK_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_GPU_OPTIONS: dict[str, Any] = {}
 
 
 def tuned_jit(fn: Callable[..., Any], *, platform: str = "cpu") -> Callable[..., Any]:
@@ -37,7 +38,9 @@ def tuned_jit(fn: Callable[..., Any], *, platform: str = "cpu") -> Callable[...,
     functions: JAX refuses compiler options inside another `jit`. The code is cached on disk.
     """
     if platform != "cpu":
-        return disk_cache()(jax.jit(fn))
+        return disk_cache()(
+            jax.jit(rewritten(fn, gpu_rules.PRECISION), compiler_options=_GPU_OPTIONS)
+        )
     options = _cpu_options(quick=jax.config.read("jax_disable_most_optimizations"))
     return disk_cache()(jax.jit(rewritten(fn, cpu_rules.RULES), compiler_options=options))
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from covey.aggregators import Aggregator
 from covey.backends import jax_computation
+from covey.backends.jax.values import on_cpu
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError, InputTypeError
@@ -228,7 +229,7 @@ class Rounds:
         own = self._first.frozen[0] if self.layers else None
         if not self.client_state:
             return own
-        with jax.enable_x64(self.model.x64):
+        with on_cpu(self.model.x64):
             state = self.client_state(self.model.split(self.model.initial_weights).trainable)
             state = checked_copy(state, state)
         return (own, state) if self.layers else state

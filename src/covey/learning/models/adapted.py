@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from covey.backends.jax.values import on_cpu
 from covey.core.errors import InputError
 from covey.learning.metrics.sums import MetricSet
 from covey.learning.models.base import Model, ModelWeights, Parts, checked_copy
@@ -63,7 +64,7 @@ class AdaptedJaxModel(AdaptedModel, JaxModel):
     def __init__(self, weights: ModelWeights, input_spec: object, metrics: MetricSet) -> None:
         self.initial_weights = checked_copy(weights, weights)
         self.input_spec, self.metric_set = batch_spec(input_spec), metrics
-        with jax.enable_x64(self.x64):
+        with on_cpu(self.x64):
             jax.eval_shape(self._find_buffers, self.initial_weights)
 
     @abc.abstractmethod

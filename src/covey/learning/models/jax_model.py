@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from covey.backends import jax_computation, python_computation
-from covey.backends.jax.values import traced_once
+from covey.backends.jax.values import on_cpu, traced_once
 from covey.backends.jax.xla import trial_jit
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
@@ -195,7 +195,7 @@ class JaxModel(Model):
         return evaluate_stepwise
 
     def probe_loss(self) -> float:
-        with jax.enable_x64(self.x64):
+        with on_cpu(self.x64):
             return trial_jit(lambda p: self._probe(p).losses.sum())(
                 self.split(self.initial_weights)
             )

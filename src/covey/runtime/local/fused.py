@@ -49,7 +49,7 @@ class FusedStage:
 
     chunk_bytes = 1 << 20  # for the tensors that go into and come out of one call
     max_room = 16
-    resident_bytes = np.inf
+    resident_bytes, buffer_bytes = np.inf, packing.BUFFER_BYTES
 
     def __init__(self, stage: Stage, strategy: Strategy, max_slots: int = 1024) -> None:
         self.stage, self.strategy = stage, strategy
@@ -99,8 +99,8 @@ class FusedStage:
             if self.sequences:
                 leaves = structs.flatten(row) if self.nested else row
                 for index in self.sequences:
-                    if not leaves[index]._table.shared:
-                        own += packing.load([leaves[index]])
+                    if not packing.may_stay(leaves[index]._table, self.resident_bytes):
+                        own += packing.load([leaves[index]], self.buffer_bytes)
             if group and load + own > 1:
                 yield group
                 group, load = [], 0.0
@@ -199,7 +199,8 @@ class FusedStage:
 
     def _stack(self, index: int, column: Sequence[RuntimeValue], sized: bool) -> Any:
         if index in self.sequences:
-            return packing.pack(column, self.slots, self.device, sized, self.resident_bytes)
+            limits = self.resident_bytes, self.buffer_bytes
+            return packing.pack(column, self.slots, self.device, sized, *limits)
         if self.slots == 1:
             return np.asarray(column[0])[None]  # it may be large, and needs no copy
         leaf = self.takes.leaves[index].tensors[0]

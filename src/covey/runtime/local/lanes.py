@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from covey.backends.jax import gpu_rules
 from covey.backends.jax.packing import device_of
-from covey.backends.jax.xla import equations, tuned_jit
+from covey.backends.jax.xla import equations, rewritten, tuned_jit
 from covey.compiler.plan import Stage
 from covey.core.traversal import kernels
 from covey.runtime.local.fused import FusedStage, Values
@@ -34,11 +35,18 @@ class LanedStage(FusedStage):
         self.budget = strategy.memory_budget or available * 3 // 4
         self.chunk_bytes = min(self.budget // 4, 64 << 20)
         self.resident_bytes = self.budget // 4
+        self.buffer_bytes = self.chunk_bytes // 2  # it is rounded up to a power of two rows
         super().__init__(stage, strategy)
         folds = [stage.aggregations[index] for index in self.fused]
         self.may_reorder = all(fold.is_commutative for fold in folds)
         self.may_merge = not any(k.obstacle for fold in folds for k in kernels(fold.merge))
         self.widths: dict[Any, int] = {}
+        self.client = jax.jit(rewritten(self._work, gpu_rules.LANES))  # so that it is traced once
+
+    def to_device(self, broadcast: dict[str, Any], zeros: Row) -> tuple[Values, Row]:
+        """States stay on the host between calls, or the server's code would follow them here."""
+        with jax.enable_x64(self.x64):
+            return jax.device_put([broadcast[name] for name in self.names], self.device), zeros
 
     def _launch(
         self, shared: Values, zeros: Row, carried: Values, data: Values, edges: list[int]
@@ -46,10 +54,12 @@ class LanedStage(FusedStage):
         layouts = tuple(data[index].layout for index in self.sequences)
         if layouts not in self.widths:
             self.widths[layouts] = self._width(shared, data)
-        width = self.widths[layouts]
+        # Spare lanes cost time, and so does compiling for each size of cohort.
+        count = edges[-1]
+        width = min(self.widths[layouts], 4 ** max(2, count.bit_length() // 2))
         if width == 1 or not self.may_merge:
-            return super()._launch(shared, zeros, carried, data, edges)
-        order = np.arange(count := edges[-1])
+            return jax.device_get(super()._launch(shared, zeros, carried, data, edges))
+        order = np.arange(count)
         if self.may_reorder and self.sequences:
             order = np.argsort(
                 -sum(data[i].clients[:count, 2] for i in self.sequences), stable=True
@@ -60,11 +70,12 @@ class LanedStage(FusedStage):
             np.pad(order, (0, slots - len(order)), "edge").astype(np.int32).reshape(-1, width)
         )
         neutral = [zeros[index] for index in self.fused]
-        return self._vectorised(shared, neutral, carried, data, schedule, np.int32(count))
+        found = self._vectorised(shared, neutral, carried, data, schedule, np.int32(count))
+        return jax.device_get(found)
 
     def _width(self, shared: Values, data: Values) -> int:
         """The most lanes, a power of two, whose intermediate values all fit the budget at once."""
-        jaxpr = jax.make_jaxpr(self._work)(shared, data, np.int32(0)).jaxpr
+        jaxpr = jax.make_jaxpr(self.client)(shared, data, np.int32(0)).jaxpr
         arrays = (v.aval for e in equations(jaxpr) for v in e.outvars if hasattr(v.aval, "shape"))
         made = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)  # type: ignore[attr-defined]
         states = sum(self.stage.aggregations[i].zero.type_signature.nbytes or 0 for i in self.fused)
@@ -80,7 +91,7 @@ class LanedStage(FusedStage):
             merge = functools.partial(self._apply, "merge", shared)
 
             def lane(position: Any, real: Any) -> Any:
-                uploads, results = self._work(shared, data, position)
+                uploads, results = self.client(shared, data, position)
                 states = self._apply("accumulate", shared, zeros, uploads)
                 return jax.tree.map(functools.partial(jnp.where, real), states, zeros), results
 

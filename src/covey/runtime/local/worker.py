@@ -134,6 +134,8 @@ class Worker:
 
 def _compile(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, FusedStage | None]:
     """What Python must do for each client first, if anything, and the compiled loop, if any."""
+    on_gpu = strategy.platform != "cpu"
+    stage = fusion.for_gpu(stage) if on_gpu else stage
     parts = (None, stage) if fusion.work_obstacle(stage) is None else fusion.split_tail(stage)
     if parts is None:
         return None, None
@@ -143,7 +145,7 @@ def _compile(stage: Stage, strategy: Strategy) -> tuple[ir.Lambda | None, FusedS
     head, rest = parts
     if head:
         return head, FusedStage(rest, Strategy(), max_slots=1)
-    return None, (LanedStage if strategy.lanes > 1 else FusedStage)(rest, strategy)
+    return None, (LanedStage if on_gpu or strategy.lanes > 1 else FusedStage)(rest, strategy)
 
 
 def _poolable(shard: Task) -> int:

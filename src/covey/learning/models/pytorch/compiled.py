@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.backends.jax.constants import Watch
-from covey.backends.jax.values import Needs64Bits
+from covey.backends.jax.values import Needs64Bits, on_cpu
 from covey.backends.jax.xla import trial_jit
 from covey.core import structs
 from covey.core.datasets.table import row_type_of
@@ -108,7 +108,7 @@ class CompiledModel(JaxModel):
             return leaves
 
         program = Program(graph.read(module, run, columns, self._native.buffer_names), results[0])
-        with jax.enable_x64(self.x64 or program.graph.wide):
+        with on_cpu(self.x64 or program.graph.wide):
             for rows, found in self._in_jax(program, batch, training, list(expected)):
                 _require_close(found, expected[rows], rows)
         return program
@@ -161,13 +161,12 @@ class CompiledModel(JaxModel):
             return found | {"gradient": gradient}
 
         parts = self.split(self.initial_weights)
-        with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
-            padded = masked(trial, parts, self.input_spec)
-            compiled = trial_jit(padded or (lambda _, *rest: trial(*rest)))
-            for rows in sizes:
-                width = TRIAL_ROWS if padded else rows
-                given = np.int32(rows), parts, _first_rows(batch, self.input_spec, rows, width)
-                yield rows, compiled(*given)
+        padded = masked(trial, parts, self.input_spec)
+        compiled = trial_jit(padded or (lambda _, *rest: trial(*rest)))
+        for rows in sizes:
+            width = TRIAL_ROWS if padded else rows
+            given = np.int32(rows), parts, _first_rows(batch, self.input_spec, rows, width)
+            yield rows, compiled(*given)
 
 
 def _forward(program: Program, parts: Parts, batch: Examples, key: jax.Array | None) -> Forward:

@@ -44,15 +44,17 @@ class Stream:
 
     def __init__(self, draws: Draws, words: Any, device: str = "cpu") -> None:
         self._on_gpu = device != "cpu"
-        self._draws = Draws.ANYWHERE if self._on_gpu and draws is not Draws.NEVER else draws
-        if draws is not Draws.NEVER:
+        self._draws = Draws.ANYWHERE if self._on_gpu else draws
+        if self._draws is not Draws.NEVER:
             seed = np.random.SeedSequence(words).generate_state(1, np.uint64)
             self._generator = torch.Generator().manual_seed(int(seed[0]))
             self._seen = self._generator.get_state()
 
     def step(self) -> Any:
+        if self._on_gpu:
+            return _on_gpu(self._generator)
         if self._draws is Draws.ANYWHERE:
-            return _on_gpu(self._generator) if self._on_gpu else _as_default(self._generator)
+            return _as_default(self._generator)
         own = self._draws is Draws.THIS_THREAD
         return _DrawingFrom(self._generator) if own else contextlib.nullcontext()
 
@@ -92,7 +94,12 @@ class _DrawingFrom(dispatch.TorchDispatchMode):
 
 @contextlib.contextmanager
 def _on_gpu(generator: Any) -> Iterator[None]:
-    with _as_default(generator), torch.random.fork_rng([torch.cuda.current_device()]):
+    """By its defaults, cuDNN would round float32 to TF32, and add in any order."""
+    with (
+        _as_default(generator),
+        torch.random.fork_rng([torch.cuda.current_device()]),
+        torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+    ):
         torch.cuda.manual_seed(generator.initial_seed())
         yield
 

@@ -1,5 +1,6 @@
 """A PyTorch module as a model: each local computation gets the compiled engine or the native."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from covey.backends.jax.values import EagerDataset
 from covey.core.computation import Computation, Function, decorator
 from covey.core.errors import InputError
 from covey.core.kernel import Kernel
+from covey.core.types import FunctionType
 from covey.learning.models.base import Outcome, Parts, counted
 from covey.learning.models.batches import count_rows
 from covey.learning.models.local_work import Correction, Session
@@ -64,16 +66,30 @@ class TorchModel(NativeModel):
         return super().lend(start, session, function)
 
     def _builder(self, *known: Tree) -> Callable[[Function], Kernel]:
-        return lambda typed: self._choose(
-            lambda: self._in_jax(JaxKernel(copy.copy(typed))),
-            lambda: self.python_kernel(typed, known),
-        )
+        def build(typed: Function) -> Kernel:
+            kernel = self._choose(
+                functools.partial(self._in_jax, typed), lambda: self.python_kernel(typed, known)
+            )
+            if self.engine == "auto" and self._better_native():
+                kernel.for_gpu = functools.partial(self._twin, typed, kernel.type)
+                kernel.engine += "; on a GPU it is compiled if it can be"
+            return kernel
+
+        return build
+
+    def _twin(self, typed: Function, type_: FunctionType) -> Kernel | None:
+        """Only compiled clients run side by side, which on a GPU outweighs any kernel's speed."""
+        with contextlib.suppress(Exception):  # the native engine has run this code already
+            kernel = self._in_jax(typed)
+            return kernel if kernel.type == type_ else None
+        return None
 
     def _for(self, data: Any) -> Any:
         """JAX code has datasets of its own kinds."""
         return self._compiled if isinstance(data, TracedDataset | EagerDataset) else super()
 
-    def _in_jax(self, kernel: Kernel) -> Kernel:
+    def _in_jax(self, typed: Function) -> Kernel:
+        kernel = JaxKernel(copy.copy(typed))
         if kernel.obstacle:
             raise NotCompiled(kernel.obstacle)
         if self.engine == "auto" and self._compiled.fails_on_one_row:

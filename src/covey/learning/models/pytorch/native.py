@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import torch
 
+from covey.backends.jax.values import on_cpu
 from covey.backends.python import PythonKernel
 from covey.core import structs
 from covey.core.computation import Function
@@ -78,7 +79,7 @@ class NativeModel(AdaptedModel):
 
         @functools.wraps(function)
         def run(*arguments: Tree) -> Tree:
-            with np.errstate(all="ignore"), jax.enable_x64(wide):
+            with np.errstate(all="ignore"), on_cpu(wide):
                 return function(*arguments)
 
         def narrowed(leaf: TensorType) -> TensorType:
