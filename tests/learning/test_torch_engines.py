@@ -44,6 +44,7 @@ EXPRESSIONS = {
         x[:, None, 0].expand(-1, 3, -1).squeeze().split([1, 2], 1)[1] + x[:, :2].topk(1)[0]
         x.gather(1, y[:, None]) + x[torch.arange(x.shape[0]), y[:, 0]][:, None]
         x.roll(1, 1) + torch.eye(4, 6) + torch.where(x > 0, x, torch.nan).nan_to_num(2)
+        x.diff(prepend=x[..., :1] * 2) + x.diff(2, 1, append=x[:, :2])
         x.index_select(1, torch.tensor([3, 0])) + F.one_hot(y, 4).sum(-1)[:, None]
         F.pad(x, (1, -2, 0, 1), value=2)[:, :4] + F.pad(x, (2, 1), "reflect")[..., :5]
     """,

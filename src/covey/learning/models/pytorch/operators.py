@@ -187,6 +187,7 @@ _ARITHMETIC: dict[str, Rule] = {
     "prod": _reducing(jnp.prod),
     "logsumexp": _reducing(jax.nn.logsumexp),
     "cumsum": lambda x, dim: jnp.cumsum(x, dim),
+    "diff": jnp.diff,
     "cat": _concatenate,
     "stack": lambda parts, dim: jnp.stack(parts, dim),
 }
