@@ -95,7 +95,10 @@ def flax_with_batchnorm_and_dropout():
     with jax.default_device("cpu"):
         r = nnx.Rngs(0)
         module = nnx.Sequential(
-            *(lambda x: x.reshape(-1, 28, 28, 1), nnx.Conv(1, 8, (3, 3), 2, rngs=r)),
+            *(
+                lambda x: x.reshape(-1, 28, 28, 1),
+                nnx.Conv(1, 8, (3, 3), 2, use_bias=False, rngs=r),
+            ),
             *(nnx.BatchNorm(8, rngs=r), nnx.gelu, nnx.Dropout(0.2, rngs=r)),
             nnx.Conv(8, 8, (3, 3), feature_group_count=8, rngs=r),
             *(lambda x: x.mean((1, 2)), nnx.Linear(8, 10, rngs=r)),
