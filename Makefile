@@ -36,7 +36,7 @@ fuzz: $(VENV)/.dev  ## Many random programs: the runtimes and the passes against
 gpu: | $(BIN)/python  ## Check and time the GPU strategy and PyTorch's engines on an NVIDIA card
 	$(INSTALL) uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)/gpu
-	$(BIN)/uv pip install --quiet --python $(VENV)/gpu --editable ".[torch]" "jax[cuda13]"
+	$(BIN)/uv pip install --quiet --python $(VENV)/gpu --editable ".[flax,torch]" "jax[cuda13]" transformers
 	$(VENV)/gpu/bin/python benchmarks/gpu.py
 
 lint: $(VENV)/.dev
