@@ -11,12 +11,15 @@ from covey import Dataset, FederatedType, SequenceType, Type, Value, leaf_names,
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 
 
-def row_type(data: Value) -> Type:
-    """The type of one row of the clients' datasets, however they are batched."""
-    placed = data.type_signature
-    if not isinstance(placed, FederatedType) or not isinstance(placed.member, SequenceType):
-        raise InputTypeError(f"Expected the clients' datasets, {{T*}}@CLIENTS, but got {placed}.")
-    empty = Dataset.from_elements([], placed.member.element)
+def row_type(data: Value | Type) -> Type:
+    """The type of one row of the clients' datasets, or of such elements, however batched."""
+    if isinstance(data, Value):
+        placed = data.type_signature
+        if not isinstance(placed, FederatedType) or not isinstance(placed.member, SequenceType):
+            wanted = "the clients' datasets, {T*}@CLIENTS"
+            raise InputTypeError(f"Expected {wanted}, but got {placed}.")
+        data = placed.member.element
+    empty = Dataset.from_elements([], data)
     return (empty if empty.batch_size is None else empty.unbatch()).element_type
 
 
@@ -28,13 +31,18 @@ class Column:
         self.kind = "text" if self.type.dtype.kind == "U" else "numbers"
 
     @classmethod
-    def all_of(cls, data: Value) -> list[Self]:
+    def all_of(cls, data: Value | Type) -> list[Self]:
         row = row_type(data)
         return [cls(row, index, name) for index, name in enumerate(leaf_names(row))]
 
     @classmethod
     def find(
-        cls, data: Value, name: str | None, kind: str | None = None, *, but: str | None = None
+        cls,
+        data: Value | Type,
+        name: str | None,
+        kind: str | None = None,
+        *,
+        but: str | None = None,
     ) -> Self:
         """Without a name, the only column of that kind, leaving aside the one named `but`."""
         columns = cls.all_of(data)
@@ -104,13 +112,15 @@ class Groups:
     A group's key is its value as JSON, so that groups of any type travel as text.
     """
 
-    def __init__(self, data: Value, by: str | None, listed: Iterable[Any] | None = None) -> None:
+    def __init__(
+        self, data: Value | Type, by: str | None, listed: Iterable[Any] | None = None
+    ) -> None:
         self.column = None if by is None else Column.find(data, by)
         self.listed: dict[str, Any] | None = None  # the only groups to report, by key
         if self.column is None:
             if listed is not None:
                 raise InputError("groups= lists values of a column. Name that column with by=.")
-            self.listed = {_key(None): None}
+            self.listed = {key_of(None): None}
         elif self.column.type.shape != ():
             raise InputTypeError(f"by= needs one value a row, but {by!r} is {self.column.type}.")
         elif listed is not None:
@@ -119,14 +129,20 @@ class Groups:
     def split(self, dataset: Dataset) -> tuple[list[str], np.ndarray]:
         """The keys of a client's groups, and each row's place among them: -1 if it has none."""
         if self.column is None:
-            return [_key(None)], np.zeros(dataset.num_examples, np.intp)
+            return [key_of(None)], np.zeros(dataset.num_examples, np.intp)
         values, codes = distinct(self.column.read(dataset))
-        keys = list(map(_key, values))
+        keys = list(map(key_of, values))
         if self.listed is None:
             return keys, codes
         kept = np.array([key in self.listed for key in keys], bool)
         places = np.where(kept, np.cumsum(kept) - 1, -1)
         return [key for key in keys if key in self.listed], places[codes]
+
+    def places(self, dataset: Dataset, keys: Sequence[str]) -> np.ndarray:
+        """Each row's place among these groups, or -1."""
+        own, codes = self.split(dataset)
+        places = {key: place for place, key in enumerate(keys)}
+        return np.array([*(places.get(key, -1) for key in own), -1], np.intp)[codes]
 
     def in_order(self, found: Iterable[str]) -> list[str]:
         """The keys to report: those listed, or else those found, sorted with NaN last."""
@@ -136,7 +152,7 @@ class Groups:
 
     def label(self, value: Any) -> Any:
         """A group as the user wrote it. NaN, which no dict can look up, is None."""
-        key = _key(value.item() if isinstance(value, np.generic) else value)
+        key = key_of(value.item() if isinstance(value, np.generic) else value)
         if self.listed is not None:
             return self.listed[key]
         return None if key == "NaN" else json.loads(key)
@@ -152,7 +168,7 @@ def distinct(values: Any) -> tuple[list[Any], np.ndarray]:
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.intp)
 
 
-def _key(value: Any) -> str:
+def key_of(value: Any) -> str:
     return json.dumps(value + 0.0 if isinstance(value, float) else value)  # -0.0 is 0.0
 
 
@@ -166,7 +182,7 @@ def _keyed(listed: Iterable[Any], column: Column) -> dict[str, Any]:
         except FederatedTypeError as error:
             wanted = f"values of the column {column.name!r}, which holds {column.type}"
             raise FederatedTypeError(f"groups= lists {wanted}, but has {group!r}.") from error
-        key = _key(value if isinstance(value, str) else value.item())
+        key = key_of(value if isinstance(value, str) else value.item())
         if key in keyed:
             raise InputError(f"groups= has {group!r} twice. List each group once.")
         keyed[key] = group

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from covey.analytics.masked.discovery import unless_few
 from covey.analytics.noise import Privacy, as_count
 from covey.analytics.query import Clients
-from covey.analytics.statistic import Statistic, check_bounds
+from covey.analytics.statistic import Statistic, built_in, check_bounds
 from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError, InputTypeError
 
@@ -37,7 +38,12 @@ def count(
 ) -> Any:
     """The number of rows. With `by`, a dict of it for each value of that column, or for those
     that `groups` lists."""
-    statistic = Statistic(
+    return _count()(clients, by=by, groups=groups, privacy=privacy)
+
+
+@built_in(lambda answer, _, least: unless_few(answer, least))
+def _count() -> Statistic:
+    return Statistic(
         "count",
         "int64",
         lambda codes, size, _, weight: _tally(codes, size, 0, 1, weight),
@@ -45,7 +51,6 @@ def count(
         sensitivity=1.0,
         reads_values=False,
     )
-    return statistic(clients, by=by, groups=groups, privacy=privacy)
 
 
 def histogram(
@@ -63,6 +68,12 @@ def histogram(
     >>> histogram([[1.0, 2.0], [4.0, 9.0]], edges=[0, 2, 4])
     Histogram(counts=[1, 2], below=0, above=1, missing=0)
     """
+    statistic = _histogram(edges=np.array(edges, np.float64).tolist())
+    return statistic(clients, column=column, by=by, groups=groups, privacy=privacy)
+
+
+@built_in(lambda answer, _, least, edges: Histogram._make(unless_few(list(answer), least)))
+def _histogram(*, edges: list[float]) -> Statistic:
     cuts = np.array(edges, np.float64)
     if cuts.ndim != 1 or len(cuts) < 2 or not (cuts[1:] > cuts[:-1]).all():
         raise InputError(f"edges= is a list of two or more rising numbers, not {edges!r}.")
@@ -78,8 +89,7 @@ def histogram(
         return counts, below, above, missing
 
     result = Histogram._make([f"int64[{len(cuts) - 1}]", *["int64"] * 3])
-    statistic = Statistic("histogram", result, measure, finish, sensitivity=1.0)
-    return statistic(clients, column=column, by=by, groups=groups, privacy=privacy)
+    return Statistic("histogram", result, measure, finish, sensitivity=1.0)
 
 
 def quantiles(
@@ -100,7 +110,35 @@ def quantiles(
     """
     if np.ndim(q) != 1 or not len(q):
         raise InputTypeError(f"q is a list of shares, such as [0.5] for the median, not {q!r}.")
-    shares = np.array([check_number("A share in q", share, "[0, 1]") for share in q])
+    shares = [check_number("A share in q", share, "[0, 1]") for share in q]
+    statistic = _quantiles(
+        q=shares,
+        bounds=check_bounds(bounds),
+        depth=check_integer("depth", depth, least=1, most=5),
+        noisy=privacy is not None,
+    )
+    return statistic(clients, column=column, by=by, groups=groups, privacy=privacy)
+
+
+def _unless_extreme(
+    answer: list[float], tree: np.ndarray, least: int, *, q: list[float], depth: int, **_: Any
+) -> list[float]:
+    """NaN for a quantile with fewer than `least` values on one side, counting its own bin."""
+    if not least:
+        return answer
+    leaves = tree[-(_FAN**depth) :]
+    running = np.cumsum(leaves)
+    bins = np.searchsorted(running, np.maximum(np.multiply(q, running[-1]), 0.5))
+    bins = np.minimum(bins, len(leaves) - 1)
+    fewest = np.minimum(running[bins], running[-1] - running[bins] + leaves[bins])
+    return np.where(fewest < least, np.nan, answer).tolist()
+
+
+@built_in(_unless_extreme)
+def _quantiles(
+    *, q: list[float], bounds: tuple[float, float], depth: int, noisy: bool
+) -> Statistic:
+    shares = np.array(q)
     low, high = check_bounds(bounds)
     depth = check_integer("depth", depth, least=1, most=5)
     sizes = [_FAN**level for level in range(1, depth + 1)]
@@ -114,13 +152,11 @@ def quantiles(
 
     def finish(tree: np.ndarray) -> np.ndarray:
         levels = np.split(tree, np.cumsum(sizes[:-1], dtype=int))
-        leaves = levels[-1] if privacy is None else _consistent(levels)
+        leaves = _consistent(levels) if noisy else levels[-1]
         return low + (high - low) * _invert(leaves, shares)
 
-    statistic = Statistic(
-        "quantiles", f"float64[{len(shares)}]", measure, finish, sensitivity=math.sqrt(depth)
-    )
-    return statistic(clients, column=column, by=by, groups=groups, privacy=privacy)
+    gives = f"float64[{len(shares)}]"
+    return Statistic("quantiles", gives, measure, finish, sensitivity=math.sqrt(depth))
 
 
 def _tally(

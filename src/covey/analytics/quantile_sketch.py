@@ -17,7 +17,7 @@ from covey.analytics import sparse
 
 TYPE = "<str,float64[?,2]>"  # for each bin, its count and its least value
 
-_SHARES = np.array([0.25, 0.5, 0.75])
+SHARES = np.array([0.25, 0.5, 0.75])
 _COARSE = 10
 _FINE_BITS = 22  # of a float64: the sign, the exponent and 10 more
 _CELL_SHIFT = _FINE_BITS + 4
@@ -79,13 +79,18 @@ def read(
         if not len(own):
             quartiles = [math.nan] * 3
         elif listed is None:
-            quartiles = values[np.searchsorted(counts.cumsum(), counts.sum() * _SHARES)].tolist()
+            quartiles = values[np.searchsorted(counts.cumsum(), counts.sum() * SHARES)].tolist()
         else:
             places, shares = _neighbours(counts)
-            triples = zip(*values[places].tolist(), shares.tolist(), strict=True)
-            quartiles = [a if a == b else (1 - share) * a + share * b for a, b, share in triples]
+            lower, upper = values[places].tolist()
+            quartiles = between(lower, upper, shares.tolist())
         coarse = np.bincount(own >> _FINE_BITS & 15, counts, _COARSE)
         yield quartiles, coarse.astype(np.int64).tolist()
+
+
+def between(lower: list[float], upper: list[float], shares: list[float]) -> list[float]:
+    triples = zip(lower, upper, shares, strict=True)
+    return [a if a == b else (1 - share) * a + share * b for a, b, share in triples]
 
 
 def _bins(sketch: sparse.Keyed) -> np.ndarray:
@@ -103,7 +108,7 @@ def _by_cell(bins: np.ndarray, rows: np.ndarray, cells: int) -> Iterator[tuple[n
 
 def _neighbours(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows just below and just above each quartile, and how far between them it lies."""
-    ranks = (counts.sum() - 1) * _SHARES
+    ranks = (counts.sum() - 1) * SHARES
     return np.searchsorted(counts.cumsum(), [np.floor(ranks), np.ceil(ranks)], "right"), ranks % 1
 
 

@@ -1,5 +1,6 @@
 """The federated computation behind counts, moments, histograms and quantiles."""
 
+import functools
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -7,13 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from covey import Dataset, SequenceType, Value, from_leaves, leaves_of, to_type
+from covey import Dataset, SequenceType, Type, Value, from_leaves, leaves_of, to_type
 from covey.analytics import sparse
 from covey.analytics.columns import Column, Groups
+from covey.analytics.masked.discovery import group_keys
 from covey.analytics.noise import Privacy, check_privacy, gaussian
-from covey.analytics.query import Clients, apply, ask
+from covey.analytics.query import Clients, apply, ask, sites_of
 from covey.core.checks import check_number
 from covey.core.errors import InputError, InputTypeError
+from covey.data.built_ins import Measure, check_size, summed
+from covey.data.site_tables import alike
+
+# From a group's answer, its row, the study's `min_rows` and the keywords to what may be shown.
+Withhold = Callable[..., Any]
+
+_BUILT_IN: dict[str, Callable[..., "Statistic"]] = {}
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ class Statistic:
         noise = _noise(self, privacy, groups_are_public=by is None or groups is not None)
         empty = self.measure(np.zeros(0, np.intp), 1, np.zeros(0), 1.0)[0]
         result = to_type(self.result)
+        most = privacy.per_client if privacy else None
         grouping: Groups
 
         def question(data: Value) -> Value:
@@ -60,12 +70,7 @@ class Statistic:
 
             def measure(dataset: Dataset) -> sparse.Keyed:
                 keys, codes = grouping.split(dataset)
-                values = numbers.read(dataset) if numbers else codes
-                codes = numbers.repeat(dataset, codes) if numbers else codes
-                values, codes = values[codes >= 0], codes[codes >= 0]
-                # Unlike dropping values, weighing them down favours no part of the data.
-                weight = min(privacy.per_client / max(len(codes), 1), 1.0) if privacy else 1.0
-                return sparse.pack(keys), self.measure(codes, len(keys), values, weight)
+                return sparse.pack(keys), _rows(self, dataset, numbers, codes, len(keys), most)
 
             def finish(total: sparse.Keyed) -> Any:
                 rows = dict(zip(sparse.unpack(total[0]), total[1], strict=True))
@@ -86,8 +91,85 @@ class Statistic:
         def present(answer: Any) -> Any:
             return plain(answer) if by is None else {grouping.label(g): plain(a) for g, a in answer}
 
+        if (sites := sites_of(clients)) and hasattr(self, "_recipe"):
+            name, keywords, withhold = self._recipe
+            sites = alike(sites)
+            grouping = Groups(sites.element_type, by, groups)
+            if self.reads_values:
+                column = Column.find(sites.element_type, column, "numbers", but=by).name
+            keys = group_keys(sites, grouping)
+            about = {"column": column, "by": by, "keys": keys, "most": most}
+            rows = _totals(sites, name=name, keywords=keywords, **about).astype(np.float64)
+            least = 0 if privacy else sites._link.rules.min_rows
+            answers = {
+                grouping.label(json.loads(key)): withhold(
+                    plain(self.finish(noise(row))), row, least
+                )
+                for key, row in zip(keys, rows, strict=True)
+            }
+            return answers[None] if by is None else answers
         question.__name__ = self.name
         return ask(clients, question, present)
+
+
+def built_in(withhold: Withhold) -> Callable[[Callable[..., Statistic]], Callable[..., Statistic]]:
+    """Lets sites rebuild a statistic from its keywords. Its rows are sums, and counts unless it
+    is private."""
+
+    def register(make: Callable[..., Statistic]) -> Callable[..., Statistic]:
+        @functools.wraps(make)
+        def made(**keywords: Any) -> Statistic:
+            statistic = make(**keywords)
+            vars(statistic)["_recipe"] = (
+                make.__name__,
+                keywords,
+                functools.partial(withhold, **keywords),
+            )
+            return statistic
+
+        _BUILT_IN[make.__name__] = make
+        return made
+
+    return register
+
+
+@summed("analytics.statistic")
+def _totals(
+    element: Type,
+    *,
+    name: str,
+    keywords: dict[str, Any],
+    column: str | None,
+    by: str | None,
+    keys: list[str],
+    most: int | None,
+) -> Measure:
+    statistic, groups = _BUILT_IN[name](**keywords), Groups(element, by)
+    numbers = Column.find(element, column, "numbers") if statistic.reads_values else None
+    check_size(len(keys), statistic.measure(np.zeros(0, np.intp), 1, np.zeros(0), 1.0).size)
+
+    def measure(dataset: Dataset) -> np.ndarray:
+        rows = _rows(statistic, dataset, numbers, groups.places(dataset, keys), len(keys), most)
+        return rows.astype(np.float64 if most else np.int64)
+
+    return measure
+
+
+def _rows(
+    statistic: Statistic,
+    dataset: Dataset,
+    numbers: Column | None,
+    codes: np.ndarray,
+    groups: int,
+    most: int | None,
+) -> np.ndarray:
+    """One client's row for each group. All its values together weigh at `most` so much."""
+    values = numbers.read(dataset) if numbers else codes
+    codes = numbers.repeat(dataset, codes) if numbers else codes
+    values, codes = values[codes >= 0], codes[codes >= 0]
+    # Unlike dropping values, weighing them down favours no part of the data.
+    weight = min(most / max(len(codes), 1), 1.0) if most else 1.0
+    return statistic.measure(codes, groups, values, weight)
 
 
 def _noise(

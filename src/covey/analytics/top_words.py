@@ -14,11 +14,15 @@ from covey import Dataset, TensorType, Value, federated_secure_sum, federated_su
 from covey.analytics import sparse
 from covey.analytics.bloom_table import PRIME, BloomTable
 from covey.analytics.columns import Column
+from covey.analytics.masked.discovery import discover
+from covey.analytics.masked.texts import count_words
 from covey.analytics.noise import Privacy, as_count, check_privacy, gaussian
-from covey.analytics.query import Clients, apply, ask
+from covey.analytics.query import Clients, apply, ask, sites_of
 from covey.analytics.tokenizer import fold, tokenize, words_in
 from covey.core.checks import check_integer
-from covey.core.errors import InputError, InputTypeError
+from covey.core.errors import InputError, InputTypeError, warn
+from covey.data.remote import RemoteClients
+from covey.data.site_tables import alike
 
 _RANKING = "<words=str[?],counts=int64[?]>"
 
@@ -40,6 +44,8 @@ def top_k_words(
     """
     k = _check_k(k)
     known = None if vocabulary is None else _positions(vocabulary)
+    if sites := sites_of(clients):
+        return _at_sites(alike(sites), column, k, known)
 
     def top_words(data: Value) -> Value:
         text = Column.find(data, column, "text")
@@ -62,6 +68,21 @@ def _known_words(data: Value, text: Column, k: int, known: dict[str, int]) -> Va
 
     totals = federated_sum(apply("count_words", count, f"int64[{len(known)}]", data, additive=True))
     return apply("top_k", lambda counts: _rank(list(known), counts, k), _RANKING, totals)
+
+
+def _at_sites(
+    sites: RemoteClients, column: str | None, k: int, known: Iterable[str] | None
+) -> list[tuple[str, int]]:
+    text = Column.find(sites.element_type, column, "text")
+    words = discover(sites, [text.index], words=True)[0] if known is None else list(known)
+    totals = count_words(sites, column=text.name, words=words)
+    shown = np.where(totals[:-1] < sites._link.rules.min_rows, 0, totals[:-1])
+    if withheld := int(totals[: None if known is None else -1].sum() - shown.sum()):
+        warn(
+            f"Words that are too rare to leave the sites are withheld. They occur {withheld:,} "
+            "times in all. The other words' counts are exact."
+        )
+    return list(zip(*_rank(words, shown, k), strict=True))
 
 
 def _check_k(k: int) -> int:

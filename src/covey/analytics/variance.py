@@ -4,17 +4,22 @@ Partial results are merged by the update of Chan, Golub and LeVeque (1979). Thei
 relative to their least values, so rounding errors go with the data's range and not its size.
 """
 
+import json
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from covey.analytics.columns import Column, Groups
+from covey.analytics.masked.discovery import group_keys
+from covey.analytics.masked.numbers import Cells
 from covey.analytics.noise import Privacy, as_count
-from covey.analytics.query import Clients
+from covey.analytics.query import Clients, sites_of
 from covey.analytics.sparse import add, scatter
-from covey.analytics.statistic import Statistic, check_bounds
+from covey.analytics.statistic import Statistic, built_in, check_bounds
 from covey.core.errors import InputError
+from covey.data.site_tables import alike
 
 
 class Moments(NamedTuple):
@@ -57,10 +62,20 @@ def moments(
         values = values if limits is None else np.clip(values.astype(np.float64), *limits)
         return merge(codes, size, partials(values))
 
+    if privacy is None and (sites := sites_of(clients)):
+        sites = alike(sites)
+        grouping = Groups(sites.element_type, by, groups)
+        numbers = Column.find(sites.element_type, column, "numbers", but=by)
+        keys = group_keys(sites, grouping)
+        rows = Cells(sites, [numbers], by, keys, limits).moments() if keys else []
+        found = {
+            grouping.label(json.loads(k)): Moments(*r) for k, r in zip(keys, rows, strict=True)
+        }
+        return found[None] if by is None else found
     if privacy is None:
         statistic = Statistic("moments", _TYPE, measure, finish, reduce=merge)
     elif limits is not None:
-        statistic = _bounded(*limits)
+        statistic = _bounded(bounds=limits)
     else:
         raise InputError(
             "Private moments need bounds=(low, high) to limit what one client can change. Choose "
@@ -110,9 +125,11 @@ def finish(row: np.ndarray) -> Moments:
     return Moments(int(count), int(missing), total, mean, variance, least, greatest)
 
 
-def _bounded(low: float, high: float) -> Statistic:
+@built_in(lambda answer, *_, bounds: answer)
+def _bounded(*, bounds: tuple[float, float]) -> Statistic:
     """Sums in which a value, scaled to z in [-1, 1], is (1, 0, z, 2z² - 1), and NaN is
     (0, 1, 0, 0). Both terms in z are centred, which makes the most of the noise."""
+    low, high = check_bounds(bounds)
     radius = (high - low) / 2
     centre = low + radius
 

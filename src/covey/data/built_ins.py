@@ -5,13 +5,30 @@ The arguments come from another party, and pass through JSON in simulation too.
 
 import functools
 import json
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
+from covey.backends import python_computation
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import Refusal
+from covey.core.operators import federated_map, federated_sum
+from covey.core.tracing import federated_computation
+from covey.core.types import CLIENTS, FederatedType, SequenceType, Type, to_type
+from covey.core.values import type_of
 from covey.data.client_data import ClientData
 from covey.data.remote import RemoteClients
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+Measure = Callable[[Dataset], Any]
+
+# What a study may let the built-in questions upload without masks.
+CLEAR = {
+    "updates": "each site's own update of a model, which can show much of its rows, for the "
+    "aggregators median, trimmed-mean and krum",
+}
+MOST_NUMBERS = 2**23  # in one answer
 
 QUESTIONS: dict[str, Callable[..., Any]] = {}
 VIEWS: dict[str, Callable[..., ClientData]] = {}
@@ -40,6 +57,62 @@ def question(name: str, *, clear: str | None = None) -> Callable[[F], F]:
         return cast(F, built)
 
     return register
+
+
+def summed(
+    name: str, additive: bool = False
+) -> Callable[[Callable[..., Measure]], Callable[..., Any]]:
+    """Registers `build(element type, **keywords)`, whose result turns a dataset into arrays of
+    fixed shapes. `(clients, **keywords)` then gives their sums, which sites mask."""
+    return functools.partial(_asking, name, True, additive)
+
+
+def by_client(name: str) -> Callable[[Callable[..., Measure]], Callable[..., Any]]:
+    """Like `summed`, but a dataset is turned into JSON, and each client's is given by its id.
+    Sites send it in the clear, so it must withhold what rests on fewer than `MIN_ROWS` rows."""
+    return functools.partial(_asking, name, False, False)
+
+
+def _asking(
+    name: str, total: bool, additive: bool, build: Callable[..., Measure]
+) -> Callable[..., Any]:
+    def computation(element: Type, keywords: dict[str, Any]) -> Any:
+        measure = build(element, **keywords)
+        gives = type_of(measure(Dataset.from_elements([], element))) if total else "str"
+
+        def local(dataset: Dataset) -> Any:
+            return measure(dataset) if total else json.dumps(measure(dataset))
+
+        def whole(data: Any) -> Any:
+            found = federated_map(python_computation(returns=gives, additive=additive)(local), data)
+            return federated_sum(found) if total else found
+
+        local.__name__ = whole.__name__ = name.rpartition(".")[2]
+        return federated_computation(whole, FederatedType(SequenceType(element), CLIENTS))
+
+    at_sites = question(name)(lambda *, element, **more: computation(to_type(element), more))
+
+    @functools.wraps(build)
+    def ask(clients: ClientData, **keywords: Any) -> Any:
+        if isinstance(clients, RemoteClients):
+            asked = at_sites(element=str(clients.element_type), **keywords)
+        else:
+            asked = computation(clients.element_type, keywords)
+        found = asked(clients.datasets())
+        return (
+            found if total else dict(zip(clients.client_ids, map(json.loads, found), strict=True))
+        )
+
+    return ask
+
+
+def check_size(*shape: int) -> None:
+    """Bounds the memory that another party's arguments can take."""
+    if math.prod(max(size, 1) for size in shape) > MOST_NUMBERS:
+        raise Refusal(
+            f"A site would have to send more than {MOST_NUMBERS:,} numbers. Ask about fewer "
+            "groups or columns."
+        )
 
 
 def view(name: str) -> Callable[[F], F]:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
+
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, Refusal
-from covey.core.types import Type
+from covey.core.types import STRING, StructType, TensorType, Type
 from covey.data import digest
 from covey.data.client_data import ClientData
+from covey.data.readers.tables.names import Spellings
 
 # Whatever rests on fewer rows must not leave in the clear. A site sets it for its own work.
 MIN_ROWS = ContextVar("covey_min_rows", default=0)
@@ -56,14 +59,7 @@ class RemoteClients(ClientData):
 
     @property
     def element_type(self) -> Type:
-        (first, found), *others = self._link.describe(self).items()
-        for name, own in others:
-            if own.element_type != found.element_type:
-                raise InputError(
-                    f"The data of the site {name!r} is {own.element_type}, but that of {first!r} "
-                    f"is {found.element_type}. Make them alike."
-                )
-        return found.element_type
+        return common_type(self._types())
 
     def preprocess(self, function: Any, **_: Any) -> ClientData:  # type: ignore[override]
         raise Refusal(
@@ -81,9 +77,15 @@ class RemoteClients(ClientData):
         )
 
     def _present(self) -> Self:
-        present = self._changed(_all_needed=True)
-        ClientData.__init__(present, self._link.describe(self))
-        return present
+        return self._only(self._link.describe(self))._changed(_all_needed=True)
+
+    def _only(self, client_ids: Iterable[str]) -> Self:
+        fewer = self._changed()
+        ClientData.__init__(fewer, client_ids)
+        return fewer
+
+    def _types(self) -> dict[str, Type]:
+        return {name: found.element_type for name, found in self._link.describe(self).items()}
 
     def _changed(self, **fields: object) -> Self:
         changed = copy.copy(self)
@@ -96,6 +98,39 @@ class RemoteClients(ClientData):
 
     def _marks(self) -> dict[str, str]:
         return {name: found.mark for name, found in self._link.describe(self).items()}
+
+
+def columns_of(row: Type) -> dict[str, TensorType]:
+    """The columns of a table's row, or none if it is something else."""
+    items = list(row.items()) if isinstance(row, StructType) else []
+    columns = {name: leaf for name, leaf in items if name and isinstance(leaf, TensorType)}
+    return columns if len(columns) == len(items) else {}
+
+
+def common_type(types: Mapping[str, Type]) -> Type:
+    """The type that holds all sites' elements. Tables are joined as the files of a folder are: a
+    column that is text anywhere is text, and one that a site lacks can hold a missing value."""
+    (first, model), *_ = ordered = sorted(types.items())
+    if not (odd := [site for site, own in ordered if own != model]):
+        return model
+    spellings, columns = Spellings(), dict[str, list[TensorType]]()
+    for own in (columns_of(own) for _, own in ordered):
+        for name, leaf in zip(spellings.resolve(list(own)), own.values(), strict=True):
+            columns.setdefault(name, []).append(leaf)
+    shapes_differ = any(len({leaf.shape for leaf in leaves}) > 1 for leaves in columns.values())
+    if shapes_differ or not all(map(columns_of, types.values())):
+        raise InputError(
+            f"The data of the site {odd[0]!r} is {types[odd[0]]}, but that of {first!r} is "
+            f"{model}. Make them alike."
+        )
+
+    def joined(leaves: list[TensorType]) -> TensorType:
+        dtypes = [leaf.dtype for leaf in leaves]
+        dtype = STRING if STRING in dtypes else np.result_type(*dtypes)
+        gaps = len(leaves) < len(types) and dtype.kind in "biu"
+        return TensorType(np.float64 if gaps else dtype, leaves[0].shape)
+
+    return StructType({name: joined(leaves) for name, leaves in columns.items()})
 
 
 class OwnData(ClientData):

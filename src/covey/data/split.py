@@ -14,8 +14,10 @@ from covey.core.datasets.permutation import mix, to_key
 from covey.core.errors import InputError, InputTypeError
 from covey.core.types import Type
 from covey.data import digest
+from covey.data.built_ins import view
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory
+from covey.data.remote import RemoteClients
 
 
 def split_within_clients(
@@ -28,7 +30,8 @@ def split_within_clients(
     """
     _check(clients, test_fraction, seed)
     if not isinstance(clients, InMemory):
-        return _Part(clients, test_fraction, seed, False), _Part(clients, test_fraction, seed, True)
+        part = functools.partial(_part, clients, fraction=float(test_fraction), seed=int(seed))
+        return part(test=False), part(test=True)
     ids, sizes = clients._ids, np.diff(clients._starts)
     test = _held_out(ids, sizes, test_fraction, seed)
     held = _test_sizes(sizes, test_fraction)
@@ -47,7 +50,15 @@ def split_across_clients(
         raise InputError("One client cannot be split across clients. Use split_within_clients.")
     ids = np.array(clients.client_ids, object)
     test = _held_out([""], np.array([len(ids)]), test_fraction, seed)
+    if isinstance(clients, RemoteClients):
+        return clients._only(ids[~test]), clients._only(ids[test])
     return _Subset(clients, ids[~test]), _Subset(clients, ids[test])
+
+
+@view("data.split")
+def _part(clients: ClientData, *, fraction: float, seed: int, test: bool) -> ClientData:
+    _check(clients, fraction, seed)
+    return _Part(clients, fraction, seed, bool(test))
 
 
 class _Subset(ClientData):

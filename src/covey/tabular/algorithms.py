@@ -1,5 +1,6 @@
 """Chooses the hyperparameters from the options and the table's size, and builds the process."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,17 @@ from typing import Any
 import jax
 import optax
 
+import covey
 from covey import aggregators, learning, privacy
-from covey.core.errors import InputError, option, warn
+from covey.core.checks import check_number
+from covey.core.errors import InputError, Refusal, option, warn
+from covey.data.built_ins import question
+from covey.data.remote import MIN_ROWS, RemoteClients
+from covey.tabular import networks
 from covey.tabular.label import Amount
 from covey.tabular.networks import Array, Layers
 from covey.tabular.options import Budget, Recipe
-from covey.tabular.preprocessing import Preprocessing
+from covey.tabular.preprocessing import Json, Preprocessing
 
 _ADAPTIVE = {
     "fedadam": (learning.fed_adam, 0.05),
@@ -20,6 +26,7 @@ _ADAPTIVE = {
     "fedadagrad": (learning.fed_adagrad, 0.3),
 }
 _PRIVATE_CLIP = 0.1
+_IN_THE_CLEAR = ("median", "trimmed-mean", "krum")
 
 
 @dataclass(frozen=True)
@@ -34,31 +41,77 @@ class Plan:
     weight_decay: float
 
 
-def plan(recipe: Recipe, budget: Budget, model: Preprocessing, sizes: list[int]) -> Plan:
-    """Fills in what the recipe leaves open, so that an average client takes some tens of steps."""
-    if (cohort := recipe.clients_per_round or min(len(sizes), 100)) > len(sizes):
+def plan(
+    recipe: Recipe, budget: Budget, model: Preprocessing, clients: int, holders: int, rows: int
+) -> Plan:
+    """Fills in what the recipe leaves open, so that an average client takes some tens of steps.
+    Of the `clients`, only `holders` have any of the `rows`."""
+    if (cohort := recipe.clients_per_round or min(clients, 100)) > clients:
         raise InputError(
-            f"{option('clients_per_round')} is {cohort}, but only {len(sizes)} clients have "
+            f"{option('clients_per_round')} is {cohort}, but only {holders} clients have "
             "training rows."
         )
-    if budget.delta is not None and budget.delta * len(sizes) >= 1:
+    if budget.delta is not None and budget.delta * clients >= 1:
         warn(
-            f"With {len(sizes):,} clients, {option('delta', budget.delta)} allows for giving away "
+            f"With {clients:,} clients, {option('delta', budget.delta)} allows for giving away "
             "some client's data whole. Make it far smaller than 1/clients."
         )
-    usual = sum(sizes) / len(sizes)
+    usual = rows / holders
     batch = recipe.batch_size or min(max(2 ** round(math.log2(usual / 16)), 8), 512)
     epochs = recipe.epochs or min(math.ceil(8 * batch / usual), 4)
     rate = 0.1
     if isinstance(model.label, Amount):  # squared errors diverge above 2 / the largest eigenvalue
         rate = min(0.05, 1 / len(model.features))
-    decay = (1 if recipe.model == "linear" else 4) / sum(sizes)
-    return Plan(len(sizes), cohort, batch, epochs, recipe.learning_rate or rate, decay)
+    decay = (1 if recipe.model == "linear" else 4) / rows
+    return Plan(clients, cohort, batch, epochs, recipe.learning_rate or rate, decay)
 
 
 def build(
-    recipe: Recipe, chosen: Plan, budget: Budget, model: learning.FunctionalModel, accountant: str
+    recipe: Recipe, chosen: Plan, budget: Budget, network: Json, accountant: str, at_sites: bool
 ) -> learning.LearningProcess:
+    noise = None
+    if budget.epsilon is not None and budget.delta is not None:
+        noise = privacy.noise_for(
+            privacy.Poisson(sampling(chosen, budget)["sampling_rate"]),
+            epsilon=budget.epsilon,
+            delta=budget.delta,
+            rounds=recipe.rounds,
+            accountant=accountant,
+        )
+    method = {name: getattr(recipe, name) for name in ("algorithm", "aggregator", "seed")}
+    keywords = {"network": network, "plan": vars(chosen), "noise": noise, **method}
+    if at_sites and recipe.aggregator in _IN_THE_CLEAR:
+        return _in_the_clear(**keywords)
+    return _process(**keywords)
+
+
+@question("tabular.training_in_the_clear", clear="updates")
+def _in_the_clear(**keywords: Any) -> learning.LearningProcess:
+    """The same process, in which a site with too few rows to hide one takes no part."""
+    process = _process(**keywords)
+
+    @covey.python_computation(returns=lambda rows: rows)
+    def enough(rows: covey.Dataset) -> covey.Dataset:
+        if 0 < rows.num_examples < MIN_ROWS.get():
+            raise Refusal("An update in the clear must rest on as many rows as any other result.")
+        return rows
+
+    def guarded(state: Any, data: Any) -> Any:
+        return process.round(state, covey.federated_map(enough, data))
+
+    takes: Any = process.round.type_signature.parameter
+    return dataclasses.replace(process, round=covey.federated_computation(guarded, *takes))
+
+
+@question("tabular.training")
+def _process(
+    *, network: Json, plan: Json, noise: float | None, **method: Any
+) -> learning.LearningProcess:
+    chosen, model = Plan(**plan), networks.model(network, for_test=False)
+    check_number("The weight decay", chosen.weight_decay)
+    given = {name: plan[name] for name in ("clients_per_round", "epochs", "learning_rate")}
+    recipe = Recipe("", network["kind"], **method, **given)  # which checks them
+
     def rate(round_number: Array, first: float = chosen.learning_rate) -> Array:
         return first / (1 + round_number / 20)
 
@@ -74,7 +127,7 @@ def build(
 
     common: dict[str, Any] = {
         "seed": recipe.seed,
-        "aggregator": _aggregator(recipe, chosen, budget, accountant),
+        "aggregator": _aggregator(recipe.aggregator, chosen.clients_per_round, noise),
     }
     local = {"epochs": chosen.epochs, "shuffle": True, **common}
     match recipe.algorithm:
@@ -127,22 +180,27 @@ def check(recipe: Recipe, budget: Budget) -> None:
         raise InputError(f"{algorithm} takes no local steps. Leave out {option('epochs')}.")
 
 
-def _aggregator(
-    recipe: Recipe, chosen: Plan, budget: Budget, accountant: str
-) -> aggregators.Aggregator:
-    cohort = chosen.clients_per_round
-    if budget.epsilon is not None and budget.delta is not None:
-        noise = privacy.noise_for(
-            privacy.Poisson(sampling(chosen, budget)["sampling_rate"]),
-            epsilon=budget.epsilon,
-            delta=budget.delta,
-            rounds=recipe.rounds,
-            accountant=accountant,
+def check_at_sites(recipe: Recipe, budget: Budget, sites: RemoteClients) -> None:
+    """Refuses what the study's rules do not allow, before any site is asked."""
+    rules, cohort = sites._link.rules, recipe.clients_per_round
+    if recipe.aggregator in _IN_THE_CLEAR and "updates" not in rules.clear:
+        raise Refusal(
+            f"{option('aggregator', recipe.aggregator)} needs each site's update in the clear, and "
+            f"the study gives no leave for 'updates'. Use {option('aggregator', 'clipped')}."
         )
+    if cohort is not None and cohort < (rules.quorum if budget.epsilon is None else len(sites)):
+        raise Refusal(
+            f"With {option('clients_per_round', cohort)}, a round could have fewer sites than the "
+            f"study's quorum of {rules.quorum}. Leave it out."
+        )
+
+
+def _aggregator(name: str, cohort: int, noise: float | None) -> aggregators.Aggregator:
+    if noise is not None:
         return aggregators.private_mean(
             noise_multiplier=noise, clip_norm=_PRIVATE_CLIP, clients_per_round=cohort
         )
-    match recipe.aggregator:
+    match name:
         case "clipped":
             return aggregators.clipped(aggregators.mean(), aggregators.Quantile(0.5))
         case "median":

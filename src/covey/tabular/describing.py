@@ -3,15 +3,16 @@
 import itertools
 import math
 import statistics
-from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from covey import analytics
-from covey.core.errors import InputError, option
+from covey.core.errors import InputError, Refusal, option
 from covey.data import ClientData
+from covey.data.remote import RemoteClients
 from covey.data.skew import skew
-from covey.tabular import features, profile, reading, values
-from covey.tabular.label import Amount, choose
+from covey.tabular import features, preprocessing, profile, reading
+from covey.tabular.label import Amount, Label, choose
 from covey.tabular.options import Budget, Columns, Format, Target, with_keywords
 from covey.tabular.results import Inspection, Statistics, TopWords
 
@@ -37,22 +38,24 @@ def inspect(
     names = list(reading.column_types(clients))
     name = label and reading.spelled(names, label)
     wanted, described = reading.asked_for(clients, columns), {}
-    for column in profile.of_columns(clients, names, exact=True):
+    _, rows, profiles = profile.of_groups(clients, names, None, exact=True)[None]
+    for column in profiles:
         described[column.name] = _column(column)
         use = None if column.name == name else features.feature_for(column, column.name in wanted)
         if isinstance(use, str):
             described[column.name]["left_out"] = use
-    sizes = dict(zip(clients.client_ids, map(len, clients.datasets()), strict=True))
-    counts = sizes.values()
-    result = Inspection(
-        rows=sum(counts),
-        sizes={"min": min(counts), "median": statistics.median(counts), "max": max(counts)},
-        clients={client_id: {"rows": size} for client_id, size in sizes.items()},
-        columns=described,
-    )
-    if name:
-        result["label"] = _label(clients, name, target, result["clients"])
-    return result
+    labels = profile.of_label(clients, name) if name else None
+    chosen = choose(labels, target) if labels else None
+    each = preprocessing.held(clients, chosen)
+    result = Inspection(rows=rows)
+    if len(sizes := [own["rows"] for own in each.values() if "rows" in own]) == len(each):
+        result["sizes"] = {"min": min(sizes), "median": statistics.median(sizes), "max": max(sizes)}
+    for own in each.values():
+        own.pop("examples", None)
+    result |= {"clients": each, "columns": described}
+    if labels and chosen:
+        result["label"] = _label(clients, labels, chosen, each.values())
+    return Inspection(result | reading.withheld(clients))
 
 
 @with_keywords
@@ -73,7 +76,8 @@ def stats(
         group: {"clients": holders, "rows": rows, "columns": {p.name: _column(p) for p in profiles}}
         for group, (holders, rows, profiles) in found.items()
     }
-    return Statistics(groups[None] if by is None else {"by": by, "groups": groups})
+    result = groups[None] if by is None else {"by": by, "groups": groups}
+    return Statistics(result | reading.withheld(clients, by_client=False))
 
 
 @with_keywords
@@ -87,6 +91,11 @@ def top_words(
     form: Format,
 ) -> TopWords:
     """The `k` commonest words in the column `text`: exact, or private with an `epsilon`."""
+    if budget.epsilon is not None and isinstance(data, RemoteClients):
+        raise Refusal(
+            f"{option('epsilon')} hides whole clients, and shows a word only if about a hundred "
+            "have it. Leave it out: sites withhold their rare words anyway."
+        )
     clients = reading.read(data, client, form, Columns(select=[text], categorical=[text]))
     if budget.epsilon is None or budget.delta is None:
         return TopWords(analytics.top_k_words(clients, k))
@@ -112,27 +121,23 @@ def _column(column: profile.Profile) -> dict[str, Any]:
         return found | {name: getattr(numbers, name) for name in copied}
     if column.kind == "text":
         commonest = dict(itertools.islice(column.categories.items(), _COMMONEST))
+        if column.withheld:
+            return found | {"distinct": None, "commonest": commonest, "withheld": column.withheld}
         return found | {"distinct": column.distinct, "commonest": commonest}
     return {"kind": column.kind}
 
 
-def _label(clients: ClientData, name: str, target: Target, each: dict[str, Any]) -> dict[str, Any]:
-    """Adds each client's labels, and how they differ from everyone's, to `each`."""
-    column = profile.of_label(clients, name)
-    chosen = choose(column, target)
-    held = (values.labelled(rows, name).columns()[name] for rows in clients.datasets())
-    labels = {key: y for key, y in zip(clients.client_ids, held, strict=True) if len(y)}
-    found = {"name": name, "missing": column.missing}
+def _label(
+    clients: ClientData, column: profile.Profile, chosen: Label, each: Iterable[dict[str, Any]]
+) -> dict[str, Any]:
+    """Adds to `each` client how its labels differ from everyone's."""
+    found = {"name": column.name, "missing": column.missing}
     if isinstance(chosen, Amount):
-        for client_id, y in labels.items():
-            gap = abs(y.mean() - chosen.mean) / chosen.deviation
-            each[client_id] |= {"mean": y.mean(), "skew": gap}
+        for own in filter(lambda own: "mean" in own, each):
+            own["skew"] = abs(own["mean"] - chosen.mean) / chosen.deviation
         return found | {"task": "numbers", "mean": chosen.mean}
-    counts = {client_id: chosen.count(chosen.encode(y)) for client_id, y in labels.items()}
-    pooled = Counter(dict.fromkeys(chosen.classes, 0))
-    for own in counts.values():
-        pooled.update(own)
-    mix = {value: count / column.count for value, count in pooled.items()}
-    for client_id, own in counts.items():
-        each[client_id] |= {"labels": own, "skew": skew(own, mix)}
-    return found | {"task": "classes", "counts": dict(pooled)}
+    counts = preprocessing.count(clients, chosen).classes
+    mix = {value: count / sum(counts.values()) for value, count in counts.items()}
+    for own in filter(lambda own: "labels" in own, each):
+        own["skew"] = skew(own["labels"], mix)
+    return found | {"task": "classes", "counts": counts}

@@ -1,8 +1,9 @@
 """What a model predicts: one of some classes, or a number."""
 
 import json
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,9 +67,9 @@ class Classes:
         own = np.array([json.loads(name.replace("inf", "Infinity")) for name in names], dtype)
         return np.array([own.item(), self.classes[1]], object) if self.rest else own
 
-    def warn_if_all_are_the_rest(self, counts: Iterable[Mapping[str, int]]) -> None:
+    def warn_if_all_are_the_rest(self, counts: Mapping[str, int]) -> None:
         """With `rest` no class is unknown, so this is the only sign of another spelling."""
-        if self.rest and not any(self.classes[0] in own for own in counts):
+        if self.rest and not counts[self.classes[0]]:
             warn(
                 f"The label {self.name!r} is never {self.classes[0]!r} in these rows, so all "
                 f"count as {self.classes[1]!r}. Check that it is written as in training."
@@ -104,7 +105,7 @@ def choose(column: Profile, target: Target) -> Label:
         raise InputError(f"{name} holds lists or bytes. Choose a column of classes or numbers.")
     if not column.count:
         raise InputError(f"{name} is missing in every training row.")
-    if column.distinct == 1:
+    if column.distinct == 1 and not column.withheld:
         raise InputError(
             f"{name} is {listed(column.categories)} in every training row: nothing to learn."
         )
@@ -122,6 +123,8 @@ def choose(column: Profile, target: Target) -> Label:
                 f"{name} holds text, such as {listed(column.categories, 3)}, not numbers."
             )
         if column.scale is None:
+            if math.isnan(column.numbers.mean) and column.withheld:  # type: ignore[union-attr]
+                raise InputError(f"{name} has too few values for their mean to leave the sites.")
             raise InputError(f"{name} has numbers too large or small to square. Rescale them.")
         return Amount(column.name, *column.scale)
     if column.distinct > min(MOST_CLASSES, max(FEW, column.count // 2)):
@@ -130,17 +133,23 @@ def choose(column: Profile, target: Target) -> Label:
             f"{name} has {_how_many(column)} different values in {column.count:,} training rows, "
             f"too many for classes. {cure}, or make two classes with {option('one_vs_rest')}."
         )
+    if column.withheld:
+        rare = f"{name} has, in {column.withheld:,} of {column.count:,} rows, classes that are too "
+        rare += "rare to leave the sites"
+        if column.distinct < 2 or 2 * column.withheld > column.count:
+            raise InputError(f"{rare}. Choose another, or see {option('one_vs_rest')}.")
+        warn(f"{rare}. The model learns nothing from those rows, and never predicts them.")
     classes = _in_order(column)
     commonest = classes.index(next(iter(column.categories)))
     return Classes(column.name, classes, commonest, _is_numeric(column), rest=False)
 
 
 def _guess_task(column: Profile) -> Task:
-    if column.kind == "text" or column.distinct <= 2:
+    if column.kind == "text" or column.distinct + column.withheld <= 2:
         return "classes"
-    if not all(float(value).is_integer() for value in column.categories):
+    if column.fractions:
         return "numbers"
-    few = column.distinct <= FEW
+    few = column.distinct + column.withheld <= FEW
     taken: Task = "classes" if few else "numbers"
     other = "numbers" if few else "classes"
     warn(
@@ -158,7 +167,8 @@ def _against_rest(column: Profile, value: str) -> Classes:
     if value not in column.categories:
         raise InputError(
             f"{option('one_vs_rest')} names {value!r}, which the label {column.name!r} never is in "
-            f"the training rows. It is {listed(_in_order(column), 10)}."
+            f"the training rows. It is {listed(_in_order(column), 10)}"
+            f"{', or something too rare to leave the sites' * bool(column.withheld)}."
         )
     commonest = int(2 * column.categories[value] < column.count)
     return Classes(column.name, [value, f"not {value}"], commonest, _is_numeric(column), rest=True)
@@ -169,4 +179,6 @@ def _is_numeric(column: Profile) -> bool:
 
 
 def _how_many(column: Profile) -> str:
+    if column.withheld:
+        return f"up to {column.distinct + column.withheld:,}"
     return f"more than {MOST_CLASSES:,}" if column.distinct > MOST_CLASSES else str(column.distinct)

@@ -10,13 +10,14 @@ import numpy as np
 from covey import program
 from covey.core.errors import InputError, RunError, warn
 from covey.data import ClientData, split_within_clients
+from covey.data.built_ins import view
 from covey.data.readers.tables.names import listed
 from covey.program.store.folder import Folder
-from covey.tabular import features, networks
+from covey.tabular import features, networks, reading
 from covey.tabular.label import Classes
 from covey.tabular.options import Format, as_names, with_keywords
 from covey.tabular.predictions import Predictions
-from covey.tabular.preprocessing import Preprocessing, hashed
+from covey.tabular.preprocessing import Preprocessing, count, marks
 from covey.tabular.reading import Data
 from covey.tabular.results import Evaluation, Training
 
@@ -82,13 +83,12 @@ class Model:
             client = steps.flags["client"]
         clients = steps.read(data, client or None, form, label=True, keep=[])
         rows, scored = self._rows_to_score(clients, all_rows)
-        test, counts = steps.examples(rows)
-        if test is None:
+        if not (counts := count(rows, label, steps.features)).rows:
             raise InputError("The table has no row with a label that the model was not trained on.")
-        steps.warn_of_labels(counts.unlabelled, counts)
+        steps.warn_of_labels(counts.unlabelled, counts, rows)
         if isinstance(label, Classes):
-            label.warn_if_all_are_the_rest(counts.labels.values())
-        features.warn_of_unseen(steps.features, counts.gaps)
+            label.warn_if_all_are_the_rest(counts.classes)
+        features.warn_of_unseen(steps.features, counts.gaps, rows)
         return Evaluation(
             run=self.run.directory and str(self.run.directory),
             rounds=self.run.weights_round,
@@ -96,7 +96,8 @@ class Model:
             scored=scored,
             rows={"test": counts.rows, "without_label": counts.unlabelled},
             **features.filled_in(counts.gaps),
-            **networks.score(self.run.weights, label, test),
+            **networks.score(self.run.weights, steps, steps.examples(rows)),
+            **reading.withheld(rows),
         )
 
     def report(self, out: str | os.PathLike[str] | None = None) -> Path:
@@ -108,15 +109,12 @@ class Model:
     def _rows_to_score(self, clients: ClientData, all_rows: bool) -> tuple[ClientData, str]:
         """Also returns how they relate to the rows of training."""
         steps, ids = self._preprocessing, clients.client_ids
-        train, held_out = split_within_clients(
-            clients, steps.flags["test_fraction"], seed=steps.flags["seed"]
-        )
+        split = {name: steps.flags[name] for name in ("test_fraction", "seed")}
         trained = self._trained_rows or dict.fromkeys(ids)  # with no note, anyone may have trained
-        same = {
-            name: trained[name] == hashed(steps.encode(train.dataset(name), features.Gaps()))
-            for name in ids
-            if name in trained
-        }
+        same = dict.fromkeys((name for name in ids if name in trained), False)
+        if same:
+            now = marks(steps.examples(split_within_clients(clients, **split)[0]))
+            same = {name: trained[name] == now.get(name, "") for name in same}
         scored = "held-out" if any(same.values()) else "new"
         if changed := [name for name in same if not same[name]]:
             scored = "perhaps trained on"
@@ -127,9 +125,16 @@ class Model:
         if all_rows and any(same.values()):
             warn("The model was trained on most of these rows: the result is too good.")
             return clients, "trained on"
-        return ClientData.from_function(
-            ids, lambda name: (held_out if same.get(name) else clients).dataset(name)
-        ), scored
+        return _untrained(clients, trained=[name for name in same if same[name]], **split), scored
+
+
+@view("tabular.untrained")
+def _untrained(clients: ClientData, *, trained: list[str], **split: Any) -> ClientData:
+    """The held-out rows of the clients that were `trained`, and all rows of the others."""
+    held_out, names = split_within_clients(clients, **split)[1], set(trained)
+    return ClientData.from_function(
+        clients.client_ids, lambda name: (held_out if name in names else clients).dataset(name)
+    )
 
 
 def load(run: str | os.PathLike[str]) -> Model:

@@ -1,6 +1,8 @@
 """The linear model and the MLP: a list of layers, each with a matrix `w` and a bias `b`."""
 
+import functools
 import itertools
+import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from covey import learning
+from covey import Computation, Value, federated_map, learning, python_computation
+from covey.core.checks import check_integer
 from covey.data import ClientData, records
-from covey.tabular.label import UNKNOWN, Amount, Classes, Label
+from covey.data.built_ins import question, view
+from covey.data.remote import MIN_ROWS
+from covey.tabular import reading
+from covey.tabular.features import MOST_INPUTS
+from covey.tabular.label import UNKNOWN, Amount, Classes
 from covey.tabular.options import Network
+from covey.tabular.preprocessing import Json, Preprocessing, tagged, untagged
+from covey.tabular.profile import MOST_CLASSES
 
 Array = jax.Array | np.ndarray
 Layers = list[dict[str, Array]]
@@ -39,8 +48,28 @@ def forward(layers: Layers, x: Array) -> Array:
     return x @ layers[-1]["w"] + layers[-1]["b"]
 
 
-def model(layers: Layers, label: Label, *, for_test: bool) -> learning.FunctionalModel:
+def described(steps: Preprocessing) -> Json:
+    """The keywords from which `model` builds the network of these steps."""
+    return {
+        "kind": steps.flags["model"],
+        "inputs": sum(feature.width for feature in steps.features),
+        "label": tagged(steps.label),
+        "seed": steps.flags["seed"],
+    }
+
+
+def model(network: Json, *, for_test: bool) -> learning.FunctionalModel:
     """The model to train or to score. With `for_test` it also measures the baseline."""
+    return _model(json.dumps(network), for_test)
+
+
+@functools.lru_cache(maxsize=1)  # training and its evaluation share what is traced
+def _model(described: str, for_test: bool) -> learning.FunctionalModel:
+    network = json.loads(described)
+    label = untagged(network["label"])
+    inputs = check_integer("The number of inputs", network["inputs"], 1, MOST_INPUTS)
+    outputs = check_integer("The number of classes", label.width, 1, MOST_CLASSES)
+    layers = initial_layers(network["kind"], inputs, outputs, network["seed"])
     if isinstance(label, Classes):
         loss, metrics, y = _cross_entropy, _of_classes(label), "int32"
     else:
@@ -54,17 +83,41 @@ def model(layers: Layers, label: Label, *, for_test: bool) -> learning.Functiona
     )
 
 
-def batched(test: ClientData) -> ClientData:
-    return test.preprocess(lambda rows: rows.batch(64))
+@view("tabular.batched")
+def batched(examples: ClientData, *, size: int = 64) -> ClientData:
+    size = check_integer("The batch size", size, least=1)
+    return examples.preprocess(lambda rows: rows.batch(size))
 
 
-def score(layers: Layers, label: Label, test: ClientData) -> dict[str, Any]:
-    """The metrics on these examples, `overall` and for each of the `clients`."""
-    evaluation = learning.build_federated_evaluation(
-        model(layers, label, for_test=True), metrics_aggregator=learning.finalize_per_client
+@question("tabular.evaluation")
+def evaluation(*, network: Json, for_test: bool = False, by_client: bool = False) -> Computation:
+    return learning.build_federated_evaluation(
+        model(network, for_test=bool(for_test)),
+        metrics_aggregator=_with_each_client if by_client else None,
     )
-    found = records.plain(evaluation(layers, batched(test).datasets())["eval"])
-    return {**found, "clients": dict(zip(test.client_ids, found["clients"], strict=True))}
+
+
+def score(layers: Layers, steps: Preprocessing, test: ClientData) -> dict[str, Any]:
+    """The metrics on these examples: `overall`, and for each of the `clients` that may tell."""
+    by_client = reading.by_client_allowed(test)
+    measure = evaluation(network=described(steps), for_test=True, by_client=by_client)
+    found = records.plain(measure(layers, batched(test).datasets())["eval"])
+    if not by_client:
+        return {"overall": found, "clients": {}}
+    each = zip(test.client_ids, map(json.loads, found["clients"]), strict=True)
+    return {**found, "clients": {name: own for name, own in each if own}}
+
+
+def _with_each_client(finalize: Any, metrics: Value) -> dict[str, Value]:
+    """A client's own scores go as JSON, which can hold NaN, and can be empty."""
+
+    @python_computation(returns="str")
+    def unless_few(scores: Any) -> str:
+        enough = scores["num_examples"] >= max(MIN_ROWS.get(), 1)
+        return json.dumps(records.plain(scores) if enough else {})
+
+    found = learning.finalize_per_client(finalize, metrics)
+    return found | {"clients": federated_map(unless_few, found["clients"])}
 
 
 def _cross_entropy(output: Array, y: Array) -> Array:

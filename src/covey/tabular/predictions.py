@@ -13,8 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from covey.core.errors import InputError, option, warn
+from covey.core.errors import InputError, Refusal, option, warn
 from covey.data import records
+from covey.data.remote import RemoteClients
 from covey.program.store.logs import csv_cell
 from covey.tabular import features, networks, reading
 from covey.tabular.display import Page
@@ -39,6 +40,11 @@ class Predictions(Result):
         form: Format,
         keep: list[str],
     ) -> None:
+        if isinstance(data, RemoteClients):
+            raise Refusal(
+                "A prediction is about one row, so none leaves a site. Give each site the run's "
+                "folder, and have it predict there."
+            )
         self._steps, self._layers, self._classes = steps, layers, classes
         self._files = steps.read(data, None, form, label=False, keep=keep)
         self._keep = [reading.spelled(reading.column_types(self._files), name) for name in keep]
@@ -123,7 +129,8 @@ class Predictions(Result):
                 leading: list[Any] = [[name] * len(rows)] * self._several
                 leading += [range(start + 1, start + len(rows) + 1)]
                 leading += [map(records.plain, columns[kept].tolist()) for kept in self._keep]
-                inputs = features.encode(self._steps.features, columns, gaps)
+                inputs = features.encode(self._steps.features, columns)
+                gaps.add(self._steps.features, features.tally(self._steps.features, columns))
                 with jax.default_device("cpu"):
                     output = np.asarray(networks.forward(self._layers, inputs))
                     chances = np.asarray(jax.nn.softmax(output))
@@ -133,7 +140,7 @@ class Predictions(Result):
                 else:
                     yield leading, output.argmax(-1), chances
         self._gaps = gaps
-        features.warn_of_unseen(self._steps.features, gaps)
+        features.warn_of_unseen(self._steps.features, gaps, self._files)
 
 
 def _cell(value: object) -> object:

@@ -4,21 +4,30 @@ docs/command.md has the format in which a run stores how.
 """
 
 import dataclasses
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from covey import program
+from covey import Type, analytics
+from covey.analytics.query import apply
 from covey.core.datasets.dataset import Dataset
-from covey.core.errors import InputError, RunError, option, warn
+from covey.core.errors import InputError, Refusal, RunError, option, warn
 from covey.data import ClientData, FromTensorSlicesClientData, digest
+from covey.data.built_ins import Measure, by_client, summed, view
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key, listed
-from covey.tabular import features, reading, values
+from covey.data.remote import MIN_ROWS, RemoteClients
+from covey.tabular import features, profile, reading, values
 from covey.tabular.features import Category, Feature, Gaps, Number
 from covey.tabular.label import UNKNOWN, Amount, Classes, Label
 from covey.tabular.options import Columns, Format
+
+if TYPE_CHECKING:  # it loads JAX, which `inspect` does without
+    from covey.program import Run
+
+Json = dict[str, Any]
 
 _FORMAT, _VERSION = "covey table model", 1
 _KINDS = {"number": Number, "category": Category, "classes": Classes, "amount": Amount}
@@ -27,19 +36,13 @@ _MEMORY = 2**30  # bytes of examples that are kept; more are made again whenever
 
 @dataclass
 class Counts:
-    """What was found in making examples. `sizes`, `digests` and `labels` are by client."""
+    """All clients' `rows` that have a label: by class, and with what had to be filled in."""
 
-    sizes: dict[str, int] = field(default_factory=dict)
-    digests: dict[str, str] = field(default_factory=dict)
-    labels: dict[str, dict[str, int]] = field(default_factory=dict)
-    gaps: Gaps = field(default_factory=Gaps)
-    unlabelled: int = 0
-    unknown_class: int = 0
-    unknown_names: set[str] = field(default_factory=set)
-
-    @property
-    def rows(self) -> int:
-        return sum(self.sizes.values())
+    rows: int
+    unlabelled: int
+    unknown_class: int
+    classes: dict[str, int]
+    gaps: Gaps
 
 
 @dataclass(frozen=True)
@@ -56,22 +59,22 @@ class Preprocessing:
 
     def to_json(self) -> dict[str, Any]:
         parts: dict[str, Any] = {
-            "label": _tagged(self.label),
-            "features": list(map(_tagged, self.features)),
+            "label": tagged(self.label),
+            "features": list(map(tagged, self.features)),
         }
         parts |= {"missing": self.missing} if self.missing else {}
         return {"format": _FORMAT, "version": _VERSION, "flags": self.flags, **parts}
 
     @classmethod
-    def of(cls, run: program.Run) -> Self:
+    def of(cls, run: "Run") -> Self:
         stored = run.settings.get("custom")
         if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
             raise RunError(f"The run in {run.directory} was not made by `covey train`.")
         if (version := stored.get("version")) != _VERSION:
             raise RunError(f"The model in {run.directory} has version {version}. Upgrade covey.")
         try:
-            features = list(map(_untagged, stored["features"]))
-            label = _untagged(stored["label"])
+            features = list(map(untagged, stored["features"]))
+            label = untagged(stored["label"])
             return cls(stored["flags"], label, features, stored.get("missing", {}))
         except (KeyError, TypeError) as error:
             raise RunError(f"The settings in {run.directory} are damaged: {error!r}.") from None
@@ -107,60 +110,120 @@ class Preprocessing:
             f"  With a header of its own: {failures[1]}"
         )
 
-    def encode(self, rows: Dataset, gaps: Gaps) -> Dataset:
-        """An example for each row that has a label."""
-        columns = values.labelled(rows, self.label.name).columns()
-        x = features.encode(self.features, columns, gaps)
-        return Dataset.from_tensor_slices(
-            {"x": x, "y": self.label.encode(columns[self.label.name])}
-        )
+    def examples(self, clients: ClientData) -> ClientData:
+        """An example for each row that has a label. A simulation drops clients that have none."""
+        return _examples(clients, label=tagged(self.label), inputs=list(map(tagged, self.features)))
 
-    def examples(self, clients: ClientData) -> tuple[ClientData | None, Counts]:
-        """The examples of the clients that have some, or None if none has."""
-        counts, kept, room = Counts(), {}, _MEMORY
-        for client_id, rows in zip(clients.client_ids, clients.datasets(), strict=True):
-            examples = self.encode(rows, counts.gaps)
-            counts.unlabelled += len(rows) - len(examples)
-            if not len(examples):
-                continue
-            counts.sizes[client_id], counts.digests[client_id] = len(examples), hashed(examples)
-            x, y = examples.columns().values()
-            if isinstance(self.label, Classes):
-                if unknown := int(np.count_nonzero(y == UNKNOWN)):
-                    counts.unknown_class += unknown
-                    names, _ = values.categories(rows.columns()[self.label.name])
-                    counts.unknown_names |= set(names) - {"", *self.label.classes}
-                counts.labels[client_id] = self.label.count(y)
-            kept[client_id] = examples
-            if (room := room - x.nbytes) < 0:
-                kept.clear()
-        if not counts.sizes:
-            return None, counts
-        if kept:
-            return FromTensorSlicesClientData(kept), counts
-        some = ClientData.from_function(counts.sizes, clients.dataset)
-        return some.preprocess(lambda rows: self.encode(rows, Gaps())), counts
-
-    def warn_of_labels(self, unlabelled: int, test: Counts) -> None:
+    def warn_of_labels(self, unlabelled: int, test: Counts, rows: ClientData) -> None:
         if unlabelled:
             warn(f"Rows with no value for {self.label.name!r}, left out: {unlabelled:,}.")
         if test.unknown_class and isinstance(self.label, Classes):
+            names = profile.of_label(rows, self.label.name).categories.keys() - self.label.classes
+            which = (
+                "too few training rows have" if reading.withheld(rows) else "no training row has"
+            )
             warn(
-                f"Test rows of a class that no training row has, counted as wrong: "
-                f"{test.unknown_class:,}. They have {listed(sorted(test.unknown_names), 5)}, and "
-                f"the model knows {listed(self.label.classes, 10)}."
+                f"Test rows of a class that {which}, counted as wrong: "
+                f"{test.unknown_class:,}. They have {listed(sorted(names), 5) or 'rare values'}, "
+                f"and the model knows {listed(self.label.classes, 10)}."
             )
 
 
-def hashed(examples: Dataset) -> str:
-    """The hash by which evaluation recognises the examples of training."""
-    return digest.of_dataset(examples)[:16]
+def count(clients: ClientData, label: Label, inputs: Sequence[Feature] = ()) -> Counts:
+    found, cells = _counts(clients, label=tagged(label), inputs=list(map(tagged, inputs)))
+    rows, unlabelled, unknown, *classes = found.tolist()
+    (gaps := Gaps()).add(inputs, cells)
+    return Counts(rows, unlabelled, unknown, dict(zip(label.classes, classes, strict=True)), gaps)
 
 
-def _tagged(part: Label | Feature) -> dict[str, Any]:
+def held(clients: ClientData, label: Label | None) -> dict[str, dict[str, Any]]:
+    """Each client's number of `rows`, of `examples`, and its `labels` or their `mean`, as far as
+    it has any and may tell."""
+    if not reading.by_client_allowed(clients):
+        return {name: {} for name in clients.client_ids}
+    return _held(clients, label=label and tagged(label))
+
+
+def marks(examples: ClientData) -> dict[str, str]:
+    """Each client's hash, by which evaluation recognises the examples of training."""
+    if isinstance(examples, RemoteClients):
+        return examples._marks()
+
+    def hashes(data: Any) -> Any:
+        return apply("hash", lambda rows: digest.of_dataset(rows)[:16], "str", data)
+
+    return dict(zip(examples.client_ids, analytics.ask(examples, hashes, list), strict=True))
+
+
+def tagged(part: Label | Feature) -> dict[str, Any]:
     kind = next(kind for kind, cls in _KINDS.items() if isinstance(part, cls))
     return {"kind": kind, **dataclasses.asdict(part)}
 
 
-def _untagged(stored: dict[str, Any]) -> Any:
+def untagged(stored: dict[str, Any]) -> Any:
     return _KINDS[stored["kind"]](**{name: stored[name] for name in stored if name != "kind"})
+
+
+def _parts(label: Json, inputs: list[Json]) -> tuple[Label, list[Feature]]:
+    target, made = untagged(label), list(map(untagged, inputs))
+    if sum(f.width for f in made) > features.MOST_INPUTS or target.width > profile.MOST_CLASSES:
+        raise Refusal("The model has more inputs or classes than a table's model can.")
+    return target, made
+
+
+@view("tabular.examples")
+def _examples(clients: ClientData, *, label: Json, inputs: list[Json]) -> ClientData:
+    target, made = _parts(label, inputs)
+
+    def encode(rows: Dataset) -> Dataset:
+        columns = values.labelled(rows, target.name).columns()
+        x, y = features.encode(made, columns), target.encode(columns[target.name])
+        return Dataset.from_tensor_slices({"x": x, "y": y})
+
+    ids, kept, room = [], {}, _MEMORY
+    for client_id, rows in zip(clients.client_ids, clients.datasets(), strict=True):
+        if len(examples := encode(rows)):
+            ids.append(client_id)
+            kept[client_id] = examples
+            if (room := room - examples.columns()["x"].nbytes) < 0:
+                kept.clear()
+    if kept:
+        return FromTensorSlicesClientData(kept)
+    return ClientData.from_function(ids or clients.client_ids, clients.dataset).preprocess(encode)
+
+
+@summed("tabular.counts", additive=True)
+def _counts(element: Type, *, label: Json, inputs: list[Json]) -> Measure:
+    target, made = _parts(label, inputs)
+
+    def measure(rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        columns = values.labelled(rows, target.name).columns()
+        y = target.encode(columns[target.name])
+        classes = np.bincount(y - UNKNOWN, minlength=1 + target.width) if target.classes else [0]
+        found = np.array([len(y), len(rows) - len(y), *classes], np.int64)
+        return found, features.tally(made, columns)
+
+    return measure
+
+
+@by_client("tabular.held")
+def _held(element: Type, *, label: Json | None) -> Measure:
+    target = None if label is None else _parts(label, [])[0]
+
+    def measure(rows: Dataset) -> Json:
+        least = MIN_ROWS.get()
+        found: Json = {} if 0 < len(rows) < least else {"rows": len(rows)}
+        y = () if target is None else values.labelled(rows, target.name).columns()[target.name]
+        if len(y) < max(least, 1):
+            return found
+        found["examples"] = len(y)
+        if not isinstance(target, Classes):
+            return found | {"mean": float(np.mean(y))}
+        counts = np.bincount((classes := target.encode(y)) - UNKNOWN)
+        if (
+            counts[counts > 0].min() < least
+        ):  # with the others, its total would give a small one away
+            return found
+        return found | {"labels": target.count(classes)}
+
+    return measure

@@ -9,13 +9,15 @@ import pyarrow as pa
 
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Column, Table
-from covey.core.errors import InputError, InputTypeError, option, spelling_options
+from covey.core.errors import InputError, InputTypeError, Refusal, option, spelling_options
 from covey.core.types import STRING, StructType, TensorType
-from covey.data import ClientData, read_table
+from covey.data import ClientData, read_table, site_tables
+from covey.data.built_ins import view
 from covey.data.readers.tables import arrays
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.read import TableLike
+from covey.data.remote import RemoteClients, columns_of
 from covey.tabular import values
 from covey.tabular.options import Columns, Format
 
@@ -45,35 +47,66 @@ def read(
         raise InputError(f"The column {client!r} holds the clients' ids, and cannot be used twice.")
     select = list(columns.select or ())
     select += [name for name in needed if select and key(name) not in map(key, select)]
-    if isinstance(data, ClientData):
-        if client is not None or form != Format():
-            given = ["client"] * (client is not None)
-            given += [name for name, value in vars(form).items() if value != getattr(Format, name)]
-            raise InputError(
-                f"The data has been read already. Give {' and '.join(map(option, given))} to "
-                "read_table, or pass the table itself."
+    if isinstance(data, ClientData) and (client is not None or form != Format()):
+        given = ["client"] * (client is not None)
+        given += [name for name, value in vars(form).items() if value != getattr(Format, name)]
+        options = " and ".join(map(option, given))
+        if isinstance(data, RemoteClients):
+            raise Refusal(
+                f"Each site is one client, and says itself how its file is written. Leave out "
+                f"{options}."
             )
-        codes.check(column_types(data))
-        return _converted(data, replace(columns, select=select), codes, blank_all=True)
-    with spelling_options(text="categorical", numbers="numeric"):
-        clients = read_table(
-            data,
-            client,
-            select=select or None,
-            ignore=ignore,
-            text=[*text, *verbatim],
-            numbers=columns.numeric or (),
-            missing=codes,
-            **vars(form),
+        raise InputError(
+            f"The data has been read already. Give {options} to read_table, or pass the table "
+            "itself."
         )
-    if not (codes.written and text):
-        return clients
-    # `read_table` leaves the columns that it was told are text exactly as they are written.
-    return _converted(clients, Columns(categorical=text), Codes(codes.written), blank_all=False)
+    numbers = columns.numeric or ()
+    with spelling_options(text="categorical", numbers="numeric"):
+        if isinstance(data, RemoteClients):
+            clients: ClientData = site_tables.read(data, select, ignore, text, numbers, codes)
+        elif not isinstance(data, ClientData):
+            clients = read_table(
+                data,
+                client,
+                select=select or None,
+                ignore=ignore,
+                text=[*text, *verbatim],
+                numbers=numbers,
+                missing=codes,
+                **vars(form),
+            )
+        else:
+            codes.check(column_types(data))
+            return _converted(data, replace(columns, select=select), codes, blank_all=True)
+    return (
+        _blanked(clients, text=text, missing=codes.written) if codes.written and text else clients
+    )
+
+
+@view("tabular.blanked")
+def _blanked(clients: ClientData, *, text: list[str], missing: Sequence[str]) -> ClientData:
+    """`read_table` leaves the columns that it was told are text exactly as they are written."""
+    return _converted(clients, Columns(categorical=text), Codes(missing), blank_all=False)
 
 
 def is_path(data: Data) -> bool:
     return isinstance(data, str | os.PathLike)
+
+
+def by_client_allowed(clients: ClientData) -> bool:
+    return not isinstance(clients, RemoteClients) or clients._link.rules.by_site
+
+
+def withheld(clients: ClientData, by_client: bool = True) -> dict[str, str]:
+    """For a result from sites, its entry that says what it lacks."""
+    if not isinstance(clients, RemoteClients):
+        return {}
+    if by_client and not by_client_allowed(clients):
+        lacks = "Results by site, which the study does not allow, and whatever"
+    else:
+        lacks = "Whatever"
+    least = clients._link.rules.min_rows
+    return {"withheld": f"{lacks} rests on fewer than {least} rows, or on too few for its site."}
 
 
 def asked_for(clients: ClientData, columns: Columns) -> set[str]:
@@ -94,9 +127,7 @@ def spelled(names: Collection[str], name: str) -> str:
 
 def column_types(clients: ClientData) -> dict[str, TensorType]:
     row = clients.element_type
-    items = list(row.items()) if isinstance(row, StructType) else []
-    types = {name: leaf for name, leaf in items if name and isinstance(leaf, TensorType)}
-    if not types or len(types) < len(items):
+    if not (types := columns_of(row)):
         raise InputTypeError(f"The clients' elements must be rows of named columns, not {row}.")
     return types
 

@@ -5,6 +5,7 @@ All but `Predictions` are also the dict or list that the command prints with `--
 
 import abc
 import io
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -47,7 +48,8 @@ class Result(abc.ABC):
 
     def notes(self) -> list[tuple[str, str]]:
         """The kind and the text of each remark that goes with the result."""
-        return []
+        withheld = self.get("withheld") if isinstance(self, dict) else None
+        return [("Withheld", withheld)] if withheld else []
 
     @abc.abstractmethod
     def show(self, page: Page) -> None: ...
@@ -79,24 +81,28 @@ class Inspection(Result, dict[str, Any]):
 
     def show(self, page: Page) -> None:
         clients, label, columns = self["clients"], self.get("label"), self["columns"]
-        least, median, most = map(cell, _pick(self["sizes"], "min", "median", "max"))
         page.say(f"{_counted(self['rows'], 'row')} at {_counted(len(clients), 'client')}", "bold")
-        page.say(f"A client has {least} to {most}; the median is {median}.")
-        page.say()
-        header, order = ["client", "rows"], "rows"
-        if label:
-            header, order = [*header, "skew", "mean" if "mean" in label else "labels"], "skew"
-        shown = _some(clients, lambda found: -found.get(order, 0))
-        page.table(header, ([name, *_pick(clients[name], *header[1:])] for name in shown))
-        _rest(page, clients, shown, "the most skewed" if label else "the largest")
+        if "sizes" in self:
+            least, median, most = map(cell, _pick(self["sizes"], "min", "median", "max"))
+            page.say(f"A client has {least} to {most}; the median is {median}.")
+        if by_client := any(clients.values()):
+            page.say()
+            header, order = ["client", "rows"], "rows"
+            if label:
+                header, order = [*header, "skew", "mean" if "mean" in label else "labels"], "skew"
+            shown = _some(clients, lambda found: -found.get(order, 0))
+            page.table(header, ([name, *_pick(clients[name], *header[1:])] for name in shown))
+            _rest(page, clients, shown, "the most skewed" if label else "the largest")
         if label and "mean" in label:
-            name, mean = f"The label {label['name']!r}", cell(label["mean"])
-            page.say(f"{name} has the mean {mean}. Skew is the gap to it, in deviations.")
+            skew = " Skew is the gap to it, in deviations." * by_client
+            page.say(f"The label {label['name']!r} has the mean {cell(label['mean'])}.{skew}")
         elif label:
             page.say(f"The label {label['name']!r} is {_brief(label['counts'])}.")
-            page.say(
-                "Skew is the share of a client's labels that would have to change to match that."
-            )
+            if by_client:
+                page.say(
+                    "Skew is the share of a client's labels that would have to change to match "
+                    "that."
+                )
         page.say()
         rows = ((name, c["kind"], c.get("missing"), _values(c)) for name, c in columns.items())
         page.table(("column", "holds", "missing", "values"), rows)
@@ -118,9 +124,10 @@ class Statistics(Result, dict[str, Any]):
             if index:
                 page.say()
             page.say(title + size, "bold")
+            rare = ["withheld"] * any("withheld" in c for c in _columns(found))
             for kind, keys in (
                 ("numbers", ("column", "missing", "mean", "sd", "min", *_QUARTILES, "max")),
-                ("text", ("column", "missing", "distinct", "commonest")),
+                ("text", ("column", "missing", "distinct", *rare, "commonest")),
             ):
                 if rows := [_pick(c, *keys) for c in _columns(found) if c["kind"] == kind]:
                     page.say()
@@ -136,7 +143,7 @@ class Evaluation(Result, dict[str, Any]):
     """A model's scores: `overall`, and of the `clients`. In pandas, a row for each client."""
 
     def notes(self) -> list[tuple[str, str]]:
-        return gap_notes(self)
+        return gap_notes(self) + super().notes()
 
     def show(self, page: Page) -> None:
         rounds = _counted(self["rounds"], "round")
@@ -219,8 +226,15 @@ def _rest(page: Page, clients: Json, shown: list[str], which: str) -> None:
 
 def _values(column: Json) -> str:
     if column["kind"] == "text":
-        return f"{column['distinct']:,} different: {short(', '.join(column['commonest']), 40)}"
-    return f"{cell(column['min'])} to {cell(column['max'])}" if column.get("count") else ""
+        names = short(", ".join(column["commonest"]), 40)
+        if "withheld" in column:
+            return f"{names}{'; ' * bool(names)}{column['withheld']:,} withheld"
+        return f"{column['distinct']:,} different: {names}"
+    if not column.get("count"):
+        return ""
+    return " to ".join(
+        "(withheld)" if math.isnan(x) else cell(x) for x in _pick(column, "min", "max")
+    )
 
 
 def _brief(value: Any) -> Any:

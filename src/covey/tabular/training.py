@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from covey import learning, program, runtime
-from covey.core.errors import InputError, RunError, option, warn
+from covey import Type, program, runtime
+from covey.core.errors import InputError, Refusal, RunError, option, warn
 from covey.data import ClientData, split_across_clients, split_within_clients
+from covey.data.built_ins import Measure, summed, view
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import listed
+from covey.data.remote import RemoteClients
 from covey.program.accounting import method_for
 from covey.program.store import settings
 from covey.program.store.folder import Folder
@@ -23,7 +25,7 @@ from covey.tabular import algorithms, features, label, networks, profile, readin
 from covey.tabular.display import progress_bar
 from covey.tabular.model import Model
 from covey.tabular.options import Budget, Columns, Format, Group, Recipe, Target, with_keywords
-from covey.tabular.preprocessing import Preprocessing
+from covey.tabular.preprocessing import Preprocessing, count, held, marks
 from covey.tabular.results import Training
 
 _UNPROTECTED = (
@@ -50,11 +52,15 @@ def train(
 ) -> Model:
     """Trains a model of the column `label` from the others, and tests it on held-out rows.
 
-    `data` is clients, or a table as `read_table` takes it with the ids in the column `client`.
+    `data` is clients, sites, or a table as `read_table` takes it, with ids in the column `client`.
     With a folder `out` the model is stored, and the same call resumes. `progress` shows bars on a
     terminal. The other keywords are the flags of `covey train`, which docs/command.md explains.
     """
     algorithms.check(recipe, budget)
+    if at_sites := isinstance(data, RemoteClients):
+        algorithms.check_at_sites(recipe, budget, data)
+        if ray is not None:
+            raise Refusal(f"Sites work on their own machines. Leave out {option('ray')}.")
     origin = {"client": client, "columns": form.columns}
     codes = Codes.parse(columns.missing or ())
     if isinstance(data, ClientData):  # later tables must be read as these clients were
@@ -74,10 +80,11 @@ def train(
             inputs, left_out = _choose_features(train_rows, name, columns)
             used = [name, *(feature.name for feature in inputs)]
             steps = Preprocessing(flags, predicted, inputs, _own_codes(clients, codes, used))
-            train_data, counts = steps.examples(train_rows)
-            test_data, test_counts = steps.examples(test_rows)
-        assert train_data is not None
-        if test_data is None:
+            counts, test_counts = (
+                count(rows, predicted, inputs) for rows in (train_rows, test_rows)
+            )
+            train_data, test_data = map(steps.examples, (train_rows, test_rows))
+        if not test_counts.rows:
             raise InputError(
                 f"No row with a label is left to test on. Raise {option('test_fraction')}."
             )
@@ -88,16 +95,19 @@ def train(
                 "folder with a file for each."
             )
         unlabelled = counts.unlabelled + test_counts.unlabelled
-        steps.warn_of_labels(unlabelled, test_counts)
-        notes: dict[str, dict[str, Any]] = {"trained_rows": {"clients": counts.digests}}
+        steps.warn_of_labels(unlabelled, test_counts, test_rows)
+        notes: dict[str, dict[str, Any]] = {"trained_rows": {"clients": marks(train_data)}}
         if isinstance(predicted, label.Classes):
             notes["classes"] = predicted.spelling(column, _label_type(data, clients, name))
-        plan = algorithms.plan(recipe, budget, steps, list(counts.sizes.values()))
+        holders = int(_holders(train_data)[0]) if at_sites else len(train_data)
+        plan = algorithms.plan(recipe, budget, steps, len(train_data), holders, counts.rows)
         run = _run(steps, plan, train_data, test_data, recipe, budget, out, notes, progress)
-        scores = networks.score(run.weights, predicted, test_data)
-    if out is not None:
-        run.attach_evaluation(scores["overall"], scores["clients"])
-        run.attach_data_summary(counts.sizes, counts.labels)
+        scores = networks.score(run.weights, steps, test_data)
+        if out is not None:
+            run.attach_evaluation(scores["overall"], scores["clients"])
+            _attach_sizes(run, held(train_rows, predicted), counts.rows)
+            if withheld := reading.withheld(clients):
+                Folder(out).write_note("sites", withheld)
     _warn_of_result(run, scores["overall"], budget)
     model = Model(run, notes)
     model.results = Training(
@@ -112,6 +122,7 @@ def train(
         settings={key: flags[key] for key in ("model", "algorithm", "aggregator")} | vars(plan),
         **scores,
         privacy=dataclasses.asdict(run.privacy) if run.privacy else False,
+        **reading.withheld(clients),
     )
     return model
 
@@ -127,9 +138,10 @@ def _run(
     notes: dict[str, dict[str, Any]],
     progress: bool,
 ) -> program.Run:
-    inputs = sum(feature.width for feature in steps.features)
-    layers = networks.initial_layers(recipe.model, inputs, steps.label.width, recipe.seed)
-    network = networks.model(layers, steps.label, for_test=False)
+    network, at_sites = networks.described(steps), isinstance(train_data, RemoteClients)
+    if isinstance(train_data, RemoteClients) and isinstance(test_data, RemoteClients):
+        # Unlike the statistics, a round can do with the study's quorum.
+        train_data, test_data = (d._changed(_all_needed=False) for d in (train_data, test_data))
 
     @functools.cache  # the folder takes no file of ours until `program.train` has made it a run's
     def write_notes() -> None:
@@ -138,12 +150,12 @@ def _run(
                 Folder(out).write_note(name, note)
 
     run = program.train(
-        algorithms.build(recipe, plan, budget, network, method_for(out)),
-        train_data.preprocess(lambda rows: rows.batch(plan.batch_size)),
+        algorithms.build(recipe, plan, budget, network, method_for(out), at_sites),
+        networks.batched(train_data, size=plan.batch_size),
         rounds=recipe.rounds,
         **algorithms.sampling(plan, budget),
         seed=recipe.seed if budget.epsilon is None else None,  # private cohorts are a secret
-        evaluate=learning.build_federated_evaluation(network),
+        evaluate=networks.evaluation(network=network),
         eval_data=networks.batched(test_data),
         evaluate_every=min(math.ceil(plan.clients / plan.clients_per_round), 10),
         **vars(budget),
@@ -155,6 +167,20 @@ def _run(
     )
     write_notes()
     return run
+
+
+def _attach_sizes(run: program.Run, each: dict[str, dict[str, Any]], rows: int) -> None:
+    """The report adds the clients up, so it gets all of their sizes or labels, or none."""
+    sizes = {name: own["examples"] for name, own in each.items() if "examples" in own}
+    labels = {name: own["labels"] for name, own in each.items() if "labels" in own}
+    if sum(sizes.values()) == rows:
+        run.attach_data_summary(sizes, labels if len(labels) == len(sizes) else None)
+
+
+@summed("tabular.holders")
+def _holders(element: Type) -> Measure:
+    """How many clients have a row, and how many have several."""
+    return lambda rows: np.array([len(rows) > 0, len(rows) > 1], np.int64)
 
 
 def _lasting(origin: dict[str, Any], *groups: Group) -> dict[str, Any]:
@@ -183,7 +209,7 @@ def _rounds_done(out: Path, flags: dict[str, Any]) -> int:
 
 
 def _split(clients: ClientData, recipe: Recipe) -> tuple[ClientData, ClientData]:
-    if any(len(rows) > 1 for rows in clients.datasets()):
+    if isinstance(clients, RemoteClients) or _holders(clients)[1]:
         return split_within_clients(clients, recipe.test_fraction, seed=recipe.seed)
     if len(clients) == 1:
         raise InputError("The table has one row, which is too few to train and to test on.")
@@ -196,11 +222,16 @@ def _choose_features(
 ) -> tuple[list[features.Feature], dict[str, str]]:
     """The features, from the rows that have the label `name`, and why other columns are none."""
     others = [column for column in reading.column_types(rows) if column != name]
-    profiles = profile.of_columns(rows.preprocess(lambda r: values.labelled(r, name)), others)
+    profiles = profile.of_columns(_labelled(rows, label=name), others)
     chosen, left_out = features.choose(profiles, reading.asked_for(rows, columns))
     for why in dict.fromkeys(left_out.values()):
         warn(f"Left out: {listed((c for c in left_out if left_out[c] == why), 10)} ({why}).")
     return chosen, left_out
+
+
+@view("tabular.labelled")
+def _labelled(clients: ClientData, *, label: str) -> ClientData:
+    return clients.preprocess(lambda rows: values.labelled(rows, label))
 
 
 def _own_codes(clients: ClientData, codes: Codes, used: list[str]) -> dict[str, list[str]]:
@@ -210,7 +241,7 @@ def _own_codes(clients: ClientData, codes: Codes, used: list[str]) -> dict[str, 
 
 def _label_type(data: reading.Data, clients: ClientData, name: str) -> np.dtype:
     """The type of the label in the caller's own data, before any option converted it."""
-    if not reading.is_path(data):
+    if not (reading.is_path(data) or isinstance(data, RemoteClients)):
         with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
             clients = reading.read(data, None, Format(), Columns(select=[name]))
     return reading.column_types(clients)[name].dtype

@@ -44,11 +44,13 @@ def report(directory: PathLike, output: PathLike | None = None, *, title: str = 
         evaluation = {}
     series = round_sections.series_of(run.history)
     budget = folder.read_note("status").get("budget")
+    withheld = folder.read_note("sites").get("withheld")
     title = title or f"Run {folder.path.resolve().name}"
     body = tag(
         "main",
         tag("h1", title),
         _summary(run, records.lenient(evaluation.get("overall", {}))),
+        note(f"Withheld: {withheld}") if withheld else None,
         round_sections.learning(series, run.weights_round if _kept_best(run) else None),
         client_sections.results(evaluation.get("clients", {})),
         client_sections.data(data.get("sizes", {}), data.get("label_counts", {})),

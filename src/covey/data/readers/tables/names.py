@@ -5,6 +5,15 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Self
+
+from covey.core.errors import InputError
+
+
+class NoColumnError(InputError):
+    """A table lacks a column that was asked for. `header` has those that were found."""
+
+    header: Sequence[str] = ()
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -26,6 +35,12 @@ class Spellings:
     def __init__(self) -> None:
         self._by_key: defaultdict[str, list[str]] = defaultdict(list)
         self._resolved: dict[tuple[str, ...], list[str]] = {}
+
+    @classmethod
+    def of(cls, header: Iterable[str]) -> Self:
+        spellings = cls()
+        spellings.resolve(list(header))
+        return spellings
 
     def resolve(self, header: Sequence[str]) -> list[str]:
         """The known spelling of each name. Names in one header stay apart, like `t` and `T`."""

@@ -15,7 +15,7 @@ from covey.core.errors import InputError, option, warn
 from covey.core.types import StructType
 from covey.data.readers.tables import arrays
 from covey.data.readers.tables.inference import Column, decimal_marks
-from covey.data.readers.tables.names import Spellings, listed
+from covey.data.readers.tables.names import NoColumnError, Spellings, listed
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.source import Chunk, Source
 
@@ -169,4 +169,6 @@ class Schema:
 
     def _lacks(self, source: Source, name: str) -> InputError:
         present = listed(self._headers[source])
-        return InputError(f"{source.name} has no column {name!r}. Its columns are {present}.")
+        error = NoColumnError(f"{source.name} has no column {name!r}. Its columns are {present}.")
+        error.header = list(self._headers[source])
+        return error
