@@ -19,10 +19,10 @@ from covey.cli.commands import app
 LISTING = Path(__file__).with_name("surface.txt")
 MODULES = """
     aggregators analytics compiler data learning learning.kit learning.metrics privacy program
-    runtime tabular
+    runtime sites tabular
 """
 MADE_FOR_YOU = {"ClientData", "Dataset", "Local", "MapReduceForm", "Model", "Run", "Value"}
-MADE_FOR_YOU |= {"Client", "ClientResult", "Server"}
+MADE_FOR_YOU |= {"Client", "ClientResult", "Server", "Sites", "Study"}
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -54,7 +54,8 @@ def surface(members):
         for name in module.__all__:
             yield from describe(f"{path}.{name}", getattr(module, name), members)
     root = typer.main.get_command(app)
-    for name, command in {"": root, **root.commands}.items():
+    study = {f"study {name}": each for name, each in root.commands["study"].commands.items()}
+    for name, command in {"": root, **root.commands, **study}.items():
         for parameter in command.params:
             yield " ".join(["covey", *name.split(), *parameter.opts, *parameter.secondary_opts])
 

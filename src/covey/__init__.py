@@ -52,7 +52,17 @@ from covey.core.types import (
 )
 
 if TYPE_CHECKING:
-    from covey import aggregators, analytics, data, learning, privacy, program, tabular, templates
+    from covey import (
+        aggregators,
+        analytics,
+        data,
+        learning,
+        privacy,
+        program,
+        sites,
+        tabular,
+        templates,
+    )
 
 __all__ = [
     "CLIENTS",
@@ -104,6 +114,7 @@ __all__ = [
     "sequence_map",
     "sequence_reduce",
     "sequence_sum",
+    "sites",
     "tabular",
     "templates",
     "tf_computation",

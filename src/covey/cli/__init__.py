@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 
 from covey.cli.process import hurry
-from covey.core.errors import CoveyError, FederatedTypeError, spelling_options
+from covey.core.errors import CoveyError, FederatedTypeError, SiteError, spelling_options
 
 __all__ = ["main"]
 
@@ -28,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise  # the command's user writes no computations, so the mistake is ours
         except (CoveyError, OSError, MemoryError) as error:
             remark("Error", "\n".join([_message(error), *getattr(error, "__notes__", ())]))
-            sys.exit(_REFUSED if isinstance(error, (CoveyError, *_WRONG_PATH)) else _SYSTEM)
+            mistake = isinstance(error, (CoveyError, *_WRONG_PATH))
+            sys.exit(_REFUSED if mistake and not isinstance(error, SiteError) else _SYSTEM)
 
 
 def _message(error: Exception) -> str:

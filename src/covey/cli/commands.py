@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from covey import tabular
-from covey.cli import output
-from covey.cli.flags import flag, names, with_flags
+from covey.cli import output, study_commands
+from covey.cli.flags import Json, flag, names, switch, with_flags
+from covey.cli.study_commands import also_at_sites
 from covey.tabular.display import Page
 from covey.tabular.options import Budget, Columns, Format, Recipe, Target
 
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit codes: 0 done, 1 a bug in covey, 2 a mistake in the flags or the input, "
-    "3 a failure of the system, 130 interrupted.",
+    "3 a failure of the system or of sites, 130 interrupted.",
 )
 
 Table = Annotated[
@@ -29,14 +30,19 @@ Table = Annotated[
         help="A CSV, TSV, Excel, Parquet, JSON Lines, SPSS, Stata or SAS file, or a folder.",
     ),
 ]
+Data = Annotated[
+    Path,
+    typer.Argument(
+        metavar="PATH",
+        help="A CSV, TSV, Excel, Parquet, JSON Lines, SPSS, Stata or SAS file, a folder of them, "
+        "or a study's folder.",
+    ),
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `covey train` wrote.")]
 Client = Annotated[
     str | None, flag("The column of client ids. Without it, each file is a client.", "COLUMN")
 ]
 _SAME_CLIENT = "The column of client ids, or '' for a client a file."
-Json = Annotated[
-    bool, typer.Option("--json", metavar="", help="Print the result as JSON, and nothing else.")
-]
 
 
 def _print_version(asked: bool) -> None:
@@ -59,17 +65,22 @@ def covey(version: Version = False) -> None:
 
 
 @app.command()
-def demo(as_json: Json = False) -> None:
+def demo(
+    sites: Annotated[
+        bool, switch("--sites", "Train with a coordinator and four sites on this machine.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Train, evaluate and count words on built-in data."""
-    from covey.cli import demo
-
-    (output.print_json if as_json else demo.show)(demo.run())
+    chosen = importlib.import_module("covey.cli.demo.at_sites" if sites else "covey.cli.demo")
+    (output.print_json if as_json else chosen.show)(chosen.run())
 
 
 @app.command()
+@also_at_sites
 @with_flags(Target, Format, Columns)
 def inspect(
-    path: Table,
+    path: Data,
     client: Client = None,
     label: Annotated[str | None, flag("Show how this column differs by client.", "COLUMN")] = None,
     as_json: Json = False,
@@ -83,9 +94,10 @@ def inspect(
 
 
 @app.command()
+@also_at_sites
 @with_flags(Format, Columns)
 def stats(
-    path: Table,
+    path: Data,
     client: Client = None,
     by: Annotated[str | None, flag("A summary for each value of this column.", "COLUMN")] = None,
     as_json: Json = False,
@@ -102,9 +114,10 @@ def stats(
 
 
 @app.command()
+@also_at_sites
 @with_flags(Budget, Format)
 def top_words(
-    path: Table,
+    path: Data,
     text: Annotated[str, flag("The column of text.", "COLUMN")],
     client: Client = None,
     k: Annotated[int, typer.Option("-k", metavar="N", min=1, help="How many words.")] = 30,
@@ -119,9 +132,10 @@ def top_words(
 
 
 @app.command()
+@also_at_sites
 @with_flags(Recipe, Target, Budget, Format, Columns)
 def train(
-    path: Table,
+    path: Data,
     out: Annotated[Path, flag("A new folder for the run, or a run to resume.", "RUN")],
     client: Client = None,
     ray: Annotated[
@@ -142,10 +156,11 @@ def train(
 
 
 @app.command()
+@also_at_sites
 @with_flags(Format)
 def evaluate(
     run: Run,
-    path: Table,
+    path: Data,
     client: Annotated[
         str | None, flag(_SAME_CLIENT, "COLUMN", show_default="as in training")
     ] = None,
@@ -211,3 +226,8 @@ def report(
         output.print_json({"report": str(path)})
     else:
         Page().say(f"Wrote {path}")
+
+
+app.command()(study_commands.keygen)
+app.add_typer(study_commands.study, name="study")
+app.command()(study_commands.site)

@@ -18,6 +18,13 @@ def flag(help: str, metavar: str | None = None, panel: str | None = None, **more
     return typer.Option(help=help, metavar=metavar, rich_help_panel=panel, **more)
 
 
+def switch(name: str, help: str) -> Any:
+    return typer.Option(name, metavar="", help=help)
+
+
+Json = Annotated[bool, switch("--json", "Print the result as JSON, and nothing else.")]
+
+
 def names(help: str, panel: str | None = None) -> Any:
     return flag(help, "A,B,...", panel, callback=_split)
 

@@ -11,12 +11,12 @@ from covey.core.computation import TYPED, Computation
 from covey.core.folds import Builtin
 from covey.core.kernel import Kernel
 from covey.core.traversal import kernels
-from covey.core.types import StructType, Type
+from covey.core.types import StructType, Type, unplaced, varies_by_client
 
 
 def explain(computation: Computation) -> str:
-    """The stages of a computation, the type and size of all that leaves a client, and where the
-    program falls off the fast path."""
+    """The stages of a computation: what is broadcast, what a client uploads and whether real sites
+    mask it, what a client retains, and what the caller gets. Also, what is off the fast path."""
     wanted = f"{TYPED} (for a process, its `next`)"
     check_instance("The argument of explain", computation, Computation, wanted)
     plan = plan_of(computation)
@@ -26,6 +26,10 @@ def explain(computation: Computation) -> str:
         lines += [f"  {label:<10} {text}" for label, text in _describe(stage)]
     if final := _server_work(plan.server):
         lines += ["finally" if plan.stages else "no stages", f"  {'server':<10} {final}"]
+    leaves = computation.type_signature.result.leaves
+    if gets := [unplaced(leaf) for leaf in leaves if not varies_by_client(leaf)]:
+        type_ = gets[0] if len(gets) == 1 else StructType(gets)
+        lines += ["the caller gets", f"  {'result':<10} {_sized(type_)}, from the server"]
     return "\n".join(lines)
 
 
@@ -42,12 +46,19 @@ def _describe(stage: Stage) -> Iterator[tuple[str, str]]:
         fixed = aggregation.state.type_signature.is_static
         growth = "" if fixed else ", whose state can grow until it holds all uploads"
         yield "upload", f"{_sized(upload)} per client, to {aggregation.operator}{growth}"
+        yield "", "masked at real sites" if aggregation.masked else "in the clear at real sites"
     for kernel in local:
         if isinstance(kernel, Builtin) and kernel.part == "keys":
-            keys = kernel.type.parts[0].parts[0]
-            yield "upload", f"{_sized(keys)} per client, as the keys of {kernel.operator}"
+            yield (
+                "look-up",
+                f"{kernel.operator}: each client gets the whole table, and sends no key",
+            )
     for reference in stage.kept:
-        yield "kept", f"{_sized(reference.type_signature)} per client, in memory for all of them"
+        size = f"{_sized(reference.type_signature)} per client"
+        if reference in stage.released:
+            yield "released", f"{size}, to the caller; at real sites in the clear, with --by-site"
+        else:
+            yield "retained", f"{size}, at the client; a simulation holds them all in memory"
     if obstacle := fusion.work_obstacle(stage):
         yield "slow path", f"called from Python for each client, as {obstacle}"
         if parts := fusion.split_tail(stage):

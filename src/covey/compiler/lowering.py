@@ -69,7 +69,7 @@ def checked_keys(keys: Tensor, max_key: Tensor) -> Dataset:
 
 
 def _select(name: str, keys: ir.Node, max_key: ir.Node, table: ir.Node, get: ir.Node) -> ir.Node:
-    """Clients share the server's memory in a simulation, so each looks up its own keys."""
+    """Each client gets the whole table, which is free in a simulation, and looks up its keys."""
     sent = [ir.Operation("federated_broadcast", [value]) for value in (max_key, table)]
     inputs = ir.Operation("federated_zip", [ir.Struct([keys, *sent])])
     given = ir.Reference("<given>", unplaced(inputs.type_signature))

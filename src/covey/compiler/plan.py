@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from covey.core import ir
+from covey.core import folds, ir
 from covey.core.operator_table import OPERATORS
 from covey.core.traversal import free_variables
 
@@ -22,6 +22,14 @@ class Aggregation:
     zero: ir.Node
     accumulate: ir.Node
     merge: ir.Node
+    report: ir.Node
+
+    @property
+    def masked(self) -> folds.Parts | None:
+        """Its arithmetic if it is a sum, of which the server needs no more than the total."""
+        kernel = getattr(self.accumulate, "kernel", None)
+        parts = kernel.parts if isinstance(kernel, folds.Builtin) else None
+        return parts if parts and all(fold.adds for fold in parts.folds) else None
 
     @property
     def is_commutative(self) -> bool:
@@ -33,8 +41,9 @@ class Stage:
     """One trip from the server to the clients and back.
 
     The server computes `server`. Each client applies `work` to a struct of its `data` and gets
-    `<uploads, kept>`: an upload for each aggregation, and the values named in `kept`, which stay
-    with it. `work` and the aggregations may refer to the server's values named in `broadcast`.
+    `<uploads, kept>`: an upload for each aggregation, and the values named in `kept`. The caller
+    gets those of them that are `released`, and the client retains the others, for a later stage or
+    as its state. `work` and the aggregations may refer to the server's values in `broadcast`.
     """
 
     server: Bindings
@@ -43,6 +52,7 @@ class Stage:
     work: ir.Lambda
     aggregations: tuple[Aggregation, ...]
     kept: tuple[ir.Reference, ...]
+    released: tuple[ir.Reference, ...] = ()
     among: int = 1  # the number of stages in the plan
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)  # a runtime's compiled code
 
@@ -70,3 +80,8 @@ class Plan:
     stages: tuple[Stage, ...]
     server: Bindings
     outputs: tuple[ir.Node, ...]
+
+    @staticmethod
+    def is_kept(output: ir.Node) -> bool:
+        """Whether an output differs by client."""
+        return isinstance(output, ir.Reference) and output.name.startswith("output")

@@ -25,11 +25,12 @@ _plans: weakref.WeakKeyDictionary[Computation, Plan] = weakref.WeakKeyDictionary
 def plan_of(computation: Computation) -> Plan:
     """The plan of a computation, made once."""
     if computation not in _plans:
-        _plans[computation] = _compile(computation.node, computation.type_signature)
+        _plans[computation] = _compile(computation)
     return _plans[computation]
 
 
-def _compile(node: ir.Node, type_: FunctionType) -> Plan:
+def _compile(computation: Computation) -> Plan:
+    node, type_ = computation.node, computation.type_signature
     if type_.is_higher_order:
         raise InputTypeError(
             f"A computation of type {type_} takes or returns functions, so it has no plan of its "
@@ -43,7 +44,8 @@ def _compile(node: ir.Node, type_: FunctionType) -> Plan:
     result = ir.Reference("result", type_.result)
     flat = simplify(ir.Block([(result.name, call)], ir.Struct(leaves_of(result))))
     bindings, outputs = (flat.bindings, flat.result) if isinstance(flat, ir.Block) else ((), flat)
-    return _Cutter(inputs, dict(bindings)).cut(outputs.children, type_.result.leaves)
+    keeps = computation._client_state is not None and computation._client_state.advances
+    return _Cutter(inputs, dict(bindings)).cut(outputs.children, type_.result.leaves, keeps)
 
 
 def assemble(leaves: Iterable[ir.Node], type_: Type) -> ir.Node:
@@ -83,11 +85,12 @@ class _Cutter:
         self.data: dict[int, dict[str, ir.Reference]] = defaultdict(dict)
         self.kept: dict[int, dict[str, ir.Node]] = defaultdict(dict)
         self.uploads: dict[int, list[tuple[ir.Node, Aggregation]]] = defaultdict(list)
+        self.released: set[str] = set()
 
     def level(self, node: ir.Node) -> int:
         return max((self.levels[name] for name in free_variables(node)), default=0)
 
-    def cut(self, outputs: Iterable[ir.Node], types: Iterable[Type]) -> Plan:
+    def cut(self, outputs: Iterable[ir.Node], types: Iterable[Type], keeps_state: bool) -> Plan:
         typed = list(zip(outputs, types, strict=True))
         self.schedule([node for node, type_ in typed if varies_by_client(type_)])
         for name, node in self.bindings.items():
@@ -98,6 +101,8 @@ class _Cutter:
                 stage = self.level(node)
                 self.kept[stage][f"output{index}"] = self.localise(node, stage)
                 node = ir.Reference(f"output{index}", type_)
+                if not (keeps_state and index == len(typed) - 1):
+                    self.released.add(node.name)
             results.append(erase(node))
         count = max([*self.kept, *self.uploads], default=-1) + 1
         stages = tuple(self.stage(index, count) for index in range(count))
@@ -137,7 +142,7 @@ class _Cutter:
             made = self.bindings.get(zero.name) if isinstance(zero, ir.Reference) else None
             if isinstance(made, ir.Call) and _operator(made.function) != "federated_aggregate":
                 zero = made if made.argument is None else zero  # each worker can make its own
-            aggregation = Aggregation(_operator(accumulate), state, zero, accumulate, merge)
+            aggregation = Aggregation(_operator(accumulate), state, zero, accumulate, merge, report)
             self.uploads[level - 1].append((self.localise(value, level - 1), aggregation))
             node = ir.Call(report, state)
         self.server[level].append((name, erase(node)))
@@ -177,6 +182,7 @@ class _Cutter:
             work=work,
             aggregations=aggregations,
             kept=_references(kept),
+            released=tuple(each for each in _references(kept) if each.name in self.released),
             among=count,
         )
 

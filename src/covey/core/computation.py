@@ -11,7 +11,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, overload
+from typing import Any, NamedTuple, Protocol, overload
 
 from covey.core import ir
 from covey.core.errors import FederatedTypeError, InputTypeError, add_user_line
@@ -26,9 +26,19 @@ TYPED = "a computation with declared types"  # for messages: a Polymorphic is no
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
+class ClientState(NamedTuple):
+    """Says that a computation's last parameter is what the clients keep between calls, which is
+    `start` at first. If it `advances`, so is its last result. Real sites release neither."""
+
+    start: Any
+    advances: bool
+
+
 class Computation:
     """A typed function. `node` is its IR; calling it runs it, or adds it to the program being
     traced."""
+
+    _client_state: ClientState | None = None
 
     def __init__(self, node: ir.Node, name: str = "computation") -> None:
         if not isinstance(getattr(node, "type_signature", None), FunctionType):

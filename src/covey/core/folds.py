@@ -26,6 +26,8 @@ Code = Callable[[ModuleType, RuntimeValue], RuntimeValue]  # takes `numpy` or `j
 class Builtin(Kernel):
     """One part of a built-in operator, such as the `merge` of `federated_sum`."""
 
+    parts: "Parts | None" = None  # of the aggregation that it belongs to
+
     def __init__(
         self, operator: str, part: str, type_: FunctionType, function: Code, obstacle: str | None
     ) -> None:
@@ -49,6 +51,7 @@ class Fold(abc.ABC):
     """How one tensor is aggregated. Clients may be taken in any order, so `merge` must commute."""
 
     can_refuse = False  # whether `report` looks at values in order to raise an error
+    adds = False  # whether `report` needs only the sum of the values, which can then be masked
 
     def __init__(self, type_: TensorType) -> None:
         self.type = type_
@@ -67,6 +70,10 @@ class Fold(abc.ABC):
     def report(self, state: State) -> Tensor:
         return state[0].astype(self.dtype)
 
+    def of_total(self, total: Tensor) -> State:
+        """Where it `adds`: the state of values with this sum."""
+        return total, *self.zero()[1:]
+
 
 def widened(dtype: np.dtype) -> np.dtype:
     """A sum in 16-bit floats would stall: in bfloat16, 256 + 1 is 256."""
@@ -74,6 +81,8 @@ def widened(dtype: np.dtype) -> np.dtype:
 
 
 class FloatSum(Fold):
+    adds = True
+
     def zero(self) -> State:
         return (np.zeros(self.type.dims, widened(self.dtype)),)
 
@@ -105,7 +114,7 @@ class CompensatedSum(FloatSum):
 class IntegerSum(Fold):
     """A wrapping sum, and the net number of times it wrapped: exact in any order."""
 
-    can_refuse = True
+    can_refuse = adds = True
 
     def zero(self) -> State:
         return np.zeros(self.type.dims, self.dtype), np.zeros(self.type.dims, np.int32)
@@ -134,7 +143,8 @@ def overflow(dtype: np.dtype) -> RangeError:
 
 
 class SecureSum(IntegerSum):
-    """An integer sum that also keeps the least and the greatest input."""
+    """An integer sum that also keeps the least and the greatest input, to check them. A real site
+    checks its own, and sends the sum alone."""
 
     def zero(self) -> State:
         return (*super().zero(), np.zeros((), self.dtype), np.zeros((), self.dtype))
@@ -216,13 +226,19 @@ class Parts:
     def kernel(
         self, part: str, takes: TypeSpec | None, gives: Type, code: Code, why: str | None = None
     ) -> Builtin:
-        return Builtin(self.name, part, FunctionType(takes, gives), code, why)
+        made = Builtin(self.name, part, FunctionType(takes, gives), code, why)
+        made.parts = self
+        return made
+
+    def terms(self, xp: ModuleType, given: RuntimeValue) -> list[Tensor]:
+        """What one client brings to each of the folds."""
+        return structs.flatten(given)
 
     def _zero(self, xp: ModuleType, _: None) -> State:
         return tuple(fold.zero() for fold in self.folds)
 
     def _add(self, xp: ModuleType, pair: State) -> State:
-        triples = zip(self.folds, pair[0], structs.flatten(pair[1]), strict=True)
+        triples = zip(self.folds, pair[0], self.terms(xp, pair[1]), strict=True)
         return tuple([fold.merge(xp, state, fold.lift(xp, x)) for fold, state, x in triples])
 
     def _merge(self, xp: ModuleType, pair: State) -> State:
@@ -272,16 +288,15 @@ class MeanParts(Parts):
             member,
         )
         super().__init__(name, fold, StructType([terms, TensorType(self.scale)]))
-        self.accumulate = self.kernel("accumulate", (self.state, given), self.state, self._weigh)
+        self.accumulate = self.kernel("accumulate", (self.state, given), self.state, self._add)
         self.report = self.kernel("report", self.state, member, self._divide, "it checks")
 
-    def _weigh(self, xp: ModuleType, pair: State) -> State:
-        value, weight = pair[1] if self.weighted else (pair[1], 1)
+    def terms(self, xp: ModuleType, given: RuntimeValue) -> list[Tensor]:
+        value, weight = given if self.weighted else (given, 1)
         weight = xp.asarray(weight, self.scale)
         leaves = zip(structs.flatten(value), self.folds, strict=False)
         terms = [xp.asarray(leaf, fold.dtype) for leaf, fold in leaves]
-        terms = [term * weight for term in terms] if self.weighted else terms
-        return self._add(xp, (pair[0], (*terms, weight)))
+        return [*(term * weight if self.weighted else term for term in terms), weight]
 
     def _divide(self, xp: ModuleType, state: State) -> Any:
         *totals, (weight,) = state

@@ -130,8 +130,8 @@ def federated_select(
 def federated_secure_select(
     client_keys: Operand, max_key: Value | int, server_val: Operand, select_fn: Python
 ) -> Value:
-    """`federated_select` with keys that the server must not learn. The simulation uses no
-    cryptography."""
+    """`federated_select`, for keys that the server must not learn. No cryptography hides them:
+    each client is sent the whole table, and looks its keys up itself."""
     return _select("federated_secure_select", client_keys, max_key, server_val, select_fn)
 
 

@@ -95,6 +95,8 @@ def type_of(value: Any) -> Type:
         return SequenceType(value.element_type)
     if hasattr(value, "element_spec"):
         return SequenceType(value.element_spec)
+    if isinstance(value, Cohort) and value.runtime:
+        return FederatedType(SequenceType(value.source.element_type), CLIENTS)  # type: ignore[attr-defined]
     if isinstance(value, Cohort) and len(value):
         return FederatedType(type_of(value[0]), CLIENTS)
     if parts := split(value):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, Refusal
 from covey.core.types import STRING, StructType, TensorType, Type
@@ -39,8 +40,35 @@ class Description(NamedTuple):
     mark: str
 
 
+class Retained:
+    """Stands for a client's state, which stays at its site under a `token`. The site is told to
+    forget the state once this is gone, unless it is `saved` in a checkpoint."""
+
+    def __init__(self, site: str, token: str, saved: bool = False) -> None:
+        self.site, self.token, self.saved = site, token, saved
+        self.forgotten: list[str] = []  # the coordinator puts its own list for the site here
+
+    def __del__(self) -> None:
+        if not self.saved:
+            self.forgotten.append(self.token)
+
+    def __deepcopy__(self, _: object = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __repr__(self) -> str:
+        return f"<state that stays at {self.site}>"
+
+
 class Link(Protocol):
     rules: Rules
+    answered: Sequence[str]  # the sites that took part in the latest call
+
+    def check(self, computation: Computation) -> object:
+        """Refuses a computation that the sites would refuse."""
+
+    def call(self, computation: Computation, argument: object) -> Any: ...
 
     def describe(self, clients: RemoteClients) -> dict[str, Description]:
         """Asks the sites once. Those that are absent are left out."""
@@ -72,8 +100,7 @@ class RemoteClients(ClientData):
     def _load(self, client_ids: Sequence[str]) -> Iterable[Dataset]:
         raise Refusal(
             "The rows stay at the sites. Pass `sites.datasets()` to a computation of the study's "
-            "program, within `with covey.sites.connect(...)` and no other runtime. Pooling and "
-            "partitioning are for simulation."
+            "program. Reading, pooling and partitioning them are for simulation."
         )
 
     def _present(self) -> Self:

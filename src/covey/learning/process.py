@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import jax
 
 from covey.aggregators.base import Aggregator
-from covey.core.computation import Computation
+from covey.backends import python_computation
+from covey.core.computation import ClientState, Computation
+from covey.core.datasets.cohort import Cohort
 from covey.core.datasets.dataset import Dataset
-from covey.core.errors import FederatedTypeError, InputError, InputTypeError, warn
-from covey.core.types import StructType, unplaced, varies_by_client
-from covey.core.values import from_python
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError, Refusal, warn
+from covey.core.operators import federated_broadcast, federated_map
+from covey.core.tracing import Value, federated_computation
+from covey.core.types import CLIENTS, SERVER, FederatedType, StructType, unplaced, varies_by_client
+from covey.core.values import from_python, type_of
+from covey.data.remote import Retained
 from covey.learning.client_states import ClientStates, client_ids
 from covey.learning.evaluation import Evaluation
 from covey.learning.trees import Tree, Weights
@@ -40,7 +45,8 @@ class LearningProcess:
 
     `weights_of(state)` and `with_weights(state, weights)` find and replace the model's weights in
     the server's state; by default they are all of it. `client_weights_of(state, kept)` gives one
-    client's own, where clients have their own.
+    client's own, where clients have their own. Real sites call it themselves, on what
+    `for_clients(state)` leaves of the server's state.
 
     `describe()` gives the `settings` that identify the algorithm in JSON, so that a run can refuse
     to resume as another. `unprotected` names what the server learns, or a checkpoint holds, other
@@ -57,10 +63,13 @@ class LearningProcess:
     unprotected: Sequence[str] = ()
     client_weights_of: Callable[[Any, Any], Any] | None = None
     num_clients: int | None = None
+    for_clients: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         IterativeProcess(self.initialize_server, self.round)
         _check_round(self.round, self.client_state)
+        if self.client_state is not None:
+            self.round._client_state = ClientState(self.client_state, advances=True)
 
     @cached_property
     def settings(self) -> Mapping[str, Any]:
@@ -82,7 +91,12 @@ class LearningProcess:
         the weights as that client uses them, with the layers that it keeps to itself."""
         server = state if self.client_state is None else state.server
         if self.client_weights_of and client_id in state.clients:
-            return self.client_weights_of(server, state.clients[client_id])
+            if isinstance(kept := state.clients[client_id], Retained):
+                raise Refusal(
+                    f"The weights of {client_id!r} stay at that site. Measure them there, with "
+                    "process.evaluate(evaluation, state, sites.datasets())."
+                )
+            return self.client_weights_of(server, kept)
         return self.weights_of(server) if self.weights_of else server
 
     def evaluate(
@@ -111,8 +125,44 @@ class LearningProcess:
                 "build_federated_evaluation, without a broadcast_process. For any other, call it "
                 "for each client with get_model_weights(state, client_id=...)."
             )
+        if isinstance(cohort, Cohort) and cohort.runtime:
+            kept = [state.clients.get(name, self.client_state) for name in cohort.client_ids]
+            trained = [name in state.clients for name in cohort.client_ids]
+            return self._at_sites(evaluation)(self._sent(state.server), cohort, trained, kept)
         own = [self.get_model_weights(state, client_id=name) for name in client_ids(cohort)]
         return evaluation.personal()(own, cohort)
+
+    def _sent(self, server: Tree) -> Tree:
+        return self.for_clients(server) if self.for_clients else server
+
+    @cached_property
+    def _at_sites(self) -> Callable[[Evaluation], Computation]:
+        """Builds an evaluation in which each client puts its own weights together."""
+
+        def own_weights(server: Tree, trained: bool, kept: Tree) -> Tree:
+            clients = {"": kept} if trained else {}
+            return self.get_model_weights(StateWithClients(server, clients), client_id="")
+
+        def build(evaluation: Evaluation) -> Computation:
+            personal = evaluation.personal()
+            weights, data = personal.type_signature.parts[0].parts
+            own = python_computation(own_weights, returns=unplaced(weights))
+
+            def evaluate(server: Value, data: Value, trained: Value, kept: Value) -> Value:
+                sent = federated_broadcast(server)
+                return personal(federated_map(own, (sent, trained, kept)), data)
+
+            server = FederatedType(type_of(self._sent(self.initialize_server())), SERVER)
+            flags, kept = (
+                FederatedType("bool", CLIENTS),
+                self.round.type_signature.parts[0].parts[2],
+            )
+            built = federated_computation(evaluate, server, data, flags, kept)
+            built._client_state = ClientState(self.client_state, advances=False)
+            vars(built)["_pairs"] = self, evaluation
+            return built
+
+        return cache(build)
 
     def set_model_weights(self, state: Tree, weights: Weights) -> Tree:
         """A copy of `state` in which the server has other weights."""
@@ -130,7 +180,8 @@ class LearningProcess:
         ids = client_ids(cohort)
         before = [state.clients.get(client_id, self.client_state) for client_id in ids]
         server, metrics, after = self.round(state.server, cohort, before)
-        changes = dict(zip(ids, after, strict=True))
+        # A real site that was absent has no new state.
+        changes = {name: kept for name, kept in zip(ids, after, strict=True) if kept is not None}
         clients = ClientStates.of(state.clients).updated(changes)
         if self.num_clients is not None and len(clients) > self.num_clients:
             raise InputError(

@@ -26,7 +26,7 @@ from covey.program.journal import Progress
 from covey.program.loop import Loop
 from covey.program.store.folder import Folder
 
-_NOTE = "code"
+_NOTE, _ROWS = "code", "the rows of"
 _START, _ROUND, _EVALUATE = "the process's initialize", "the process's round", "evaluate"
 _DATA, _EVAL_DATA = "the preprocessing of data", "the preprocessing of eval_data"
 
@@ -54,8 +54,14 @@ class Guard:
                 if any(stored.get(name, part).get(key) != part[key] for key in keys)
                 and not (name == _EVALUATE and self._measures_the_same(reached, history))
             ]
+            if rows := [name for name in edited if name.startswith(_ROWS)]:
+                raise RunError(
+                    f"The run in {self.folder.path} began with other data: {rows[0]} changed. "
+                    "Have the site restore them, or train in another folder."
+                )
             if edited:
                 self._object_to(edited, note)
+            parts = {n: part for n, part in stored.items() if n.startswith(_ROWS)} | parts
         self._note = {"parts": parts, "versions": _versions(), "processor": _processor()}
         self.folder.write_note(_NOTE, self._note)
 
@@ -85,6 +91,8 @@ class Guard:
         }
         for name, data in ((_DATA, self.loop.data), (_EVAL_DATA, self.eval_data)):
             parts[name] = Fingerprint(((data and data._function_digest) or "")[:16], "")
+            for site, mark in (data._marks() if data else {}).items():
+                parts[f"{_ROWS} {site} in {name.split()[-1]}"] = Fingerprint(mark, "")
         return {name: part._asdict() for name, part in parts.items()}
 
     def _measures_the_same(self, reached: Progress, history: list[Record]) -> bool:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from covey.core.errors import warn
 from covey.data.client_data import ClientData
 from covey.learning import LearningProcess
 from covey.learning.evaluation import Evaluation
-from covey.program.store.layout import Layout
+from covey.program.store.layout import Layout, retained
 
 # From a state and its round to the result of `evaluate`, and what else to log of it.
 Evaluator = Callable[[Any, int], tuple[Any, dict[str, int]]]
@@ -61,7 +62,10 @@ def untrained_layers(process: Any, start: Any, state: Any) -> list[str]:
     if not is_personal(process) or not state.clients:
         return []
     first, shared = map(process.get_model_weights, (start, state))
-    own = process.get_model_weights(state, client_id=next(iter(state.clients)))
+    kept = next(iter(state.clients.values()))
+    if retained(state):  # any other state than the first shows which layers are the clients' own
+        kept = jax.tree.map(lambda x: x + np.ones_like(x), process.client_state)
+    own = process.client_weights_of(state.server, kept)
     first, shared, own = map(Layout(first).take_apart, (first, shared, own))
     same = np.array_equal
     return [name for name, x in first.items() if same(x, shared[name]) and not same(x, own[name])]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ from covey.core.checks import check_integer
 from covey.core.errors import RunError
 from covey.data import records
 from covey.data.records import Record
+from covey.data.remote import Retained
 from covey.program.accounting import Accountant
 from covey.program.sampling import Sampler
 from covey.program.stopping import Best
-from covey.program.store import files, layout, logs
+from covey.program.store import checkpoints, files, layout, logs
 from covey.program.store.folder import Folder
 
 _SECONDS, _WORK_PER_SAVE = 10.0, 20  # by default, saving takes at most a twentieth of the time
@@ -33,6 +35,9 @@ class Progress(NamedTuple):
         if self.best.round:
             return self.best.weights, self.best.round
         return weights_of(self.state), self.round
+
+    def at_sites(self) -> list[Retained]:
+        return layout.retained(self.state) + layout.retained(self.best.state)
 
 
 class Schedule:
@@ -70,6 +75,7 @@ class Journal:
     untrained: Callable[[Any], list[str]]
     repeated: int = 0
     _saved: int = -1
+    _at_sites: list[list[Retained]] = dataclasses.field(default_factory=list)  # by checkpoint
 
     def resume(
         self, start: Progress, rounds: int, check: Callable[[Progress, list[Record]], None]
@@ -93,6 +99,7 @@ class Journal:
         lost = sum(number > progress.round for number in logged)
         self.repeated = self.folder.read_note("status").get("repeated_rounds", 0) + lost
         self._saved = -1 if found is None else progress.round
+        self._at_sites = [progress.at_sites()]
         self._publish(progress, None)
         self.folder.checkpoints.remove(
             [n for n in self.folder.checkpoints.rounds() if n > self._saved]
@@ -125,8 +132,19 @@ class Journal:
             "cohorts": self.sampler.digest(progress.round),
             "best": {"round": best.round, "value": best.value, "waited": best.waited},
         }
+        self._at_sites.append(progress.at_sites())
+        self._hold_at_sites(dropped=[])
         self.folder.checkpoints.save(progress.round, values, facts)
         self._saved = progress.round
+        if len(self._at_sites) > checkpoints.KEPT:
+            self._hold_at_sites(dropped=self._at_sites.pop(0))
+
+    def _hold_at_sites(self, dropped: list[Retained]) -> None:
+        """Real sites must keep the clients' states of every checkpoint, and may forget others."""
+        for state in dropped:
+            state.saved = False
+        for state in itertools.chain(*self._at_sites):
+            state.saved = True
 
     def _restored(self, start: Progress, values: dict[str, Any], facts: dict[str, Any]) -> Progress:
         if self.sampler.digest(facts["round"]) != facts["cohorts"]:

@@ -14,6 +14,7 @@ from covey.core.tensors import kind_of
 from covey.data import records
 from covey.data.client_data import ClientData
 from covey.data.records import Record
+from covey.data.remote import RemoteClients
 from covey.learning import StateWithClients
 from covey.program import sampling, stopping
 from covey.program.accounting import Accountant
@@ -102,6 +103,9 @@ class Loop:
         own = {"round": number, "cohort_size": len(cohort)}
         if self.dropout:
             own["dropped"] = len(invited) - len(cohort)
+        if isinstance(self.data, RemoteClients) and self.data._link.rules.quorum < len(self.data):
+            own["absent"] = len(cohort) - len(self.data._link.answered)
+            own["cohort_size"] = len(cohort := self.data._link.answered)
         record = {**own, **logged, **own, **spent}
         evaluated = self.evaluate is not None and number % self.evaluate_every == 0
         if evaluated:

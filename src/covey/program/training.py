@@ -10,13 +10,14 @@ from typing import Any
 from covey.backends.jax.disk_cache import disk_cache
 from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.computation import Computation
-from covey.core.errors import InputError, InputTypeError
+from covey.core.errors import InputError, InputTypeError, Refusal
 from covey.core.types import StructType
 from covey.core.values import type_of
 from covey.data.client_data import ClientData
+from covey.data.remote import RemoteClients
 from covey.learning import LearningProcess
 from covey.program import edits, evaluating, randomness, sampling
-from covey.program.accounting import accountant_for, claims_privacy, method_for
+from covey.program.accounting import accountant_for, claims_privacy, method_for, round_of
 from covey.program.journal import Journal, Progress, Schedule
 from covey.program.loop import NO_PAIR, Loop
 from covey.program.run import Run
@@ -94,6 +95,9 @@ def train(
     if isinstance(unprotected, str):
         raise InputTypeError(f"unprotected is a list of names. Write [{unprotected!r}].")
     sampler = sampling.sampler_for(data._ids, rounds, clients_per_round, sampling_rate, cohorts)
+    if isinstance(data, RemoteClients):
+        measured = evaluate if isinstance(eval_data, RemoteClients) else None
+        _check_at_sites(process, data, measured, sampler.expected_size, sampling_rate, dropout)
     released = {
         "the number of clients, and of those in each round": True,
         "the evaluation metrics": evaluate is not None,
@@ -170,6 +174,25 @@ def _check_process(process: object) -> None:
         result = process.next.type_signature.result
         if not isinstance(result, StructType) or process.state_type.is_assignable_from(result):
             raise InputTypeError(f"{NO_PAIR} This one returns {result}.")
+
+
+def _check_at_sites(
+    process: Any,
+    sites: RemoteClients,
+    evaluate: object,
+    size: float | None,
+    rate: float | None,
+    dropout: float,
+) -> None:
+    """Refuses now what the sites would refuse in some round."""
+    if dropout or (rate or 1) < 1 or (size or len(sites)) < sites._link.rules.quorum:
+        raise Refusal(
+            f"Each round needs {sites._link.rules.quorum} sites, the study's quorum. Invite at "
+            "least as many, without a sampling rate or a simulated dropout."
+        )
+    for computation in (round_of(process), evaluate):
+        if isinstance(computation, Computation):
+            sites._link.check(computation)
 
 
 def _describe(

@@ -8,6 +8,8 @@ from covey.compiler.staging import leaves_of
 from covey.core import ir, structs, values
 from covey.core.checks import check_integer
 from covey.core.computation import Computation, Context, use_context
+from covey.core.containers import split
+from covey.core.datasets.cohort import Cohort
 from covey.core.errors import FederatedTypeError
 from covey.core.operators import federated_value
 from covey.core.tensors import Tensor
@@ -45,6 +47,8 @@ class Runtime(Context):
         type_ = computation.type_signature
         if type_.is_higher_order:
             return _call_higher_order(self, computation, argument)
+        if sites := _sites_in(argument, type_.parameter):
+            return sites.call(computation, argument)
         value = values.from_python(argument, type_.parameter) if type_.parameter else None
         count = values.count_clients(value, type_.parameter, self.num_clients)
         if any(is_at(leaf, CLIENTS) for leaf in type_.result.leaves):
@@ -59,6 +63,20 @@ class Runtime(Context):
     @abc.abstractmethod
     def _execute(self, computation: Computation, argument: Any, count: int | None) -> Any:
         """Takes and returns values as `core.values` holds them."""
+
+
+def _sites_in(argument: object, parameter: Type | None) -> Context | None:
+    """A computation goes to its data, if that cannot come here."""
+    if parameter is None or not parameter.contains(FederatedType):
+        return None
+    if isinstance(argument, Cohort):
+        return argument.runtime
+    parts = split(argument) if isinstance(parameter, StructType) else None
+    if parts is None or len(parts[1]) != len(parameter.parts):
+        return None
+    assert isinstance(parameter, StructType)
+    found = map(_sites_in, structs.children(argument, parameter), parameter.parts)
+    return next(filter(None, found), None)
 
 
 def _call_higher_order(runtime: Runtime, computation: Computation, argument: object) -> Any:

@@ -1,10 +1,12 @@
 """The stage executor: runs a compiled plan, for every runtime but `reference`.
 
-It does the server's work itself. A subclass only says where the clients of a stage run.
+It has two halves. `serve` is the server's, and `Clients` the clients'. A simulation runs both in
+one process. With real sites the coordinator runs the first, and each site the second, for itself.
 """
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,46 +19,63 @@ from covey.core.computation import Computation
 from covey.core.tensors import Tensor
 from covey.core.types import varies_by_client
 from covey.runtime.base import Runtime
-from covey.runtime.shards import Ids, Partial, Task, owned
+from covey.runtime.shards import Ids, Partial, Row, Task, owned
+
+
+def serve(plan: Plan, inputs: Iterable[Any], run: Callable[[Stage, Names], Iterable[Any]]) -> Row:
+    """Does the server's work, given a value for each of the plan's inputs. `run(stage, the server's
+    values)` gives the states of its aggregations. Outputs that differ by client are None."""
+    given = zip(plan.inputs, inputs, strict=False)
+    server: Names = {r.name: leaf for r, leaf in given if not varies_by_client(r.type_signature)}
+    for stage in plan.stages:
+        _bind(plan, stage.server, server)
+        for aggregation, state in zip(stage.aggregations, run(stage, server), strict=True):
+            server[aggregation.state.name] = state
+    _bind(plan, plan.server, server)
+    outputs = zip(plan.outputs, prepared(plan, *plan.outputs), strict=True)
+    return tuple(None if plan.is_kept(node) else owned(code(server)) for node, code in outputs)
+
+
+class Clients:
+    """What the clients hold during a call: by name, a value for each of them."""
+
+    def __init__(self, plan: Plan, inputs: Iterable[Any], positions: Sequence[int]) -> None:
+        given = zip(plan.inputs, inputs, strict=False)
+        self.values = {r.name: leaf for r, leaf in given if varies_by_client(r.type_signature)}
+        self.ids = _client_ids(list(self.values.values())) or positions
+        for name, path in plan.reads:
+            source, (read,) = name.partition("[")[0], prepared(plan, path)
+            self.values[name] = [read({source: member}) for member in self.values[source]]
+        first = positions[0] if positions else 0
+        self.values[INDEX] = np.arange(first, first + len(positions), dtype=np.int32)
+
+    def run(self, stage: Stage, server: Names, work: Callable[[Stage, Task], Partial]) -> Row:
+        """Has `work` done, holds on to what the clients keep, and returns the states."""
+        data = [self.values[reference.name] for reference in stage.data]
+        states, kept = work(stage, Task({n: server[n] for n in stage.sent}, data, self.ids))
+        for index, reference in enumerate(stage.kept):
+            self.values[reference.name] = [own[index] for own in kept]
+        return states
 
 
 class PlanRuntime(Runtime):
-    """Does the server's work itself, and leaves each stage's clients to `_run`."""
+    """A simulation, which leaves each stage's clients to `_run`."""
 
     def _execute(self, computation: Computation, argument: Any, count: int | None) -> Any:
-        plan = plan_of(computation)
-        server: Names = {}
-        clients: dict[str, Sequence[Any]] = {}
-        leaves = structs.flatten(argument, computation.type_signature.parameter)
-        for reference, leaf in zip(plan.inputs, leaves, strict=False):
-            side = clients if varies_by_client(reference.type_signature) else server
-            side[reference.name] = leaf
-        ids = _client_ids(list(clients.values()))
-        for name, path in plan.reads:
-            source, (read,) = name.partition("[")[0], prepared(plan, path)
-            clients[name] = [read({source: member}) for member in clients[source]]
-        if plan.stages:
-            clients[INDEX] = np.arange(values.require_clients(count), dtype=np.int32)  # type: ignore[assignment]
-        for stage in plan.stages:
-            _bind(plan, stage.server, server)
-            task = Task(
-                broadcast={name: server[name] for name in stage.sent},
-                data=[clients[reference.name] for reference in stage.data],
-                ids=ids or range(values.require_clients(count)),
-            )
-            zeros = (zero(server) for zero in prepared(plan, *(a.zero for a in stage.aggregations)))
-            states, kept = self._run(stage, task) if count else (zeros, [])
-            for aggregation, state in zip(stage.aggregations, states, strict=True):
-                server[aggregation.state.name] = state
-            for index, reference in enumerate(stage.kept):
-                clients[reference.name] = [own[index] for own in kept]
-        _bind(plan, plan.server, server)
-        result = computation.type_signature.result
+        plan, type_ = plan_of(computation), computation.type_signature
+        inputs = structs.flatten(argument, type_.parameter)
+        clients = Clients(plan, inputs, range(values.require_clients(count) if plan.stages else 0))
+
+        def nobody(stage: Stage, task: Task) -> Partial:
+            zeros = prepared(plan, *(each.zero for each in stage.aggregations))
+            return Partial(tuple(zero(task.broadcast) for zero in zeros), [])
+
+        found = serve(plan, inputs, partial(clients.run, work=self._run if count else nobody))
         outputs = (
-            output(clients) if varies_by_client(type_) else owned(output(server))
-            for output, type_ in zip(prepared(plan, *plan.outputs), result.leaves, strict=True)
+            clients.values[str(node)] if plan.is_kept(node) else value
+            for node, value in zip(plan.outputs, found, strict=True)
         )
-        return structs.unflatten(outputs, result)
+        return structs.unflatten(outputs, type_.result)
 
     def _released(self, tensor: Tensor) -> Tensor:
         return tensor  # the workers copy what clients keep, side by side, and `_execute` the rest

@@ -36,6 +36,11 @@ class Cohort(Sequence[Dataset]):
         self.source = source
         self.client_ids = client_ids
 
+    @property
+    def runtime(self) -> Any:
+        """If the rows stay at real sites, what handles a call of a computation on them."""
+        return getattr(self.source, "_link", None)
+
     def __len__(self) -> int:
         return len(self.client_ids)
 

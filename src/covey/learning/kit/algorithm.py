@@ -108,6 +108,7 @@ def build_algorithm(
         unprotected=rounds.unprotected(),
         client_weights_of=rounds.client_weights_of if rounds.layers or client_weights else None,
         num_clients=own.get("num_clients"),
+        for_clients=lambda state: state._replace(optimizer=(), aggregator=()),
     )
 
 

@@ -11,7 +11,7 @@ from covey.core.errors import InputError, RunError
 from covey.program.store import files, tensor_file
 
 VERSION = 1
-_KEPT = 3
+KEPT = 3
 _SUFFIXES = ".json", ".safetensors"  # in the order of removal
 
 
@@ -32,7 +32,7 @@ class Checkpoints:
         sealed = {**facts, "sha256": _checksum(tensors, facts)}
         files.write(self._path(round_number, ".safetensors"), tensors)
         files.write(self._path(round_number, ".json"), json.dumps(sealed, indent=1).encode())
-        self.remove(self.rounds()[_KEPT:])
+        self.remove(self.rounds()[KEPT:])
 
     def newest(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """The values and facts of the newest checkpoint that is whole, or None if none was ever

@@ -8,7 +8,10 @@ import numpy as np
 from covey.core import structs
 from covey.core.containers import split
 from covey.core.types import Type
+from covey.data.remote import Retained
 from covey.learning import StateWithClients
+
+_TOKENS = "client_tokens"
 
 
 class Layout:
@@ -33,7 +36,8 @@ class Layout:
 
 class StateLayout:
     """The `Layout` of a process's state. The clients' own states are stacked into one tensor for
-    each leaf, so that their number does not multiply the tensors."""
+    each leaf, so that their number does not multiply the tensors. Of states that stay at real sites
+    there are only tokens."""
 
     def __init__(self, state: Any, client_state: Any) -> None:
         self._client = None if client_state is None else Layout(client_state, "clients")
@@ -42,20 +46,32 @@ class StateLayout:
     def take_apart(self, state: Any) -> dict[str, Any]:
         if self._client is None:
             return self._server.take_apart(state)
-        rows = list(map(self._client.take_apart, state.clients.values()))
-        stacked = {name: _stacked([row[name] for row in rows]) for name in self._client.names}
-        ids = np.fromiter(state.clients, object, len(rows))
+        if tokens := [each.token for each in retained(state)]:
+            stacked = {_TOKENS: np.array(tokens, object)}
+        else:
+            rows = list(map(self._client.take_apart, state.clients.values()))
+            stacked = {name: _stacked([row[name] for row in rows]) for name in self._client.names}
+        ids = np.fromiter(state.clients, object, len(state.clients))
         return {**self._server.take_apart(state.server), **stacked, "client_ids": ids}
 
     def put_together(self, values: Mapping[str, Any]) -> Any:
         server = self._server.put_together(values)
         if self._client is None:
             return server
+        if _TOKENS in values:
+            pairs = zip(values["client_ids"], values[_TOKENS], strict=True)
+            return StateWithClients(server, {s: Retained(s, t, saved=True) for s, t in pairs})
         clients = {
             client_id: self._client.put_together({n: values[n][row] for n in self._client.names})
             for row, client_id in enumerate(values["client_ids"])
         }
         return StateWithClients(server, clients)
+
+
+def retained(state: Any) -> list[Retained]:
+    """The clients' states, if they stay at real sites."""
+    kept = state.clients.values() if isinstance(state, StateWithClients) else ()
+    return list(kept) if isinstance(next(iter(kept), None), Retained) else []
 
 
 def _stacked(rows: list[Any]) -> np.ndarray:

@@ -1,0 +1,171 @@
+"""The commands for real sites, and the flags that let the others take a study."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from covey import sites
+from covey.cli import output, study_pages
+from covey.cli.flags import Command, Json, flag, names, switch, with_flags
+from covey.core.errors import InputError
+from covey.tabular.display import Page
+from covey.tabular.options import Format
+
+study = typer.Typer(help="Make, show or change a study of real sites.", no_args_is_help=True)
+
+Study = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's folder.")]
+HubKey = Annotated[Path, flag("The coordinator's private key.", "FILE")]
+Quorum = Annotated[int | None, flag("The fewest sites in a total.", "N", show_default="all")]
+_PANEL = "With a study in place of PATH"
+
+
+def _coordinating(
+    key: Annotated[Path | None, flag("The coordinator's private key.", "FILE", _PANEL)] = None,
+    deadline: Annotated[float, flag("How long to wait for the sites.", "SECONDS", _PANEL)] = 60,
+    listen: Annotated[
+        str | None, flag("Where to listen.", "HOST:PORT", _PANEL, show_default="the study's port")
+    ] = None,
+    certificate: Annotated[
+        Path | None, flag("An authority's chain and its key, as PEM.", "FILE", _PANEL)
+    ] = None,
+) -> None:
+    """Its parameters are the flags of `sites.connect`."""
+
+
+def also_at_sites(command: Command) -> Command:
+    """Lets a command's `path` be a study, whose sites it then gets in its place."""
+    added = inspect.signature(_coordinating).parameters
+
+    @functools.wraps(command)
+    def either(path: Path, **options: Any) -> None:
+        given = {name: options.pop(name) for name in added}
+        if given["key"] is None and (path / "study.json").is_file():
+            raise InputError(f"{path} is a study. Give the coordinator's private key with --key.")
+        with sites.connect(path, **given) if given["key"] else contextlib.nullcontext(path) as data:
+            command(path=data, **options)
+
+    own = inspect.signature(command).parameters.values()
+    flags = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *added.values())]
+    either.__annotations__ = {each.name: each.annotation for each in flags}
+    vars(either)["__signature__"] = inspect.Signature(flags)
+    return either
+
+
+def keygen(
+    name: Annotated[Path, typer.Argument(metavar="NAME", help="The party's name in studies.")],
+) -> None:
+    """Make a party's keys: NAME.key stays with it, and NAME.pub is sent round.
+
+    Example: `covey keygen north`
+    """
+    private, public = sites.keygen(name)
+    Page().say(f"Wrote {private}, which must stay here, and {public}, for the coordinator.")
+
+
+@study.command()
+def new(
+    path: Study,
+    key: HubKey,
+    url: Annotated[str, flag("Where the sites reach the coordinator.", "https://HOST:PORT")],
+    site: Annotated[list[Path], flag("A site's public key. Repeat it for each.", "FILE")],
+    program: Annotated[
+        list[Path] | None, flag("The main Python file. Repeat it for more files or folders.", "FILE")
+    ] = None,
+    quorum: Quorum = None,
+    min_rows: Annotated[int, flag("Withhold what rests on fewer rows.", "N")] = 5,
+    by_site: Annotated[bool, switch("--by-site", "Allow results for each site.")] = False,
+    questions: Annotated[
+        bool, switch("--questions", "Allow covey's built-in questions beside the program.")
+    ] = False,
+    clear: Annotated[
+        list[str] | None, names("Computations, or kinds of question, that may upload unmasked.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a study's folder, to send to every site.
+
+    Example: `covey study new heart --key hub.key --url https://hub.example.org:8443 --site
+    north.pub --site south.pub --site east.pub`
+    """
+    rules = {"quorum": quorum, "min_rows": min_rows, "by_site": by_site, "clear": clear or ()}
+    rules |= {"questions": questions or None, "program": program or ()}
+    _present(sites.new_study(path, key=key, url=url, sites=site, **rules), as_json)  # type: ignore[arg-type]
+
+
+@study.command()
+def show(path: Study, as_json: Json = False) -> None:
+    """Show a study's digest, parties, rules and files. Nothing of it is run.
+
+    Example: `covey study show heart`
+    """
+    _present(sites.read_study(path), as_json)
+
+
+@study.command()
+def change(
+    path: Study,
+    key: HubKey,
+    add: Annotated[list[Path] | None, flag("The public key of a site to add.", "FILE")] = None,
+    remove: Annotated[list[str] | None, flag("The name of a site to remove.", "NAME")] = None,
+    quorum: Quorum = None,
+    as_json: Json = False,
+) -> None:
+    """Add or remove sites. Every site must then get the folder, and approve it anew.
+
+    Example: `covey study change heart --key hub.key --add west.pub`
+    """
+    changes = {"add": add or (), "remove": remove or (), "quorum": quorum}
+    _present(sites.change_study(path, key=key, **changes), as_json)  # type: ignore[arg-type]
+
+
+def _present(found: "sites.Study", as_json: bool) -> None:
+    if as_json:
+        output.print_json(found.to_json())
+    else:
+        study_pages.show_study(found, Page())
+
+
+@with_flags(Format)
+def site(
+    path: Study,
+    key: Annotated[Path, flag("This site's private key.", "FILE")],
+    data: Annotated[Path, flag("This site's table, or what the program loads.", "PATH")],
+    approve: Annotated[str | None, flag("The digest of the reviewed study.", "DIGEST")] = None,
+    state: Annotated[
+        Path | None, flag("For the audit log and state.", "FOLDER", show_default="NAME-state")
+    ] = None,
+    min_rows: Annotated[int | None, flag("A stricter limit than the study's.", "N")] = None,
+    rehearse: Annotated[
+        bool, switch("--rehearse", "Run the study with no network, and show what would leave.")
+    ] = False,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Take part in a study: dial the coordinator, and answer it until stopped.
+
+    Example: `covey site heart --key north.key --data north.csv --approve DIGEST`
+    """
+    options |= {"key": key, "data": data, "min_rows": min_rows}
+    if rehearse:
+        found = sites.rehearse(path, approve=approve, **options)
+        (output.print_json if as_json else study_pages.show_rehearsal)(found)
+        if failed := [each["name"] for each in found if each["failed"]]:
+            raise InputError(f"In the rehearsal, these failed or were refused: {', '.join(failed)}.")
+        return
+    if approve is None:
+        raise InputError(
+            "Review the study with `covey study show`, and give its digest with --approve. "
+            "--rehearse shows what would leave."
+        )
+    logging.basicConfig(format="%(asctime)s %(message)s", stream=sys.stderr)
+    logging.getLogger("covey.sites").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):  # that is how a site is meant to end
+        sites.run_site(path, approve=approve, state=state, **options)

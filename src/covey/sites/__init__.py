@@ -1,0 +1,51 @@
+"""Real sites: organisations that keep their data, and a coordinator that gets masked sums.
+
+It needs the extra `sites`. The names load on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from covey.core.checks import require
+
+if TYPE_CHECKING:
+    from covey.core.errors import Refusal, SiteError
+    from covey.sites.coordinator import Sites, connect
+    from covey.sites.keys import keygen
+    from covey.sites.rehearsal import rehearse
+    from covey.sites.site import run_site
+    from covey.sites.study import Study, change_study, new_study, read_study
+
+__all__ = [
+    "Refusal",
+    "SiteError",
+    "Sites",
+    "Study",
+    "change_study",
+    "connect",
+    "keygen",
+    "new_study",
+    "read_study",
+    "rehearse",
+    "run_site",
+]
+_MODULES = {
+    **dict.fromkeys(["Refusal", "SiteError"], "core.errors"),
+    **dict.fromkeys(["Sites", "connect"], "sites.coordinator"),
+    **dict.fromkeys(["Study", "change_study", "new_study", "read_study"], "sites.study"),
+    "keygen": "sites.keys",
+    "rehearse": "sites.rehearsal",
+    "run_site": "sites.site",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for package in ("cryptography", "httpx", "starlette", "truststore", "uvicorn"):
+        require(package, extra="sites")
+    return getattr(importlib.import_module(f"covey.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

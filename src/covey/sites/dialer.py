@@ -1,0 +1,107 @@
+"""A site's line to the coordinator: it dials out over HTTPS, and tries until it gets an answer."""
+
+import contextlib
+import os
+import random
+import secrets
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+import truststore
+
+from covey.core.errors import Refusal
+from covey.sites import messages
+from covey.sites.keys import Key
+from covey.sites.messages import EMPTY, Body, Header
+from covey.sites.study import Study
+
+_LONGEST_PAUSE = 10.0  # seconds
+
+
+class Stopped(BaseException):
+    """The site was told to stop."""
+
+
+class Dialer(contextlib.AbstractContextManager["Dialer"]):
+    """`notice(event, reason)` hears whenever the line's condition changes."""
+
+    def __init__(
+        self, study: Study, key: Key, notice: Callable[[str, str], None], stop: threading.Event
+    ) -> None:
+        self._study, self._key, self._notice, self._stop = study, key, notice, stop
+        self.session, self._count, self._condition = "", 0, ("", "")
+        trust = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        trust.load_verify_locations(cadata=study.certificate)
+        for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"):
+            if os.environ.get(name):
+                trust.load_verify_locations(os.environ[name])
+        timeout = httpx.Timeout(messages.POLL + 40, connect=10)
+        self._client = httpx.Client(verify=trust, timeout=timeout)
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def send(self, kind: str, body: Body = EMPTY, **fields: Any) -> tuple[Header, bytes]:
+        """The coordinator's reply. Every message may be repeated, so any fault is a retry."""
+        began = time.monotonic()
+        while not self._stop.is_set():
+            try:
+                reply, content = self._once(kind, body, fields)
+                if reply.kind == "refused":
+                    raise Refusal(f"The coordinator refuses: {messages.parse(content, str)}")
+                if reply.kind == "again":  # it is in a new session, or this site is
+                    self.session, self._count = reply.session, reply.count
+                    continue
+                if reply.kind != "slower":
+                    self._now("connected", f"Connected to {self._study.url}.")
+                    return reply, content
+            except Refusal as error:
+                self._now("refusal", str(error))
+            except httpx.HTTPError as error:
+                self._now(*_trouble(error, self._study.url))
+            pause = min(0.05 + (time.monotonic() - began) / 10, _LONGEST_PAUSE)
+            self._stop.wait(pause * random.uniform(0.5, 1))
+        raise Stopped
+
+    def _once(self, kind: str, body: Body, fields: dict[str, Any]) -> tuple[Header, bytes]:
+        self._count, nonce, name = self._count + 1, secrets.token_hex(16), self._key.party.name
+        header = Header(kind, self._study.digest, name, self.session, nonce, self._count, **fields)
+        start = messages.sealed(self._key, header, body)
+        content, pieces, size = b"".join([start, *body.pieces]), [], 0
+        with self._client.stream("POST", self._study.url, content=content, headers=_PLAIN) as got:
+            for piece in got.iter_raw():
+                pieces.append(piece)
+                if (size := size + len(piece)) > messages.CHUNK + 2 * messages.LARGEST_HEADER:
+                    raise Refusal("The reply is larger than any message may be.")
+        if got.status_code != 200:
+            said = b"".join(pieces)[:200].decode(errors="replace")
+            if got.status_code in (400, 403):  # unsigned, so it is told and not trusted
+                raise Refusal(f"{self._study.url} refuses this site: {said}")
+            raise httpx.ProtocolError(f"HTTP status {got.status_code}")
+        content = b"".join(pieces)
+        size, hub = messages.header_size(content), self._study.coordinator
+        reply = messages.opened(content[:size], {hub.name: hub})
+        if reply.nonce != nonce:
+            raise Refusal("The reply is a replay: it answers another message.")
+        return reply, bytes(messages.verified(reply, content[size:]))
+
+    def _now(self, event: str, reason: str) -> None:
+        if (condition := (event, messages.printable(reason))) != self._condition:
+            self._condition = condition
+            self._notice(*condition)
+
+
+_PLAIN = {"Content-Type": "application/octet-stream", "Accept-Encoding": "identity"}
+
+
+def _trouble(error: httpx.HTTPError, url: str) -> tuple[str, str]:
+    if "certificate" in str(error).lower():
+        return "refusal", (
+            f"The certificate at {url} is neither the study's nor from a trusted authority "
+            f"({error}). If a proxy inspects TLS, name its authority's file in SSL_CERT_FILE."
+        )
+    return "waiting", f"Waiting for the coordinator at {url} ({error or type(error).__name__})."

@@ -1,0 +1,169 @@
+"""Signed messages: a signature, the length of a header in JSON, the header, and a body.
+
+The signature covers the header, which holds the size and hash of the body. So a receiver knows who
+speaks before it reads a body.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from cryptography.hazmat.primitives import hashes
+
+from covey.core.codec import Buffer
+from covey.core.errors import Refusal
+from covey.sites.keys import Key, Party
+
+VERSION = 1
+CHUNK = 4 << 20  # the largest body, in bytes
+LARGEST_HEADER = 1024
+PREFIX = 66  # the bytes before the header
+POLL = 20.0  # seconds for which the coordinator holds a message when it has nothing to ask
+_DOMAIN = b"covey message\n"
+
+
+class Header(NamedTuple):
+    """A site counts its messages within the coordinator's `session`, so none can be replayed. A
+    reply repeats the message's `nonce`. A body may be the chunk `index` of a `request`'s `step`."""
+
+    kind: str
+    study: str
+    sender: str
+    session: str = ""
+    nonce: str = ""
+    count: int = 0  # type: ignore[assignment]
+    request: str = ""
+    step: str = ""
+    index: int = 0  # type: ignore[assignment]
+    last: bool = True
+    size: int = 0
+    hash: str = ""
+    version: int = VERSION
+
+
+class Body(NamedTuple):
+    """Bytes in pieces, with their hash."""
+
+    pieces: list[memoryview]
+    hash: str
+
+    @classmethod
+    def of(cls, *pieces: Buffer) -> "Body":
+        views = [memoryview(piece) for piece in pieces]  # type: ignore[arg-type]
+        hasher = hashes.Hash(
+            hashes.BLAKE2b(64)
+        )  # twice as fast as SHA-256 without its instructions
+        for view in views:
+            hasher.update(view)
+        return cls(views, hasher.finalize()[:32].hex())
+
+    @classmethod
+    def json(cls, value: object) -> "Body":
+        return cls.of(json.dumps(value).encode())
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.pieces))
+
+
+EMPTY = Body.of()
+
+
+def chunks(pieces: Iterable[Buffer]) -> Iterator[Body]:
+    """Regroups bytes into at least one body. All but the last are full."""
+    held: list[memoryview] = []
+    room = CHUNK
+    for piece in pieces:
+        view = memoryview(piece)  # type: ignore[arg-type]
+        while len(view) > room:
+            yield Body.of(*held, view[:room])
+            held, view, room = [], view[room:], CHUNK
+        held.append(view)
+        room -= len(view)
+    yield Body.of(*held)
+
+
+def hash_of(chunk_hashes: Iterable[str]) -> str:
+    """The hash of all the chunks of something."""
+    return Body.of(*map(str.encode, chunk_hashes)).hash
+
+
+def sealed(key: Key, header: Header, body: Body) -> bytes:
+    """The bytes that go before the body."""
+    text = json.dumps(header._replace(size=body.size, hash=body.hash)._asdict()).encode()
+    return key.sign(_DOMAIN + text) + len(text).to_bytes(2) + text
+
+
+def header_size(start: bytes | bytearray) -> int:
+    """How many bytes come before the body, as far as the first bytes tell."""
+    size = int.from_bytes(start[PREFIX - 2 : PREFIX]) if len(start) >= PREFIX else 0
+    if size > LARGEST_HEADER:
+        raise Refusal("It is no message of covey's.")
+    return PREFIX + size
+
+
+def opened(start: bytes, parties: dict[str, Party]) -> Header:
+    """The header, if one of these parties has signed it."""
+    text = start[PREFIX:]
+    fields = parse(text, dict)
+    sender = fields.get("sender")
+    party = parties.get(sender) if isinstance(sender, str) else None
+    if party is None:
+        raise Refusal(f"The key of {quoted(sender)} is unknown: the study has no such party.")
+    if not party.signed(_DOMAIN + text, start[: PREFIX - 2]):
+        raise Refusal(f"The signature is bad: it was not made with the key of {party.name}.")
+    if fields.get("version") != VERSION:
+        raise Refusal(
+            f"{party.name} speaks version {quoted(fields.get('version'))} of covey's messages, "
+            f"not {VERSION}. Install the same version of covey everywhere."
+        )
+    header = Header(**checked(fields, Header.__annotations__))
+    if header.size > CHUNK:
+        raise Refusal(f"A message holds at most {CHUNK:,} bytes, not {header.size:,}.")
+    return header
+
+
+def verified(header: Header, body: Buffer) -> Buffer:
+    if len(body) != header.size or Body.of(body).hash != header.hash:
+        raise Refusal(f"The message is not what {header.sender} signed.")
+    return body
+
+
+def parse(text: Buffer | str, shape: Any) -> Any:
+    """JSON of this shape."""
+    try:
+        value = json.loads(text if isinstance(text, str) else bytes(text).decode())
+    except (ValueError, RecursionError):
+        raise Refusal("The message is not JSON.") from None
+    return checked(value, shape)
+
+
+def checked(value: Any, shape: Any) -> Any:
+    """A shape is a class, None, a dict of shapes, a list of one shape, or a tuple of choices.
+    An `int` is a natural number."""
+    if not _fits(value, shape):
+        raise Refusal("The message does not have the form that this version of covey expects.")
+    return value
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, tuple):
+        return any(_fits(value, choice) for choice in shape)
+    if isinstance(shape, list):
+        return type(value) is list and all(_fits(item, shape[0]) for item in value)
+    if isinstance(shape, dict):
+        same = type(value) is dict and value.keys() == shape.keys()
+        return same and all(_fits(value[name], shape[name]) for name in shape)
+    if shape is int:
+        return type(value) is int and 0 <= value < 2**63
+    return value is None if shape is None else type(value) is shape
+
+
+def quoted(value: object) -> str:
+    """Another party's value, for a message."""
+    return ascii(value)[:80]
+
+
+def printable(text: str) -> str:
+    """Another party's sentence, for a terminal or a log."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:1000])

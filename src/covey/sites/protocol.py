@@ -1,0 +1,161 @@
+"""A plan as a protocol: what each stage sends to a site, and what leaves it, masked or clear.
+
+The coordinator and each site work this out for themselves, and so both enforce the study's rules.
+"""
+
+import dataclasses
+import json
+from functools import cached_property
+
+import numpy as np
+
+from covey.compiler.plan import Plan, Stage
+from covey.compiler.staging import plan_of
+from covey.core import codec, folds, ir, structs
+from covey.core.errors import Refusal
+from covey.core.tensors import kind_of
+from covey.core.traversal import free_variables, kernels
+from covey.core.types import SequenceType, StructType, Type, unplaced, varies_by_client
+from covey.core.values import RuntimeValue
+from covey.data.remote import Rules
+from covey.sites.catalog import Entry
+from covey.sites.fixed_point import Layout, largest
+from covey.sites.keys import sha256
+
+MOST_BYTES = 4 << 30  # of a broadcast or an upload
+MOST_OF_UNKNOWN_SIZE = 64 << 20
+UPLOADS = "<uploads>"
+
+# An order is the same for all sites. Its hash names the request. Each site also gets its `OWN`.
+ROWS = {"part": (str, None), "steps": [[str]]}
+DESCRIBE = {"nonce": str, "describe": ROWS}
+COMPUTE = {
+    "nonce": str,
+    "call": str,
+    "name": str,
+    "plan": str,
+    "stage": int,
+    "sites": [str],
+    "rows": [ROWS],
+    "broadcast": {"size": int, "hash": str},
+}
+OWN = {"marks": [(str, None)], "values": str, "state": (str, None), "forget": [str]}
+
+
+class Trip:
+    """One stage. A site gets `sent`, and uploads the terms of the `sums` and a value of the type
+    `clear`, which has the other aggregations' uploads and the results by site."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.sums = {i: each.masked for i, each in enumerate(stage.aggregations) if each.masked}
+        self.folds = [i for i in range(len(stage.aggregations)) if i not in self.sums]
+        # A site checks its own input to a secure sum against the bound.
+        self.bounded = [i for i, parts in self.sums.items() if isinstance(parts, folds.SecureParts)]
+        reports = (stage.aggregations[index].report for index in self.bounded)
+        self.sent = tuple(free_variables(ir.Struct([stage.work, *reports])).values())
+        self.broadcast = StructType(unplaced(each.type_signature) for each in self.sent)
+        uploads = stage.work.body.type_signature.parts[0].parts
+        released = (each.type_signature for each in stage.released)
+        self.clear = StructType([StructType(uploads[i] for i in self.folds), StructType(released)])
+        self.layout = Layout(
+            [leaf for parts in self.sums.values() for leaf in parts.member.tensors]
+        )
+        self.has_clear = bool(self.folds or stage.released)
+
+    @cached_property
+    def at_site(self) -> Stage:
+        """The stage without aggregations: a site keeps its uploads, to mask them."""
+        work, body = self.stage.work, self.stage.work.body
+        before, last = (body.bindings, body.result) if isinstance(body, ir.Block) else ((), body)
+        both = ir.Reference("<both>", last.type_signature)
+        uploads, kept = ir.select(both, 0), ir.select(both, 1)
+        results = [uploads, *(ir.select(kept, index) for index in range(len(self.stage.kept)))]
+        body = ir.Block(
+            [*before, (both.name, last)], ir.Struct([ir.Struct([]), ir.Struct(results)])
+        )
+        return dataclasses.replace(
+            self.stage,
+            broadcast=self.sent,
+            work=ir.Lambda(work.parameter, body),
+            aggregations=(),
+            kept=(ir.Reference(UPLOADS, uploads.type_signature), *self.stage.kept),
+            cache={},
+        )
+
+
+class Protocol:
+    """A computation's trips, if the rules allow them. A site's inputs are its `rows`, the `values`
+    that the caller gives for it, and perhaps its `state`; these are positions among the inputs."""
+
+    def __init__(self, entry: Entry, rules: Rules) -> None:
+        self.entry, self.plan = entry, plan_of(entry.computation)
+        self.trips = [Trip(stage) for stage in self.plan.stages]
+        types = [each.type_signature for each in self.plan.inputs]
+        own = {i: type_.member for i, type_ in enumerate(types) if varies_by_client(type_)}
+        self.types = own
+        self.keeps = entry.computation._client_state
+        self.state = len(types) - 1 if self.keeps else None
+        self.rows = [i for i in own if isinstance(own[i], SequenceType) and i != self.state]
+        self.values = [i for i in own if i not in self.rows and i != self.state]
+        self.given = StructType(own[index] for index in self.values)
+        self.digest = _digest(self.plan, self.trips)
+        self._check(rules)
+
+    def _check(self, rules: Rules) -> None:
+        title, clear = self.entry.title, self.entry.clear
+        travelling: list[Type] = [
+            self.given,
+            *(t for trip in self.trips for t in (trip.broadcast, trip.clear)),
+        ]
+        if self.state is not None:
+            travelling.append(self.types[self.state])
+        if any(type_.contains(SequenceType) for type_ in travelling):
+            raise Refusal(
+                f"{title} would move or store a dataset, and at sites rows never travel. Reduce "
+                "them to tensors at the clients."
+            )
+        for trip in self.trips:
+            sizes = trip.broadcast.nbytes, trip.clear.nbytes, trip.layout.nbytes
+            if max(size or 0 for size in sizes) > MOST_BYTES:
+                raise Refusal(f"A stage of {title} would send more than 4 GiB, which is the limit.")
+            if trip.stage.released and not rules.by_site:
+                raise Refusal(
+                    f"{title} gives a result for each site, in the clear. Aggregate it, or make "
+                    "the study with --by-site."
+                )
+            if trip.folds and clear not in rules.clear:
+                used = sorted({trip.stage.aggregations[index].operator for index in trip.folds})
+                cure = f"Make the study with --clear {clear}" if clear else "Use a simulation"
+                raise Refusal(
+                    f"{title} needs uploads in the clear, for {' and '.join(used)}, since only "
+                    f"sums can be masked. The study gives no leave for that. {cure}."
+                )
+
+
+def limit_of(type_: Type) -> int:
+    """The most bytes that a message of this type may have."""
+    size = codec.most_bytes(type_)
+    fixed = sum(codec.most_bytes(tensor) or 0 for tensor in type_.tensors)
+    return fixed + MOST_OF_UNKNOWN_SIZE if size is None else size
+
+
+def check_finite(what: str, value: RuntimeValue, *, infinities: bool = False) -> None:
+    for tensor in map(np.asarray, structs.flatten(value)):
+        if kind_of(tensor.dtype) in "fc":
+            size = largest(tensor)
+            if np.isnan(size) or (np.isinf(size) and not infinities):
+                raise Refusal(f"{what} is not finite.")
+
+
+def _digest(plan: Plan, trips: list[Trip]) -> str:
+    """It tells versions of covey apart that compile another plan. It is no identity of the code."""
+
+    def outline(trip: Trip) -> list[object]:
+        stage = trip.stage
+        types = trip.broadcast, trip.clear, stage.work.type_signature, *trip.layout.types
+        names = [kernel.name for kernel in kernels(stage.work)]
+        return [[*map(str, types)], [each.operator for each in stage.aggregations], names]
+
+    inputs = [str(each.type_signature) for each in plan.inputs]
+    return sha256(json.dumps([inputs, *map(outline, trips)]).encode())

@@ -1,0 +1,218 @@
+"""The runtime for real sites: it does a plan's server work, and has the sites do the rest."""
+
+import base64
+import functools
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from covey.backends.evaluate import Names, prepared
+from covey.compiler.plan import Stage
+from covey.core import codec, structs, values
+from covey.core.computation import Computation
+from covey.core.datasets.cohort import Cohort
+from covey.core.errors import InputError, Refusal, SiteError, warn
+from covey.core.types import to_type, unplaced
+from covey.data.remote import Description, RemoteClients, Retained
+from covey.runtime.executor import serve
+from covey.sites.catalog import Catalog
+from covey.sites.gathering import Gathering, Interrupted, Reasons
+from covey.sites.protocol import Protocol, Trip, check_finite
+
+T = TypeVar("T")
+_RESTARTS = 10  # of sites, within one call
+
+
+class SiteRuntime:
+    """`gather(order, sites)` starts a request, and is None once the coordinator has stopped."""
+
+    def __init__(self, catalog: Catalog, gather: Callable[..., Gathering]) -> None:
+        self.catalog, self.rules = catalog, catalog.study.rules
+        self.gather: Callable[..., Gathering] | None = gather
+        self.answered: Sequence[str] = ()
+        self.check = functools.lru_cache(32)(lambda each: Protocol(catalog.entry(each), self.rules))
+        self.forgotten: dict[str, list[str]] = defaultdict(list)
+        self.marks: dict[tuple[str, str], str] = {}  # by site, and by how the rows are derived
+        self._described: dict[tuple[object, ...], dict[str, Description]] = {}
+        self._one_at_a_time = threading.RLock()
+
+    def describe(self, clients: RemoteClients) -> dict[str, Description]:
+        def attempt(sites: Sequence[str], least: int) -> tuple[dict[str, Description], Reasons]:
+            assert self.gather
+            gathering = self.gather({"describe": self.rows(clients)}, sites)
+            found = gathering.describe(least).items()
+            return {
+                s: Description(to_type(d["type"]), d["mark"]) for s, d in found
+            }, gathering.absent
+
+        key = clients._digest, *clients.client_ids
+        if key not in self._described:
+            self._described[key] = self._with_quorum(
+                clients.client_ids, clients._all_needed, attempt
+            )
+            for site, found in self._described[key].items():
+                self.marks.setdefault((site, clients._digest), found.mark)
+        return self._described[key]
+
+    def rows(self, clients: RemoteClients) -> dict[str, Any]:
+        if clients._steps:
+            self.catalog.allow_questions()
+        return {"part": clients._part, "steps": clients._steps}
+
+    def call(self, computation: Computation, argument: object) -> Any:
+        call = _Call(self, self.check(computation), argument)
+        all_needed = any(source._all_needed for source in call.sources)
+        return self._with_quorum(call.sites, all_needed, call.attempt)
+
+    def _with_quorum(
+        self,
+        invited: Sequence[str],
+        all_needed: bool,
+        attempt: Callable[[Sequence[str], int], tuple[T, Reasons]],
+    ) -> T:
+        """A result never mixes cohorts: if a site leaves one, all begins again without it."""
+        if self.gather is None:
+            raise InputError("The coordinator has stopped. Use the sites within their `with`.")
+        if len(set(invited)) < max(len(invited), self.rules.quorum):
+            raise Refusal(
+                f"The study's quorum is {self.rules.quorum} different sites, but the cohort is "
+                f"{list(invited)}. A total over fewer would say too much of each."
+            )
+        least, sites = len(invited) if all_needed else self.rules.quorum, invited
+        absent: Reasons = {}
+        with self._one_at_a_time:
+            for _ in range(_RESTARTS + len(invited)):
+                try:
+                    result, reasons = attempt(sites, least)
+                except Interrupted as error:
+                    restarted = [site for site, why in error.reasons.items() if why is None]
+                    absent |= {site: why for site, why in error.reasons.items() if why}
+                    sites = [site for site in error.cohort if site not in absent]
+                    if len(sites) < least:
+                        break
+                    continue
+                self.answered = [site for site in sites if site not in reasons]
+                if absent := absent | reasons:
+                    warn(f"This result is without {', '.join(absent)}.{_listed(absent)}")
+                return result
+            else:
+                absent |= dict.fromkeys(restarted, "It was restarted again and again.")
+        raise SiteError(f"{least} sites are needed, and too few answered.{_listed(absent)}")
+
+
+def _listed(reasons: Reasons) -> str:
+    return "".join(f"\n  {site}: {why}" for site, why in reasons.items())
+
+
+class _Call:
+    """A computation with its checked argument."""
+
+    def __init__(self, runtime: SiteRuntime, protocol: Protocol, argument: object) -> None:
+        self.runtime, self.protocol = runtime, protocol
+        type_ = protocol.entry.computation.type_signature
+        self.result, parameter = type_.result, type_.parts[0]
+        given = structs.leaves_of(argument, parameter)
+        cohorts = [given[index] for index in protocol.rows]
+        if not cohorts or not all(isinstance(c, Cohort) and c.runtime is runtime for c in cohorts):
+            raise Refusal(
+                f"At sites, {protocol.entry.title} takes sites.datasets() for each parameter of a "
+                "type like {T*}@CLIENTS, and for no other."
+            )
+        self.sites, self.sources = list(cohorts[0].client_ids), [c.source for c in cohorts]
+        if any(list(cohort.client_ids) != self.sites for cohort in cohorts):
+            raise InputError("The cohorts of one call must have the same sites, in the same order.")
+        self.inputs: list[Any] = [
+            None if index in (*protocol.rows, protocol.state) else values.from_python(leaf, t)
+            for index, (leaf, t) in enumerate(zip(given, parameter.leaves, strict=True))
+        ]
+        self.states = [None] * len(self.sites) if protocol.state is None else list(given[-1])
+        own = [*(self.inputs[index] for index in protocol.values), self.states]
+        if any(len(each) != len(self.sites) for each in own):
+            raise InputError(
+                f"Each value at CLIENTS needs an entry for all {len(self.sites)} sites."
+            )
+
+    def attempt(self, sites: Sequence[str], least: int) -> tuple[Any, Reasons]:
+        self.token, self.cohort, self.least = secrets.token_hex(16), list(sites), least
+        self.absent: Reasons = {}
+        self.by_site: dict[str, dict[str, Any]] = defaultdict(dict)
+        plan, keeps = self.protocol.plan, self.protocol.keeps
+        if keeps and keeps.advances:  # made now, so that a failed attempt's states are forgotten
+            after = {site: self._tracked(Retained(site, self.token)) for site in sites}
+        try:
+            found = serve(plan, self.inputs, self._stage)
+        except Interrupted as error:
+            error.reasons = self.absent | error.reasons
+            raise
+        leaves = []
+        for node, value, type_ in zip(plan.outputs, found, self.result.leaves, strict=True):
+            convert = functools.partial(values.to_python, type_=unplaced(type_))
+            if not plan.is_kept(node):
+                leaves.append(convert(value, tensor=lambda tensor: tensor))
+                continue
+            own = {s: convert(x, tensor=values.owned) for s, x in self.by_site[str(node)].items()}
+            leaves.append([(own or after)[s] if s in self.cohort else None for s in self.sites])
+        return structs.build(leaves, self.result), self.absent
+
+    def _stage(self, stage: Stage, server: Names) -> list[Any]:
+        protocol, runtime, number = (
+            self.protocol,
+            self.runtime,
+            self.protocol.plan.stages.index(stage),
+        )
+        trip, rows = protocol.trips[number], list(map(runtime.rows, self.sources))
+        sent = tuple(server[reference.name] for reference in trip.sent)
+        check_finite("What would be broadcast", sent, infinities=True)
+        order = {"call": self.token, "name": protocol.entry.name, "plan": protocol.digest}
+        order |= {"stage": number, "sites": self.sites, "rows": rows}  # type: ignore[dict-item]
+        own = {site: self._own(site) for site in self.cohort}
+        assert runtime.gather
+        gathering = runtime.gather(order, self.cohort)
+        least = len(self.cohort) if number else self.least
+        gathering.begin(least, own, codec.encode(sent, trip.broadcast))
+        self.cohort, self.absent = gathering.cohort, self.absent | gathering.absent
+        for site in self.cohort if not number else ():
+            del runtime.forgotten[site][: len(own[site]["forget"])]
+        totals = iter(gathering.sums(trip.layout) if trip.sums else ())
+        states = {
+            index: tuple(fold.of_total(next(totals)) for fold in parts.folds)
+            for index, parts in trip.sums.items()
+        }
+        states |= self._in_the_clear(gathering, trip, server) if trip.has_clear else {}
+        return [states[index] for index in sorted(states)]
+
+    def _in_the_clear(self, gathering: Gathering, trip: Trip, server: Names) -> dict[int, Any]:
+        folds = [trip.stage.aggregations[index] for index in trip.folds]
+        states = [zero(server) for zero in prepared(trip, *(fold.zero for fold in folds))]
+        steps = [step(server) for step in prepared(trip, *(fold.accumulate for fold in folds))]
+        for site in self.cohort:
+            uploads, released = gathering.clear(site, trip)
+            states = [step((x, y)) for step, x, y in zip(steps, states, uploads, strict=True)]
+            for reference, value in zip(trip.stage.released, released, strict=True):
+                self.by_site[reference.name][site] = value
+        return dict(zip(trip.folds, states, strict=True))
+
+    def _own(self, site: str) -> dict[str, Any]:
+        protocol, position = self.protocol, self.sites.index(site)
+        given = tuple(self.inputs[index][position] for index in protocol.values)
+        check_finite(f"The value for {site}", given, infinities=True)
+        state = self.states[position]
+        if isinstance(state, Retained) and state.site == site:
+            self._tracked(state)
+        elif protocol.keeps and state is not protocol.keeps.start:
+            raise Refusal(
+                f"The state of {site} is not one that it keeps. At sites, start from "
+                "process.initialize(), and not from a simulation's state."
+            )
+        return {
+            "marks": [self.runtime.marks.get((site, each._digest)) for each in self.sources],
+            "values": base64.b64encode(b"".join(codec.encode(given, protocol.given))).decode(),
+            "state": state.token if isinstance(state, Retained) else None,
+            "forget": self.runtime.forgotten[site][:1000],
+        }
+
+    def _tracked(self, state: Retained) -> Retained:
+        state.forgotten = self.runtime.forgotten[state.site]
+        return state

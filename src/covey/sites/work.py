@@ -1,0 +1,200 @@
+"""What a site computes for an order, from its own data. Nothing here reaches the network."""
+
+import base64
+import functools
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from covey.backends.evaluate import Names, prepared
+from covey.core import codec, values
+from covey.core.datasets.dataset import Dataset
+from covey.core.errors import FederatedTypeError, InputError, Refusal
+from covey.core.types import Type
+from covey.core.values import RuntimeValue
+from covey.data import ClientData, FromTensorSlicesClientData, digest, read_table
+from covey.data.remote import MIN_ROWS, OwnData
+from covey.runtime.executor import Clients
+from covey.runtime.local.worker import Worker
+from covey.runtime.shards import Partial, Strategy, Task
+from covey.sites.catalog import Catalog
+from covey.sites.keys import Key, PathLike
+from covey.sites.messages import quoted
+from covey.sites.protocol import UPLOADS, Protocol, Trip, check_finite, limit_of
+from covey.sites.state import State
+
+
+class Lost(Exception):
+    """The site was restarted, and lacks what it held for the request. The call must begin anew."""
+
+
+class Uploads(NamedTuple):
+    """All that is to leave for a stage: the `terms` of its sums, and what goes in the `clear`."""
+
+    title: str
+    trip: Trip
+    terms: list[np.ndarray]
+    clear: RuntimeValue
+
+
+class Work:
+    def __init__(
+        self,
+        catalog: Catalog,
+        key: Key,
+        state: State,
+        data: PathLike,
+        form: Mapping[str, Any],
+        min_rows: int,
+    ) -> None:
+        self.catalog, self._key, self.state = catalog, key, state
+        self._name, self._path, self._form, self._min_rows = key.party.name, data, form, min_rows
+        self._held: tuple[tuple[str, str, int], Clients] | None = None  # for a call's next stage
+        self.protocol = functools.lru_cache(32)(
+            lambda name: Protocol(catalog.find(name), catalog.study.rules)
+        )
+        self.reread()
+
+    def reread(self) -> None:
+        """Forgets the data, so that the next order reads the file as it is then."""
+        self.parts = functools.cache(self._parts)
+        self._data = functools.lru_cache(16)(self._derived)
+        self._mark = functools.cache(self._marked)
+        self._typed = functools.lru_cache(4)(self._dataset)
+
+    def describe(self, rows: dict[str, Any]) -> dict[str, str]:
+        recipe = _recipe(rows)
+        MIN_ROWS.set(self._min_rows)
+        return {"type": str(self._data(recipe).element_type), "mark": self._mark(recipe)}
+
+    def compute(
+        self, order: dict[str, Any], own: dict[str, Any], fetch: Callable[[], codec.Buffer]
+    ) -> Uploads:
+        """Runs a stage. It calls `fetch` for the broadcast once the order has passed its checks."""
+        MIN_ROWS.set(self._min_rows)
+        protocol, number = self.protocol(order["name"]), order["stage"]
+        if order["plan"] != protocol.digest or number >= len(protocol.trips):
+            raise Refusal(
+                f"The site compiles {protocol.entry.title} to another plan than the coordinator. "
+                "Install the same versions of covey and of the program's libraries everywhere."
+            )
+        trip, held, self._held = protocol.trips[number], self._held, None
+        if order["broadcast"]["size"] > limit_of(trip.broadcast):
+            raise Refusal("The broadcast is larger than its type allows.")
+        if number and not (held and held[0] == (order["call"], order["name"], number)):
+            raise Lost
+        clients = held[1] if held and number else self._begin(protocol, order, own)
+        sent = _received(fetch(), trip.broadcast)
+        server: Names = {each.name: value for each, value in zip(trip.sent, sent, strict=True)}
+        clients.run(trip.at_site, server, _alone)
+        (uploads,) = clients.values.pop(UPLOADS)
+        for index in trip.bounded:
+            _check_bound(trip, index, server, uploads[index])
+        with np.errstate(all="ignore"):
+            terms = [x for i, parts in trip.sums.items() for x in parts.terms(np, uploads[i])]
+        released = tuple(clients.values[each.name][0] for each in trip.stage.released)
+        clear = tuple(uploads[index] for index in trip.folds), released
+        check_finite("The site's upload", (*terms, clear))
+        if number + 1 < len(protocol.trips):
+            self._held = (order["call"], order["name"], number + 1), clients
+        elif protocol.state is not None and protocol.keeps and protocol.keeps.advances:
+            (after,) = clients.values[str(protocol.plan.outputs[-1])]
+            gives = protocol.entry.computation.type_signature.result.leaves[-1].parts[0]
+            takes = protocol.types[protocol.state]  # it may have a dict's keys in another order
+            after = values.from_python(values.to_python(after, gives, values.borrowed), takes)
+            self.state.keep(order["call"], after, takes)
+        return Uploads(protocol.entry.title, trip, list(map(np.asarray, terms)), clear)
+
+    def _begin(self, protocol: Protocol, order: dict[str, Any], own: dict[str, Any]) -> Clients:
+        if self._name not in order["sites"] or len(order["rows"]) != len(protocol.rows):
+            raise Refusal("The order does not fit the computation.")
+        for token in own["forget"]:
+            self.state.forget(token)
+        given = _received(base64.b64decode(own["values"]), protocol.given)
+        inputs = dict(zip(protocol.values, given, strict=True))
+        for index, rows, mark in zip(protocol.rows, order["rows"], own["marks"], strict=True):
+            if mark is not None and mark != self._mark(_recipe(rows)):
+                raise Refusal("The site's data has changed since the coordinator connected.")
+            inputs[index] = self._typed(_recipe(rows), type_ := protocol.types[index], type_.key)
+        if protocol.state is not None and protocol.keeps:
+            type_, token = protocol.types[protocol.state], own["state"]
+            first = values.from_python(protocol.keeps.start, type_) if token is None else None
+            inputs[protocol.state] = first if token is None else self.state.kept(token, type_)
+        position, count = order["sites"].index(self._name), len(protocol.plan.inputs)
+        columns = ([inputs.get(index)] for index in range(count))
+        return Clients(protocol.plan, columns, range(position, position + 1))
+
+    def _parts(self) -> dict[str | None, OwnData]:
+        """The site's datasets by name. The first is also there under None."""
+        load = self.catalog.study.settings["program"] and getattr(
+            self.catalog.program, "load", None
+        )
+        if not load:
+            return {None: OwnData(self._name, lambda: self._read().pooled(), self._read)}
+        loaded = load(str(self._path))
+        named = loaded if isinstance(loaded, Mapping) else {None: loaded}
+        parts = {
+            name: OwnData(self._name, functools.partial(_as_dataset, rows), None)
+            for name, rows in named.items()
+        }
+        return {None: next(iter(parts.values()))} | parts
+
+    def _read(self, **options: Any) -> ClientData:
+        table = read_table(self._path, **self._form, **options)
+        own = FromTensorSlicesClientData({self._name: table.pooled()})
+        own._read_with = table._read_with
+        return own
+
+    def _derived(self, recipe: str) -> ClientData:
+        part, steps = json.loads(recipe)
+        if steps:
+            return self.catalog.view(self._data(json.dumps([part, steps[:-1]])), steps[-1])
+        if part not in (parts := self.parts()):
+            raise Refusal(f"The program's `load` gives no dict with the part {quoted(part)}.")
+        return parts[part]
+
+    def _marked(self, recipe: str) -> str:
+        rows = self._data(recipe).dataset(self._name)
+        return self._key.keyed_hash(f"{recipe} {digest.of_dataset(rows)}".encode())
+
+    def _dataset(self, recipe: str, type_: Type, _: str) -> Dataset:
+        rows = self._data(recipe).dataset(self._name)
+        try:
+            return values.from_python(rows, type_)
+        except FederatedTypeError as error:
+            raise Refusal(
+                f"The site's data is {rows.element_type}*, and does not fit {type_}."
+            ) from error
+
+
+def _recipe(rows: dict[str, Any]) -> str:
+    if len(rows["steps"]) > 32:
+        raise Refusal("The data is derived in too many steps.")
+    return json.dumps([rows["part"], rows["steps"]])
+
+
+def _as_dataset(rows: Any) -> Dataset:
+    return rows.pooled() if isinstance(rows, ClientData) else values.to_dataset(rows)
+
+
+def _received(buffer: codec.Buffer, type_: Type) -> RuntimeValue:
+    try:
+        value = codec.decode(buffer, type_)
+    except InputError as error:
+        raise Refusal(str(error)) from None
+    check_finite("What the coordinator sent", value, infinities=True)  # as in attention's masks
+    return value
+
+
+def _alone(stage: Any, task: Task) -> Partial:
+    return Worker(stage, task, Strategy()).run(task)
+
+
+def _check_bound(trip: Trip, index: int, server: Names, upload: RuntimeValue) -> None:
+    parts, (report,) = trip.sums[index], prepared(trip, trip.stage.aggregations[index].report)
+    try:
+        report(server)(parts.accumulate.run((parts.zero.run(None), upload)))
+    except InputError as error:
+        raise Refusal(f"The site's input to {parts.name} is outside its bound.") from error
