@@ -76,7 +76,8 @@ def new(
     url: Annotated[str, flag("Where the sites reach the coordinator.", "https://HOST:PORT")],
     site: Annotated[list[Path], flag("A site's public key. Repeat it for each.", "FILE")],
     program: Annotated[
-        list[Path] | None, flag("The main Python file. Repeat it for more files or folders.", "FILE")
+        list[Path] | None,
+        flag("The main Python file. Repeat it for more files or folders.", "FILE"),
     ] = None,
     quorum: Quorum = None,
     min_rows: Annotated[int, flag("Withhold what rests on fewer rows.", "N")] = 5,
@@ -157,7 +158,9 @@ def site(
         found = sites.rehearse(path, approve=approve, **options)
         (output.print_json if as_json else study_pages.show_rehearsal)(found)
         if failed := [each["name"] for each in found if each["failed"]]:
-            raise InputError(f"In the rehearsal, these failed or were refused: {', '.join(failed)}.")
+            raise InputError(
+                f"In the rehearsal, these failed or were refused: {', '.join(failed)}."
+            )
         return
     if approve is None:
         raise InputError(
