@@ -95,9 +95,14 @@ def new(
     Example: `covey study new heart --key hub.key --url https://hub.example.org:8443 --site
     north.pub --site south.pub --site east.pub`
     """
-    rules = {"quorum": quorum, "min_rows": min_rows, "by_site": by_site, "clear": clear or ()}
+    rules: dict[str, Any] = {
+        "quorum": quorum,
+        "min_rows": min_rows,
+        "by_site": by_site,
+        "clear": clear or (),
+    }
     rules |= {"questions": questions or None, "program": program or ()}
-    _present(sites.new_study(path, key=key, url=url, sites=site, **rules), as_json)  # type: ignore[arg-type]
+    _present(sites.new_study(path, key=key, url=url, sites=site, **rules), as_json)
 
 
 @study.command()

@@ -21,7 +21,7 @@ from covey.sites.study import Study
 LOG = logging.getLogger("covey.sites")
 RATE, BURST = 500, 2000  # a site's messages: in a second, and at once
 _LOGGED = 20  # refusals in a second
-_PATIENCE = 2.0  # seconds, before it says whom it waits for
+_PATIENCE = 2.0  # seconds before it says who is not here. Of slow sites it speaks later.
 Reply = tuple[Header, Body]
 
 
@@ -77,7 +77,7 @@ class Exchange:
     def collect(self, step: Step, least: int) -> dict[str, str | None]:
         """Waits until all have answered, the deadline has passed, or fewer than `least` are left.
         Returns why each of the others has not answered, as far as it is to blame."""
-        began, shown = time.monotonic(), None
+        due, shown = time.monotonic() + 3 * _PATIENCE, None
         with self._changed:
             self._step = step
             self.wake()
@@ -88,8 +88,8 @@ class Exchange:
                     if (now := time.monotonic()) > step.progress + self.deadline:
                         break
                     away = [site for site in waiting if site not in step.told]
-                    if now - began > (_PATIENCE if away else 15) and shown != (waiting, away):
-                        shown = waiting, away
+                    if now > due - _PATIENCE * (2 if away else 0) and shown != (waiting, away):
+                        shown, due = (waiting, away), now + 4 * _PATIENCE
                         self._show(step, waiting)
                     self._changed.wait(0.1)
             finally:
