@@ -122,7 +122,7 @@ def view(name: str) -> Callable[[F], F]:
     def register(change: F) -> F:
         @functools.wraps(change)
         def changed(clients: ClientData, **keywords: Any) -> ClientData:
-            arguments = json.dumps(keywords)
+            arguments = json.dumps(keywords, sort_keys=True)
             if isinstance(clients, RemoteClients):
                 return clients._changed(_steps=(*clients._steps, (name, arguments)))
             return change(clients, **json.loads(arguments))

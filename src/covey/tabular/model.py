@@ -17,7 +17,7 @@ from covey.tabular import features, networks, reading
 from covey.tabular.label import Classes
 from covey.tabular.options import Format, as_names, with_keywords
 from covey.tabular.predictions import Predictions
-from covey.tabular.preprocessing import Preprocessing, count, marks
+from covey.tabular.preprocessing import Preprocessing, count
 from covey.tabular.reading import Data
 from covey.tabular.results import Evaluation, Training
 
@@ -109,11 +109,10 @@ class Model:
     def _rows_to_score(self, clients: ClientData, all_rows: bool) -> tuple[ClientData, str]:
         """Also returns how they relate to the rows of training."""
         steps, ids = self._preprocessing, clients.client_ids
-        split = {name: steps.flags[name] for name in ("test_fraction", "seed")}
         trained = self._trained_rows or dict.fromkeys(ids)  # with no note, anyone may have trained
         same = dict.fromkeys((name for name in ids if name in trained), False)
         if same:
-            now = marks(steps.examples(split_within_clients(clients, **split)[0]))
+            now = steps.training_marks(clients)
             same = {name: trained[name] == now.get(name, "") for name in same}
         scored = "held-out" if any(same.values()) else "new"
         if changed := [name for name in same if not same[name]]:
@@ -125,7 +124,9 @@ class Model:
         if all_rows and any(same.values()):
             warn("The model was trained on most of these rows: the result is too good.")
             return clients, "trained on"
-        return _untrained(clients, trained=[name for name in same if same[name]], **split), scored
+        return _untrained(
+            clients, trained=[name for name in same if same[name]], **steps.split
+        ), scored
 
 
 @view("tabular.untrained")

@@ -14,7 +14,7 @@ from covey import Type, analytics
 from covey.analytics.query import apply
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, Refusal, RunError, option, warn
-from covey.data import ClientData, FromTensorSlicesClientData, digest
+from covey.data import ClientData, FromTensorSlicesClientData, digest, split_within_clients
 from covey.data.built_ins import Measure, by_client, summed, view
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key, listed
@@ -113,6 +113,15 @@ class Preprocessing:
     def examples(self, clients: ClientData) -> ClientData:
         """An example for each row that has a label. A simulation drops clients that have none."""
         return _examples(clients, label=tagged(self.label), inputs=list(map(tagged, self.features)))
+
+    @property
+    def split(self) -> Json:
+        """The keywords of `split_within_clients` that hold out the rows to test on."""
+        return {name: self.flags[name] for name in ("test_fraction", "seed")}
+
+    def training_marks(self, clients: ClientData) -> dict[str, str]:
+        """The `marks` of what these clients, as `read` gives them, would train on."""
+        return marks(self.examples(split_within_clients(clients, **self.split)[0]))
 
     def warn_of_labels(self, unlabelled: int, test: Counts, rows: ClientData) -> None:
         if unlabelled:

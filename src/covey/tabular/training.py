@@ -96,7 +96,9 @@ def train(
             )
         unlabelled = counts.unlabelled + test_counts.unlabelled
         steps.warn_of_labels(unlabelled, test_counts, test_rows)
-        notes: dict[str, dict[str, Any]] = {"trained_rows": {"clients": marks(train_data)}}
+        notes: dict[str, dict[str, Any]] = {
+            "trained_rows": {"clients": _marks(data, steps, train_data)}
+        }
         if isinstance(predicted, label.Classes):
             notes["classes"] = predicted.spelling(column, _label_type(data, clients, name))
         holders = int(_holders(train_data)[0]) if at_sites else len(train_data)
@@ -167,6 +169,15 @@ def _run(
     )
     write_notes()
     return run
+
+
+def _marks(data: reading.Data, steps: Preprocessing, train_data: ClientData) -> dict[str, str]:
+    if not isinstance(data, RemoteClients):
+        return marks(train_data)
+    # A site's hash covers how the rows were derived, so they are derived as `evaluate` will.
+    with warnings.catch_warnings(action="ignore"):
+        sites = data._only(train_data.client_ids)
+        return steps.training_marks(steps.read(sites, None, Format(), label=True, keep=[]))
 
 
 def _attach_sizes(run: program.Run, each: dict[str, dict[str, Any]], rows: int) -> None:
