@@ -122,6 +122,8 @@ class Replicas(Holder):
         for layer in module.modules() if channels_last else ():
             if isinstance(layer, torch.nn.Conv2d):
                 layer.register_forward_pre_hook(_channels_last)
+            elif isinstance(layer, torch.nn.MaxPool2d | torch.nn.AvgPool2d):
+                layer.register_forward_hook(_gradient_channels_last)
         return Replica(module, device)
 
     @contextlib.contextmanager
@@ -157,6 +159,20 @@ def _channels_last(_: torch.nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...
     if not given or given[0].ndim != 4:
         return given
     return given[0].to(memory_format=torch.channels_last), *given[1:]
+
+
+def _gradient_channels_last(_: torch.nn.Module, given: object, result: object) -> None:
+    """A `flatten` sends its gradient back in the usual layout. Pooling would then convert its own,
+    which is larger, there and back."""
+    last = torch.channels_last
+    if (
+        torch.is_tensor(result)
+        and result.requires_grad
+        and result.is_contiguous(memory_format=last)
+    ):
+        result.register_hook(
+            lambda found: found if found is None else found.contiguous(memory_format=last)
+        )
 
 
 def tensors_of(module: Any) -> dict[str, Any]:
