@@ -29,9 +29,14 @@ def zeros(tree: Tree) -> Tree:
 
 
 def all_finite(tree: Tree) -> jax.Array:
-    """Whether no element is NaN or infinite. Only those survive multiplying by zero, and a sum
-    compiles faster than a test of each element."""
-    return jnp.isfinite(sum(jnp.sum(leaf * 0) for leaf in jax.tree.leaves(tree)))
+    """Whether no element is NaN or infinite. Only those leave something of `x - x`. One sum for
+    each shape compiles faster than a test of each element."""
+    left: dict[tuple[int, ...], Array] = {}
+    for leaf in map(jnp.asarray, jax.tree.leaves(tree)):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            rest = leaf - leaf
+            left[leaf.shape] = left[leaf.shape] + rest if leaf.shape in left else rest
+    return jnp.isfinite(sum(map(jnp.sum, left.values())))
 
 
 def select(condition: jax.typing.ArrayLike, new: Tree, old: Tree) -> Tree:

@@ -57,6 +57,8 @@ def stored(fn: Callable[..., Any], *args: jax.Array) -> Any:
     multiplies the work. It fuses across `optimization_barrier`, but not across a conditional.
     """
 
+    fn = jax.jit(fn, inline=True)  # so that it is traced once
+
     def never(*args: jax.Array) -> Any:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(fn, *args))
 
@@ -84,13 +86,20 @@ def dot_general(
 
     As a sum of outer products it fuses with the optimiser's update, so it is never stored. Where
     the layer ran over sequences, XLA would transpose an operand while computing it, slowly.
+
+    Of a product by a transpose, the right operand is repacked, so the few rows go there.
     """
-    leading = tuple(range(a.ndim - 1))
-    over_rows = dimension_numbers == ((leading, leading), ((), ())) and a.ndim == b.ndim >= 2
     dtypes = a.dtype, b.dtype, params["preferred_element_type"] or a.dtype
-    if not over_rows or any(dtype != jnp.float32 for dtype in dtypes):
+    if any(dtype != jnp.float32 for dtype in dtypes):
         return None
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return None
+    if dimension_numbers == (((1,), (1,)), ((), ())) and a.ndim == b.ndim == 2:
+        if len(a) > _FEW_ROWS or len(b) <= _FEW_ROWS or b.size <= _CACHED:
+            return None
+        return stored(jnp.transpose, lax.dot_general(b, a, dimension_numbers))
+    leading = tuple(range(a.ndim - 1))
+    if dimension_numbers != ((leading, leading), ((), ())) or not a.ndim == b.ndim >= 2:
         return None
     if a.ndim > 2:
         return stored(_over_rows, a, b) if a.size > _TRIVIAL else None
@@ -282,7 +291,10 @@ def convolution(
     window = _Window(window_strides, padding, lhs_dilation, rhs_dilation)
 
     batch, channel, *space = dimension_numbers.lhs_spec
-    x = lhs.transpose(batch, *space, channel).astype(dtype)
+    move = partial(jnp.transpose, axes=(batch, *space, channel))
+    # For a kernel's gradient the last axis comes first. Only an unfused transpose is fast at that.
+    alone = batch == lhs.ndim - 1 and lhs.shape[-1] > 1 and lhs.size > _CACHED
+    x = (stored(move, lhs) if alone else move(lhs)).astype(dtype)
     out, channel, *space = dimension_numbers.rhs_spec
     kernel = rhs.transpose(*space, channel, out).astype(dtype)
 

@@ -25,6 +25,8 @@ _CPU_OPTIONS = {
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
     ),
     "xla_cpu_use_fusion_emitters": True,
+    # Or else each step copies the weights that its backward pass reads, before it updates them.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
 }
 # These compile three times as fast, for code that may run slowly.
 _QUICK_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
@@ -87,6 +89,8 @@ def rewritten(fn: Callable[..., Any], rules: Rules) -> Callable[..., Any]:
 def _rewrite(root: core.ClosedJaxpr, rules: Rules) -> core.ClosedJaxpr:
     # What is shared stays shared and what is untouched stays the same object, because JAX
     # lowers each jaxpr object once.
+    replacement = functools.cache(_replacement)
+
     @functools.cache
     def visit_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
         eqns = [visit_eqn(eqn) for eqn in jaxpr.eqns]
@@ -94,7 +98,7 @@ def _rewrite(root: core.ClosedJaxpr, rules: Rules) -> core.ClosedJaxpr:
 
     def visit_eqn(eqn: core.JaxprEqn) -> core.JaxprEqn:
         if eqn.primitive in rules:
-            return _apply(rules[eqn.primitive], eqn)
+            return _apply(rules[eqn.primitive], eqn, replacement)
         params = {name: visit(value) for name, value in eqn.params.items()}
         same = all(map(operator.is_, params.values(), eqn.params.values()))
         return eqn if same else eqn.replace(params=params)
@@ -113,20 +117,22 @@ def _rewrite(root: core.ClosedJaxpr, rules: Rules) -> core.ClosedJaxpr:
     return visit(root)
 
 
-def _apply(rule: Rule, eqn: core.JaxprEqn) -> core.JaxprEqn:
+def _apply(rule: Rule, eqn: core.JaxprEqn, replacement: Callable[..., Any]) -> core.JaxprEqn:
     """Returns one call of the rule's code, on the operation's own variables."""
     operands: list[Any] = [v.aval for v in eqn.invars]
     if any(aval.size == 0 for aval in operands + [v.aval for v in eqn.outvars]):
         return eqn
+    if (call := replacement(rule, *operands, **eqn.params)) is None:
+        return eqn
+    return eqn.replace(primitive=call.primitive, params=call.params)
 
+
+def _replacement(rule: Rule, /, *operands: Any, **params: Any) -> core.JaxprEqn | None:
     def replacement(*operands: jax.Array) -> jax.Array | None:
-        return rule(*operands, **eqn.params)
+        return rule(*operands, **params)
 
     traced = jax.make_jaxpr(jax.jit(replacement))(*operands)
-    if not traced.out_avals:
-        return eqn
-    (call,) = traced.eqns
-    return eqn.replace(primitive=call.primitive, params=call.params)
+    return traced.eqns[0] if traced.out_avals else None
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
