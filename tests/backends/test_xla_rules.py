@@ -187,3 +187,14 @@ def test_convolution_for_lanes(kind, seed):
     assert ("conv_general" in str(jax.make_jaxpr(patched)(*args))) == (kind == "depthwise")
     for found, expected in zip(jax.jit(patched)(*args), tuned_jit(both)(*args), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_a_product_by_a_transpose_and_a_large_kernel_gradient():
+    rng = np.random.default_rng(0)
+    assert_same(jnp.inner, integers(rng, (7, 130)), integers(rng, (150, 130)))
+    layout = ("NHWC", "HWIO", "NHWC")
+    convolve = functools.partial(
+        lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", dimension_numbers=layout
+    )
+    operands = integers(rng, (9, 16, 15, 8)), integers(rng, (3, 3, 8, 5))
+    assert_same_with_gradients(rng, convolve, *operands)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from covey.backends.evaluate import Names, prepared
+from covey.backends.server import run_server
 from covey.compiler.plan import INDEX, Bindings, Plan, Stage
 from covey.compiler.staging import plan_of
 from covey.core import structs, values
@@ -86,9 +87,7 @@ class PlanRuntime(Runtime):
 
 
 def _bind(plan: Plan, bindings: Bindings, names: Names) -> None:
-    codes = prepared(plan, *(node for _, node in bindings))
-    for (name, _), code in zip(bindings, codes, strict=True):
-        names[name] = code(names)
+    run_server(plan, bindings, names)
 
 
 def _client_ids(inputs: list[Sequence[Any]]) -> Ids | None:
