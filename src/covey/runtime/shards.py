@@ -113,17 +113,18 @@ class Strategy:
 def bundled(
     shards: list[slice], sizes: Sequence[int] | None, workers: int, most: int
 ) -> list[list[slice]]:
-    """Groups consecutive shards, at `most` so many, for a worker to take at once. The bundles
-    shrink with the work that is left, so that the workers finish together."""
+    """Groups consecutive shards, at `most` so many, for a worker to take at once. Each costs a
+    call, so a worker gets about two: a large one, and a small one so that all finish together."""
     if sizes is None or most == 1:
         return [[shard] for shard in shards]
     loads = [sum(sizes[shard]) + shard.stop - shard.start for shard in shards]
     bundles: list[list[slice]] = []
-    left, room = sum(loads), 0.0
+    left = total = sum(loads)
+    room = 0.0
     for shard, load in zip(shards, loads, strict=True):
         if load / 2 >= room or len(bundles[-1]) == most:
             bundles.append([])
-            room = left / (workers + 0.5)
+            room = total / workers * (0.8 if left > 0.4 * total else 0.2)
         bundles[-1].append(shard)
         left, room = left - load, room - load
     return bundles

@@ -12,7 +12,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import operator
 import platform
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -182,11 +181,12 @@ class FusedStage:
         except Untraceable:
             self.untraceable.add(layouts)
             raise
-        folded = [jax.block_until_ready(states)]
         if self.room > 1:
-            states = jax.tree.map(np.asarray, states)
-            shards = (operator.itemgetter((index, ...)) for index in range(len(edges) - 1))
-            folded = [[structs.apply(shard, state) for state in states] for shard in shards]
+            stacks, tree = jax.tree.flatten(states)
+            stacks = list(map(np.asarray, stacks))
+            folded = [tree.unflatten([x[i, ...] for x in stacks]) for i in range(len(edges) - 1)]
+        else:
+            folded = [jax.block_until_ready(states)]
         if not any(part.parts for part in self.gives):
             return folded, []
         clients: Iterable[Iterable[RuntimeValue]] = [map(np.asarray, buffers)]
