@@ -5,10 +5,11 @@ McMahan, Ramage, Talwar and Zhang, "Learning differentially private recurrent la
 clipping", 2021; Kairouz et al., "Practical and private (deep) learning without sampling or
 shuffling", 2021.
 
-The noise is drawn by NumPy in float64. A float32 normal from JAX has 23 random bits, and never
-lies more than about 5.4 deviations out.
+The noise is drawn in float64, from a cryptographic generator unless there is a seed. A float32
+normal from JAX has 23 random bits, and never lies more than about 5.4 deviations out.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -23,9 +24,12 @@ from covey.aggregators.clipping import Quantile, check_norm, first_estimate, lim
 from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError, warn
 from covey.privacy import Gaussian, Tree
+from covey.privacy.noise import fresh_normal, keyed_normal
 from covey.templates import MeasuredProcessOutput
 
 _BYTES = "the measurement bytes_uploaded, which tells how many clients took part"
+# Ends a tree's key. A stored run whose key lacks it must cancel noise from NumPy's generator.
+_CRYPTOGRAPHIC = b"\xc0\x7e"
 _TOO_MUCH = 1.25  # times the noise of a fixed clip
 _KEY = "the key in the aggregator's state, and so in checkpoints, from which all the noise follows"
 
@@ -63,7 +67,7 @@ def private_mean(
         raise InputError("count_noise needs a clip_norm that adapts, such as Quantile(0.5).")
 
     def noise(state: Any, size: int) -> np.ndarray:
-        return _normal(seed, (int(state["round"]),), size)
+        return fresh_normal(size) if seed is None else _seeded(seed, (int(state["round"]),), size)
 
     init = common.starting({"round": 0, "estimate": first_estimate(clip_norm)})
     update = _noisy_mean(clip_norm, clients_per_round, noise, on_sum, on_count)
@@ -85,6 +89,8 @@ def private_tree_mean(
 
     @covey.python_computation(returns="uint32[4]", pure=False)
     def new_key() -> np.ndarray:
+        if seed is None:
+            return np.frombuffer(os.urandom(14) + _CRYPTOGRAPHIC, "<u4")
         return np.random.SeedSequence(seed).generate_state(4)
 
     def init(value_type: Type) -> Value:
@@ -96,10 +102,16 @@ def private_tree_mean(
 
     def noise(state: Any, size: int) -> np.ndarray:
         """Round t finishes one node. It takes the place of one node at each level below it."""
-        t, key = int(state["round"]) + 1, state["key"].tolist()
+        t, key = int(state["round"]) + 1, state["key"].astype("<u4")
         height = (t & -t).bit_length() - 1
-        replaced = (_normal(key, (level, (t >> level) - 1), size) for level in range(height))
-        return _normal(key, (height, t >> height), size) - sum(replaced)
+
+        def node(*path: int) -> np.ndarray:
+            if seed is None and key.tobytes().endswith(_CRYPTOGRAPHIC):
+                return keyed_normal(key.tobytes() + str(path).encode(), size)
+            return _seeded(key.tolist(), path, size)
+
+        replaced = (node(level, (t >> level) - 1) for level in range(height))
+        return node(height, t >> height) - sum(replaced)
 
     update = _noisy_mean(norm, clients_per_round, noise, mechanism.noise_multiplier)
     return Aggregator(init, update, f"private_tree_mean({settings})", mechanism)
@@ -151,8 +163,8 @@ def _noisy_mean(
     return update
 
 
-def _normal(entropy: int | list[int] | None, path: tuple[int, ...], size: int) -> np.ndarray:
-    """Standard normal noise, which differs by `path`. An entropy of None means the system's."""
+def _seeded(entropy: int | list[int], path: tuple[int, ...], size: int) -> np.ndarray:
+    """Standard normal noise, which differs by `path`."""
     seeds = np.random.SeedSequence(entropy, spawn_key=path)
     return np.random.default_rng(seeds).standard_normal(size)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from covey.core.checks import check_instance, check_integer, check_number
 from covey.privacy import noise_multiplier
+from covey.privacy.noise import fresh_normal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +44,10 @@ def check_privacy(privacy: object) -> None:
 
 def gaussian(stddev: float, seed: int | None) -> Callable[[np.ndarray], np.ndarray]:
     """A function that adds noise, which is new at each call."""
-    seeded = None if seed is None else np.random.default_rng(seed)
-    return lambda exact: (seeded or np.random.default_rng()).normal(exact, stddev)
+    if seed is None:
+        return lambda exact: exact + stddev * fresh_normal(np.size(exact)).reshape(np.shape(exact))
+    seeded = np.random.default_rng(seed)
+    return lambda exact: seeded.normal(exact, stddev)
 
 
 def as_count(estimate: Any) -> Any:

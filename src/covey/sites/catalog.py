@@ -58,19 +58,22 @@ class Catalog(contextlib.ExitStack):
             raise Refusal(
                 "The study has no program. `covey study new --program FILE` gives it one."
             )
-        with _importing, contextlib.ExitStack() as undo:
-            root = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="covey-study-")))
-            self.study.copy_program(root)
-            own = {path.stem for path in (root / PROGRAM).iterdir() if path.suffix in ("", ".py")}
-            undo.callback(_put_back, own, _take_out(own))
-            sys.path.insert(0, str(root / PROGRAM))
-            undo.callback(sys.path.remove, str(root / PROGRAM))
-            spec = importlib.util.spec_from_file_location(Path(main).stem, root / PROGRAM / main)
+        with _importing:
+            spec = importlib.util.spec_from_file_location(Path(main).stem, self._folder / main)
             assert spec and spec.loader
             module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
-            self.push(undo.pop_all())
         return module
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        root = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="covey-study-")))
+        self.study.copy_program(root)
+        own = {path.stem for path in (root / PROGRAM).iterdir() if path.suffix in ("", ".py")}
+        self.callback(_put_back, own, _take_out(own))
+        sys.path.insert(0, str(root / PROGRAM))
+        self.callback(sys.path.remove, str(root / PROGRAM))
+        return root / PROGRAM
 
     @property
     def defined(self) -> dict[str, Any]:

@@ -1,0 +1,3 @@
+import covey
+
+print(covey)
