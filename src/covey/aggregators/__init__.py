@@ -4,7 +4,7 @@ from covey.aggregators.base import Aggregator
 from covey.aggregators.clipping import Quantile, clipped, zeroed
 from covey.aggregators.compression import quantized_mean, top_k_mean
 from covey.aggregators.linear import mean, sum
-from covey.aggregators.private import private_mean, private_tree_mean
+from covey.aggregators.private import private_buffered_mean, private_mean, private_tree_mean
 from covey.aggregators.reservoir import sample
 from covey.aggregators.robust import gathering, krum, median, trimmed_mean
 from covey.aggregators.secure import secure_mean, secure_sum
@@ -19,6 +19,7 @@ __all__ = [
     "krum",
     "mean",
     "median",
+    "private_buffered_mean",
     "private_mean",
     "private_tree_mean",
     "quantized_mean",

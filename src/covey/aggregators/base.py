@@ -6,7 +6,7 @@ from typing import Any
 
 import covey
 from covey import CLIENTS, SERVER, FederatedType, Type, Value
-from covey.privacy import Gaussian, Tree, marked
+from covey.privacy import Buffered, Gaussian, Tree, marked
 from covey.templates import MeasuredProcess, MeasuredProcessOutput
 
 
@@ -27,7 +27,7 @@ class Aggregator:
     init: Callable[[Type], Value]
     update: Callable[[Value, Value, Value], MeasuredProcessOutput]
     name: str = "custom"
-    mechanism: Gaussian | Tree | None = None
+    mechanism: Gaussian | Tree | Buffered | None = None
 
     def __post_init__(self) -> None:
         if self.mechanism is not None:

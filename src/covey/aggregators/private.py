@@ -3,7 +3,8 @@
 McMahan, Ramage, Talwar and Zhang, "Learning differentially private recurrent language models",
 2018; Andrew, Thakkar, McMahan and Ramaswamy, "Differentially private learning with adaptive
 clipping", 2021; Kairouz et al., "Practical and private (deep) learning without sampling or
-shuffling", 2021.
+shuffling", 2021; McMahan, Xu and Zhang, "A hassle-free algorithm for private learning in practice",
+2024.
 
 The noise is drawn in float64, from a cryptographic generator unless there is a seed. A float32
 normal from JAX has 23 random bits, and never lies more than about 5.4 deviations out.
@@ -11,7 +12,8 @@ normal from JAX has 23 random bits, and never lies more than about 5.4 deviation
 
 import os
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,17 +23,22 @@ from covey import SERVER, Type, Value
 from covey.aggregators import common
 from covey.aggregators.base import Aggregator
 from covey.aggregators.clipping import Quantile, check_norm, first_estimate, limit_of
-from covey.core.checks import check_integer, check_number
+from covey.aggregators.vectors import Vectors
+from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.errors import InputError, warn
-from covey.privacy import Gaussian, Tree
+from covey.privacy import Buffered, Gaussian, HandPicked, Tree, buffered
 from covey.privacy.noise import fresh_normal, keyed_normal
 from covey.templates import MeasuredProcessOutput
+
+Kind = TypeVar("Kind", Gaussian, Tree, Buffered)
+Noise = Callable[[Any, int], tuple[np.ndarray, dict[str, Any]]]  # also gives changes to the state
 
 _BYTES = "the measurement bytes_uploaded, which tells how many clients took part"
 # Ends a tree's key. A stored run whose key lacks it must cancel noise from NumPy's generator.
 _CRYPTOGRAPHIC = b"\xc0\x7e"
 _TOO_MUCH = 1.25  # times the noise of a fixed clip
 _KEY = "the key in the aggregator's state, and so in checkpoints, from which all the noise follows"
+_BUFFERS = "the buffers in the aggregator's state, and so in checkpoints, which hold past noise"
 
 
 def private_mean(
@@ -66,8 +73,8 @@ def private_mean(
     elif count_noise is not None:
         raise InputError("count_noise needs a clip_norm that adapts, such as Quantile(0.5).")
 
-    def noise(state: Any, size: int) -> np.ndarray:
-        return fresh_normal(size) if seed is None else _seeded(seed, (int(state["round"]),), size)
+    def noise(state: Any, size: int) -> Any:
+        return _independent(seed, state, size), {}
 
     init = common.starting({"round": 0, "estimate": first_estimate(clip_norm)})
     update = _noisy_mean(clip_norm, clients_per_round, noise, on_sum, on_count)
@@ -100,7 +107,7 @@ def private_tree_mean(
             {"round": start["round"], "estimate": start["estimate"], "key": key}
         )
 
-    def noise(state: Any, size: int) -> np.ndarray:
+    def noise(state: Any, size: int) -> Any:
         """Round t finishes one node. It takes the place of one node at each level below it."""
         t, key = int(state["round"]) + 1, state["key"].astype("<u4")
         height = (t & -t).bit_length() - 1
@@ -111,16 +118,53 @@ def private_tree_mean(
             return _seeded(key.tolist(), path, size)
 
         replaced = (node(level, (t >> level) - 1) for level in range(height))
-        return node(height, t >> height) - sum(replaced)
+        return node(height, t >> height) - sum(replaced), {}
 
     update = _noisy_mean(norm, clients_per_round, noise, mechanism.noise_multiplier)
     return Aggregator(init, update, f"private_tree_mean({settings})", mechanism)
 
 
+def private_buffered_mean(
+    *,
+    noise_multiplier: float,
+    clip_norm: float,
+    clients_per_round: float,
+    rounds: int,
+    participation: HandPicked,
+    seed: int | None = None,
+) -> Aggregator:
+    """Like `private_tree_mean`, with less noise at the same epsilon: a matrix factorisation (BLT).
+
+    Each round draws new noise, less a part of the earlier rounds'. Those parts are tuned for so
+    many `rounds` of cohorts like `participation`. A run with others is accounted as it really was.
+    The state holds three buffers of past noise, each as large as a value, which must stay secret.
+    """
+    if isinstance(clip_norm, Quantile):
+        raise InputError("private_buffered_mean needs a fixed clip_norm. Only private_mean adapts.")
+    norm = check_norm("clip_norm", clip_norm)
+    mechanism, settings = _describe(Buffered, noise_multiplier, norm, clients_per_round, seed)
+    check_instance("participation", participation, HandPicked, "a privacy.HandPicked(...)")
+    rounds = check_integer("rounds", rounds, 1, buffered.MOST_ROUNDS)
+    decays, scales = buffered.best(rounds, participation.participations, participation.separation)
+
+    def init(value_type: Type) -> Value:
+        buffers = np.zeros((len(decays), Vectors(value_type).size + 1), np.float32)
+        return common.starting({"round": 0, "estimate": (), "buffers": buffers})(value_type)
+
+    def noise(state: Any, size: int) -> Any:
+        drawn = _independent(seed, state, size) - np.array(scales) @ state["buffers"]
+        buffers = np.array(decays)[:, None] * state["buffers"] + drawn
+        return drawn, {"buffers": buffers.astype(np.float32)}
+
+    update = _noisy_mean(norm, clients_per_round, noise, mechanism.noise_multiplier)
+    name = f"private_buffered_mean({settings}, decays={decays}, scales={scales})"
+    return Aggregator(init, update, name, replace(mechanism, decays=decays, scales=scales))
+
+
 def _noisy_mean(
     clip_norm: float | Quantile,
     cohort: float,
-    noise: Callable[[Any, int], np.ndarray],
+    noise: Noise,
     on_sum: float,
     on_count: float = 0.0,
 ) -> Callable[[Value, Value, Value], MeasuredProcessOutput]:
@@ -142,14 +186,15 @@ def _noisy_mean(
 
         def add_noise(state: Any, total: Any) -> Any:
             limit, estimate = float(limit_of(clip_norm, state["estimate"])), state["estimate"]
-            drawn = noise(state, vectors.size + 1)  # the last is for the count
+            drawn, changes = noise(state, vectors.size + 1)  # the last is for the count
             exact = np.concatenate([np.zeros(0), *(x.reshape(-1) for x in total["value"])])
             result = vectors.from_vector((exact + on_sum * limit * drawn[:-1]) / cohort)
             if isinstance(clip_norm, Quantile):
                 share = (total["within"] + on_count * drawn[-1]) / cohort + 0.5
                 estimate = clip_norm.moved(estimate, share)
             found = {"clip_norm": limit, "noise_std": on_sum * limit / cohort}
-            return {**state, "round": state["round"] + 1, "estimate": estimate}, result, found
+            changes |= {"round": state["round"] + 1, "estimate": estimate}
+            return {**state, **changes}, result, found
 
         upload = covey.federated_map(
             clip, (value, weight, covey.federated_broadcast(state["estimate"]))
@@ -161,6 +206,10 @@ def _noisy_mean(
         )
 
     return update
+
+
+def _independent(seed: int | None, state: Any, size: int) -> np.ndarray:
+    return fresh_normal(size) if seed is None else _seeded(seed, (int(state["round"]),), size)
 
 
 def _seeded(entropy: int | list[int], path: tuple[int, ...], size: int) -> np.ndarray:
@@ -191,17 +240,18 @@ def _share_of_sum(noise_multiplier: float, count_noise: float) -> float:
 
 
 def _describe(
-    kind: type[Gaussian | Tree],
+    kind: type[Kind],
     noise: float,
     norm: float | Quantile,
     cohort: float,
     seed: int | None,
-) -> tuple[Gaussian | Tree, str]:
+) -> tuple[Kind, str]:
     """Checks the settings. Gives the mechanism, and their text for the aggregator's name."""
     noise = check_number("noise_multiplier", noise, "[0, inf)")
     cohort = check_number("clients_per_round", cohort)
     seed = None if seed is None else check_integer("seed", seed)
-    secrets = (kind.SEED,) * (seed is not None) + (_KEY,) * (kind is Tree)
+    in_state = (_KEY,) * (kind is Tree) + (_BUFFERS,) * (kind is Buffered)
+    secrets: tuple[str, ...] = (kind.SEED,) * (seed is not None) + in_state
     return (
         kind(noise, clients_per_round=cohort, unprotected=(_BYTES, *secrets)),
         f"noise_multiplier={noise}, clip_norm={norm}, clients_per_round={cohort}, seed={seed}",

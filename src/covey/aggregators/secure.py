@@ -1,7 +1,8 @@
 """Sums and means through a secure sum. That takes only bounded integers, so floats are rounded.
 
 Bonawitz et al., "Practical secure aggregation for privacy-preserving machine learning", 2017.
-The simulation checks the range and computes the same sum, without cryptography.
+Real sites mask these sums, as they do all others. A simulation checks the range and computes the
+same sum, with nothing to hide it from.
 """
 
 from typing import Any

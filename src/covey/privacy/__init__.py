@@ -1,11 +1,12 @@
-"""What private aggregation costs, by the accountants of `dp-accounting` (the `privacy` extra)."""
+"""What private aggregation and training cost, by `dp-accounting` (the `privacy` extra)."""
 
 from covey.privacy.flow import marked
 from covey.privacy.gaussian import epsilon, noise_multiplier
 from covey.privacy.guarantees import FixedSize, Guarantee, HandPicked, Poisson, noise_for, spent
-from covey.privacy.mechanisms import Gaussian, Tree
+from covey.privacy.mechanisms import Buffered, Gaussian, Tree
 
 __all__ = [
+    "Buffered",
     "FixedSize",
     "Gaussian",
     "Guarantee",

@@ -3,24 +3,27 @@
 A private aggregator marks its place in the IR with a `Release`. The round is then evaluated on
 sets of origins instead of values. Inside JAX code each result is followed on its own; any other
 local computation is taken to mix all that it is given.
+
+Privacy for each row is checked on the plan: only a kernel with `row_noise` may read a dataset.
 """
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from covey.compiler.plan import Plan
 from covey.core import ir, structs
 from covey.core.computation import Computation
 from covey.core.containers import split
 from covey.core.kernel import Kernel
 from covey.core.operator_table import OPERATORS, Kind
 from covey.core.tracing import Value, current_trace, to_node
-from covey.core.traversal import Recursion, free_variables, gather, recurse
-from covey.core.types import StructType, Type, unplaced, varies_by_client
-from covey.privacy.mechanisms import Mechanism, Tree
+from covey.core.traversal import Recursion, free_variables, gather, kernels, recurse
+from covey.core.types import SequenceType, StructType, Type, unplaced, varies_by_client
+from covey.privacy.mechanisms import Gaussian, Mechanism, RowNoise
 from covey.templates import MeasuredProcessOutput
 
 _Update = Callable[[Value, Value, Value], MeasuredProcessOutput]
@@ -83,7 +86,12 @@ def audit(round_: Computation, mechanism: Mechanism) -> Audit:
     if len(uses) > 1:
         return Audit(f"its round uses private aggregators {len(uses)} times, and not once")
     use, used = uses[0], uses[0].mechanism
-    if (type(used), used.noise_multiplier) != (type(mechanism), mechanism.noise_multiplier):
+    if (
+        replace(
+            used, clients_per_round=mechanism.clients_per_round, unprotected=mechanism.unprotected
+        )
+        != mechanism
+    ):
         return Audit(
             f"its round uses another, with {type(used).__name__} noise of the multiplier "
             f"{used.noise_multiplier:g}"
@@ -96,7 +104,7 @@ def audit(round_: Computation, mechanism: Mechanism) -> Audit:
     if _all(state) & _EXACT:
         return Audit("the clients' data also reaches the state around it, without noise")
     carried = _Origin.STATE in use.state and use.after in _all(state)
-    if not carried and (isinstance(used, Tree) or used.SEED in used.unprotected):
+    if not carried and (not isinstance(used, Gaussian) or used.SEED in used.unprotected):
         return Audit("its round does not hand the aggregator's state on, so the noise repeats")
     exact = ", ".join(_exact_parts(metrics, unplaced(gives.parts[1])))
     return Audit(
@@ -104,13 +112,49 @@ def audit(round_: Computation, mechanism: Mechanism) -> Audit:
     )
 
 
+def row_costs(plan: Plan) -> list[list[RowNoise]] | None:
+    """For each stage, the private steps that a client takes in it. None if the rows also reach
+    something else that it sends or keeps, or if they are changed before those steps."""
+
+    def given(type_: Type) -> _Flow:
+        if isinstance(type_, StructType):
+            return tuple(map(given, type_))
+        return _Origin.ROWS if isinstance(type_, SequenceType) else frozenset()
+
+    own = (each for each in plan.inputs if varies_by_client(each.type_signature))
+    names = {each.name: given(unplaced(each.type_signature)) for each in own}
+    names |= {name: recurse(_evaluate(path, names)) for name, path in plan.reads}
+    costs = []
+    for stage in plan.stages:  # all that comes from an earlier one has passed this test
+        work = _Closure(stage.work, dict.fromkeys(free_variables(stage.work), frozenset()))
+        data = tuple(names.get(each.name, frozenset()) for each in stage.data)
+        if (origins := _all(recurse(_call(work, data)))) & _EXACT:
+            return None
+        costs.append(sorted((each.noise for each in origins if isinstance(each, _Steps)), key=str))
+    return costs
+
+
+@dataclass(frozen=True, eq=False)
+class _Steps:
+    """The origin of what one call of a kernel with `row_noise` gives."""
+
+    noise: RowNoise
+
+
 class _Origin(enum.Enum):
     STATE = "the state before the round"
+    ROWS = "a client's dataset itself; whatever is made of it has the next origin"
     CLIENT = "one client's own data"
     COHORT = "several clients, without noise"
 
 
 _EXACT = {_Origin.CLIENT, _Origin.COHORT}
+
+
+def row_noises(plan: Plan) -> list[RowNoise]:
+    """Those of a plan's kernels, whatever else it does with the rows."""
+    found = (kernel for stage in plan.stages for kernel in kernels(stage.work))
+    return [noise for kernel in found if (noise := getattr(kernel, "row_noise", None))]
 
 
 class _Use:
@@ -128,10 +172,12 @@ class _Closure:
 
 
 # The origins of all of a value, or those of each of its parts, or a function.
-_Flow = frozenset[Any] | tuple[Any, ...] | _Closure | Kernel
+_Flow = frozenset[Any] | tuple[Any, ...] | _Closure | Kernel | _Origin
 
 
 def _all(flow: _Flow) -> frozenset[Any]:
+    if flow is _Origin.ROWS:
+        return frozenset({_Origin.CLIENT})
     if isinstance(flow, _Closure):
         flow = tuple(flow.names.values())
     if isinstance(flow, tuple):
@@ -187,6 +233,9 @@ def _call(callee: _Flow, argument: _Flow = ()) -> Recursion[_Flow]:
 
 
 def _through(kernel: Kernel, argument: _Flow) -> _Flow:
+    if (noise := getattr(kernel, "row_noise", None)) is not None:
+        rest = tuple(each for each in structs.flatten(argument) if each is not _Origin.ROWS)
+        return _all(rest) | {_Steps(noise)}
     closed = getattr(kernel, "jaxpr", None)
     if closed is None or closed.effects or kernel.type.parameter is None:
         return _all(argument)

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,7 @@ def tight_epsilon(noise: float, rate: float, rounds: int, delta: float) -> tuple
         return float(_library().get_epsilon_gaussian(noise / rounds**0.5, delta)) + 1e-11, "PLD"
     if loose > 200:  # it promises nothing either way, and the grid would be vast
         return loose, "RDP"
-    losses = _losses(noise, rate, rounds)
+    losses = _losses(noise, rate, rounds, _grid(noise, rate))
 
     @functools.cache
     def excess(bound: float) -> float:
@@ -103,20 +103,40 @@ def tight_epsilon(noise: float, rate: float, rounds: int, delta: float) -> tuple
     return min(loose, brentq(excess, 0.0, loose, xtol=1e-9) + 2e-9), "PLD"
 
 
+def mixed_epsilon(rounds: Mapping[tuple[float, float], int], delta: float) -> tuple[float, str]:
+    """Like `tight_epsilon`, for so many rounds of each noise and rate."""
+    if len(rounds) < 2:
+        ((noise, rate), count), *_ = *rounds.items(), ((1.0, 1.0), 0)
+        return tight_epsilon(noise, rate, count, delta)
+    if any(noise == 0 for noise, _ in rounds):
+        return math.inf, "PLD"
+    loose = _from_renyi(np.sum([count * _renyi(*kind) for kind, count in rounds.items()], 0), delta)
+    if loose > 200:
+        return loose, "RDP"
+    grid = max(min(_grid(*kind) for kind in rounds), loose / 20_000)
+    grid = 2.0 ** math.ceil(math.log2(grid))  # so that it seldom changes, and the caches serve
+    parts = (_losses(*kind, count, grid) for kind, count in rounds.items())
+    tight = functools.reduce(lambda a, b: a.compose(b), parts).get_epsilon_for_delta(delta)
+    return min((loose, "RDP"), (float(tight), "PLD"))
+
+
 @functools.lru_cache(maxsize=64)
-def _losses(noise: float, rate: float, rounds: int) -> Any:
+def _losses(noise: float, rate: float, rounds: int, grid: float) -> Any:
     """The privacy loss distribution of so many rounds, put together by their binary digits. So a
     run's next round costs one convolution, and a resumed run gets the very same figures."""
     if rounds > 1:
         last = min(rounds & -rounds, rounds // 2)
-        before, after = (_losses(noise, rate, part) for part in (rounds - last, last))
+        before, after = (_losses(noise, rate, part, grid) for part in (rounds - last, last))
         return before.compose(after, tail_mass_truncation=1e-14)  # what is cut off counts as lost
-    # Any grid gives a bound. This one is fine beside the spread of one round's loss.
-    spread = rate * math.expm1(min(noise**-2, 50)) ** 0.5
-    grid = max(min(spread / 30, 0.005), 1e-4 / noise**2, 1e-6)
     return _library().pld.privacy_loss_distribution.from_gaussian_mechanism(
         noise, sampling_prob=rate, value_discretization_interval=grid
     )
+
+
+def _grid(noise: float, rate: float) -> float:
+    """Any grid gives a bound. This one is fine beside the spread of one round's loss."""
+    spread = rate * math.expm1(min(noise**-2, 50)) ** 0.5
+    return max(min(spread / 30, 0.005), 1e-4 / noise**2, 1e-6)
 
 
 def least_noise(spend: Callable[[float], float], target: float) -> float:

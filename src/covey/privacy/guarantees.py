@@ -7,13 +7,15 @@ it was before any dropout.
 """
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from covey.core.checks import check_choice, check_integer, check_number
 from covey.core.errors import InputError, InputTypeError
-from covey.privacy import gaussian
-from covey.privacy.mechanisms import Gaussian, Mechanism, Tree
+from covey.privacy import buffered, gaussian
+from covey.privacy.mechanisms import Buffered, Gaussian, Mechanism, RowNoise, Tree
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class HandPicked:
     """Cohorts chosen in any way that ignores the clients' data, even in public.
 
     No client takes part more than `participations` times, nor twice in one round. The numbers of
-    any two rounds of one client differ by at least `separation`, which only helps a `Tree`.
+    any two rounds of one client differ by at least `separation`, which helps noise that cancels.
     """
 
     participations: int
@@ -84,7 +86,7 @@ def spent(
     """
     rounds, delta = check_integer("rounds", rounds), check_number("delta", delta, "(0, 1)")
     tight = check_choice("accountant", accountant, ("pld", "rdp")) == "pld"
-    if not isinstance(mechanism, Gaussian | Tree):
+    if not isinstance(mechanism, Gaussian | Tree | Buffered):
         raise InputError(
             f"An aggregator whose mechanism is {mechanism!r} has no privacy guarantee. "
             "Use covey.aggregators.private_mean."
@@ -104,12 +106,19 @@ def spent(
                     f"A client cannot take part {participations} times in {rounds} rounds. "
                     "Put each client in a cohort at most once."
                 )
-            tree = isinstance(mechanism, Tree)
-            releases = _tree_sensitivity_squared(sampling, rounds) if tree else participations
+            releases, name = participations, "the Gaussian mechanism"
+            if isinstance(mechanism, Tree):
+                releases, name = _tree_sensitivity_squared(sampling, rounds), "tree aggregation"
+            elif isinstance(mechanism, Buffered) and participations:
+                pattern = rounds, participations, sampling.separation
+                own = mechanism.decays, mechanism.scales
+                matrix = own if mechanism.decays else buffered.best(*pattern)
+                noise /= buffered.sensitivity_squared(*matrix, *pattern) ** 0.5
+                releases, name = 1, "buffered matrix-factorisation noise"
             epsilon, by = account(noise, 1.0, releases)
             bound = (
-                f"{by} of {'tree aggregation' if tree else 'the Gaussian mechanism'} without "
-                f"sampling, each client in at most {participations} of the rounds"
+                f"{by} of {name} without sampling, each client in at most {participations} of the "
+                "rounds"
             )
             neighbours = "one client's data is there or is empty"
         case Gaussian(), Poisson(rate):
@@ -130,16 +139,33 @@ def spent(
             )
             neighbours = "one client's data is replaced by any other"
             unprotected += (_SECRET_COHORTS,) * (size < population)
-        case Tree(), Poisson() | FixedSize():
+        case Tree() | Buffered(), Poisson() | FixedSize():
             raise InputError(
-                "Tree aggregation gains nothing from random sampling: its bound needs the most "
-                "rounds that any client joins. Pick the cohorts yourself, or use private_mean."
+                "Noise that cancels over rounds gains nothing from random sampling: its bound "
+                "needs the most rounds that any client joins. Pick the cohorts yourself, or use "
+                "private_mean."
             )
         case _:
             raise InputTypeError(
                 f"sampling is a Poisson, FixedSize or HandPicked, not {sampling!r}."
             )
     return Guarantee(epsilon, delta, bound, neighbours, unprotected)
+
+
+def spent_on_rows(uses: Iterable[RowNoise], delta: float) -> Guarantee:
+    """The guarantee for each row of a client that has taken all these steps."""
+    steps, unprotected = Counter[tuple[float, float]](), ["the number of each client's rows"]
+    for use in uses:
+        steps[use.noise_multiplier, use.sampling_rate] += use.steps
+        unprotected += ["the seed, from which samples and noise follow"] * (use.seed is not None)
+    epsilon, by = gaussian.mixed_epsilon(+steps, check_number("delta", delta, "(0, 1)"))
+    rates = " and ".join(dict.fromkeys(f"{rate:.6g}" for _, rate in steps)) or "0"
+    bound = (
+        f"{by} of the Gaussian mechanism with Poisson sampling of rows at rate {rates}, in at most "
+        f"{steps.total()} steps of any client"
+    )
+    neighbours = "one row of a client's data is there or is blank"
+    return Guarantee(epsilon, delta, bound, neighbours, tuple(dict.fromkeys(unprotected)))
 
 
 def noise_for(
@@ -151,7 +177,10 @@ def noise_for(
     mechanism: type[Mechanism] = Gaussian,
     accountant: str = "pld",
 ) -> float:
-    """The least noise multiplier, to within 0.01%, for which `spent` stays within `epsilon`."""
+    """The least noise multiplier, to within 0.01%, for which `spent` stays within `epsilon`.
+
+    For `build_dp_sgd`, give `Poisson(sampling_rate)`, and as `rounds` all the steps of one client.
+    """
     return gaussian.least_noise(
         lambda noise: (
             spent(mechanism(noise), sampling, rounds, delta, accountant=accountant).epsilon

@@ -1,8 +1,10 @@
-"""The noise of a private aggregator, as the accountant needs to know it."""
+"""The noise of a private aggregator or of private steps, as the accountant needs to know it."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 from covey.core.checks import check_number
+from covey.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,29 @@ class Gaussian(Mechanism):
 @dataclass(frozen=True)
 class Tree(Mechanism):
     """Gaussian noise on each node of a binary tree whose leaves are the rounds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Buffered(Mechanism):
+    """Gaussian noise of which later rounds take back a part, by one buffer for each of the `decays`
+    and `scales`. Without any, the accountant takes the best for the cohorts that it is given."""
+
+    decays: tuple[float, ...] = ()
+    scales: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for value in (*self.decays, *self.scales, sum(self.scales)):
+            check_number("Each decay and scale, and the sum of the scales,", value, "[0, 1]")
+        if len(self.decays) != len(self.scales):
+            raise InputError("Give one scale for each decay.")
+
+
+class RowNoise(NamedTuple):
+    """So many `steps` of DP-SGD. A kernel that has one as its `row_noise` promises to learn of its
+    dataset only by those steps, and the number of rows."""
+
+    noise_multiplier: float
+    sampling_rate: float
+    steps: int
+    seed: int | None = None

@@ -4,7 +4,7 @@ import abc
 import copy
 import dataclasses
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -21,7 +21,13 @@ from covey.core.values import from_python, owned, to_python, type_of
 from covey.learning.metrics.sums import MetricSet
 from covey.learning.models.local_work import Correction, Session
 from covey.learning.optimizers import Optimizer, probe_optimizer, readable
-from covey.learning.trees import Array, Tree, Weights, leaves
+from covey.learning.trees import Array, Batch, Tree, Weights, leaves
+
+# `(totals, parts, columns, rows, words)` gives the totals, one for each trainable leaf, plus the
+# clipped gradients of those rows of the columns. Each row has two random words, as for dropout.
+# One more total, the last, counts the rows that added nothing.
+Clipper = Callable[..., Sequence[Array]]
+ROUNDING = 1 + 2.0**-16  # a norm counts for so much more, lest rounding carry it over the clip
 
 
 class ModelWeights(NamedTuple):
@@ -133,6 +139,20 @@ class Model(Evaluable):
     @abc.abstractmethod
     def probe_loss(self) -> float:
         """The loss on a fixed batch, which tells this model's code from another's."""
+
+    @abc.abstractmethod
+    def clipper(self, clip_norm: float) -> Clipper:
+        """Adds up gradients of single rows, in training mode, that are scaled to at most that
+        norm. One that fails or is not finite adds nothing."""
+
+    @abc.abstractmethod
+    def batch_losses(self, parts: Parts, batches: Sequence[Batch]) -> tuple[list[Array], Tree]:
+        """Each batch's losses in training mode, from the same random numbers, and the buffers
+        after one of them."""
+
+    def as_optax(self, optimizer: Optimizer, round_number: Array) -> Optimizer:
+        """A client's optimiser in a form that JAX code can use."""
+        return optimizer
 
     def lend(self, start: Parts, session: Session, function: Callable[..., object]) -> Outcome:
         raise InputTypeError(

@@ -1,7 +1,7 @@
 """Training and evaluation for any model whose forward pass is JAX code."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from covey.core.datasets.table import row_type_of
 from covey.core.values import type_of
 from covey.learning.metrics.sums import summed
 from covey.learning.models.base import (
+    Clipper,
     Model,
     Outcome,
     Parts,
@@ -24,6 +25,7 @@ from covey.learning.models.base import (
 from covey.learning.models.batches import Examples, count_rows, example_batch, roles
 from covey.learning.models.local_work import Correction, Session, optax_start, optax_step
 from covey.learning.models.padding import masked
+from covey.learning.models.row_gradients import JaxClipper
 from covey.learning.optimizers import Optimizer
 from covey.learning.trees import Array, Batch, Tree, Weights, zeros
 
@@ -158,6 +160,23 @@ class JaxModel(Model):
         share = result.losses.shape[0] if result.share is None else result.share
         share = jnp.asarray(share).astype(jnp.float32)
         return gradient, share, result.buffers, self.add_metrics(metrics, result, batch.y)
+
+    def clipper(self, clip_norm: float) -> Clipper:
+        def loss(parts: Parts, batch: Batch, key: jax.Array) -> jax.Array:
+            result = self.forward(parts, roles(batch), key, training=True)
+            return result.losses.mean() + result.penalty
+
+        self.require_own_step(training=True)
+        return JaxClipper(loss, self.split(self.initial_weights), self.input_spec, clip_norm)
+
+    def batch_losses(self, parts: Parts, batches: Sequence[Batch]) -> tuple[list[Array], Tree]:
+        @trial_jit
+        def run(parts: Parts, batch: Batch) -> Tree:
+            result = self.forward(parts, roles(batch), jax.random.key(0), training=True)
+            return result.losses + result.penalty, result.buffers
+
+        found = [run(parts, batch) for batch in batches]
+        return [losses for losses, _ in found], found[0][1]
 
     def evaluate(self, parts: Parts, data: Dataset, metrics: Tree = None) -> Tree:
         """Adds a dataset to the unfinalised metrics."""

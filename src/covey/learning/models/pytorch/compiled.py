@@ -1,6 +1,6 @@
 """The compiled engine: a PyTorch module's exported graph as a JAX model, checked against it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ from covey.learning.models.pytorch.native import NativeModel, tensors
 from covey.learning.models.pytorch.objective import backward_nodes
 from covey.learning.models.pytorch.replicas import Replica, to_numpy
 from covey.learning.optimizers import Optimizer
-from covey.learning.trees import Batch, Tree
+from covey.learning.trees import Array, Batch, Tree
 
 _IN_PLACE = " (torch.export follows a buffer only if it is changed in place, as by copy_)"
 
@@ -84,10 +84,16 @@ class CompiledModel(JaxModel):
         self.program(training=True)
         if not optimizers.is_optax(optimizer):
             optimizers.require_no_state(correction)
-            corrected = correction.pull is not None or correction.offset is not None
-            skipped, replica = () if corrected else self._unused, self._native.replicas.new()
-            optimizer = update_rules.as_optax(optimizer, replica, session.round, skipped)
+        corrected = correction.pull is not None or correction.offset is not None
+        optimizer = self.as_optax(optimizer, session.round, () if corrected else self._unused)
         return super().train(start, session, optimizer, correction)
+
+    def as_optax(
+        self, optimizer: Optimizer, round_number: Array, skipped: Collection[str] = ()
+    ) -> Optimizer:
+        if optimizers.is_optax(optimizer):
+            return optimizer
+        return update_rules.as_optax(optimizer, self._native.replicas.new(), round_number, skipped)
 
     def _checked(self, training: bool) -> Program:
         if row_type_of(self.input_spec) is None:

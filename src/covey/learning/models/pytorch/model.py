@@ -13,14 +13,14 @@ from covey.core.computation import Computation, Function, decorator
 from covey.core.errors import InputError
 from covey.core.kernel import Kernel
 from covey.core.types import FunctionType
-from covey.learning.models.base import Outcome, Parts, counted
+from covey.learning.models.base import Clipper, Outcome, Parts, counted
 from covey.learning.models.batches import count_rows
 from covey.learning.models.local_work import Correction, Session
 from covey.learning.models.pytorch.compiled import CompiledModel
 from covey.learning.models.pytorch.graph import NotCompiled
 from covey.learning.models.pytorch.native import NativeModel
 from covey.learning.optimizers import Optimizer
-from covey.learning.trees import Tree, Weights, leaves
+from covey.learning.trees import Array, Tree, Weights, leaves
 
 # Beyond this many weights a step is nearly all matrix products, which compiling does not speed up.
 _LARGE = 5_000_000
@@ -59,6 +59,19 @@ class TorchModel(NativeModel):
 
     def evaluate(self, parts: Parts, data: Any) -> Tree:
         return self._for(data).evaluate(parts, data)
+
+    def clipper(self, clip_norm: float) -> Clipper:
+        """Only compiled rows run side by side, which outweighs any kernel's speed."""
+        if self.engine != "native":
+            with contextlib.suppress(Exception):  # a fault of the user's is raised again below
+                return self._compiled.clipper(clip_norm)
+        return super().clipper(clip_norm)
+
+    def as_optax(self, optimizer: Optimizer, round_number: Array) -> Optimizer:
+        try:
+            return self._compiled.as_optax(optimizer, round_number)
+        except NotCompiled as reason:
+            raise InputError(f"Private steps need an Optax optimiser here, as {reason}.") from None
 
     def lend(self, start: Parts, session: Session, function: Callable[..., object]) -> Outcome:
         if self._for(session.data) is self._compiled:

@@ -1,9 +1,10 @@
 """The native engine: a module runs in PyTorch, with PyTorch's own optimisers."""
 
-import contextvars
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -11,24 +12,24 @@ import jax
 import numpy as np
 import torch
 
-from covey.backends.jax.values import on_cpu
-from covey.backends.python import PythonKernel
 from covey.core import structs
 from covey.core.computation import Function
-from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError
 from covey.core.kernel import Kernel
-from covey.core.types import SequenceType, StructType, TensorType, Type, map_leaves
+from covey.core.types import Type
 from covey.core.values import type_of
 from covey.learning.metrics.conventions import Order
 from covey.learning.metrics.sums import summed
 from covey.learning.models.adapted import AdaptedModel
 from covey.learning.models.base import (
+    ROUNDING,
+    Clipper,
     ModelWeights,
     Outcome,
     Parts,
 )
 from covey.learning.models.batches import batch_spec, example_batch, trial_batch
+from covey.learning.models.in_python import MOST_STEPS, python_kernel
 from covey.learning.models.local_work import Correction, LocalWork, Session
 from covey.learning.models.pytorch import optimizers
 from covey.learning.models.pytorch.isolation import Draws, Stream, use_one_thread
@@ -40,10 +41,8 @@ from covey.learning.models.pytorch.objective import (
 )
 from covey.learning.models.pytorch.replicas import Replica, Replicas, tensors_of, to_numpy, to_torch
 from covey.learning.optimizers import Optimizer
-from covey.learning.trees import Batch, Tree, Weights
+from covey.learning.trees import Array, Batch, Tree, Weights
 
-# A trial, which only finds the types of a client's results, takes one step.
-_MOST_STEPS = contextvars.ContextVar[int | None]("covey_most_steps", default=None)
 _SETTING = int | float | str | tuple | FunctionType
 Score = Callable[..., Scored]
 
@@ -71,29 +70,8 @@ class NativeModel(AdaptedModel):
         self._keep("objective", "replicas")
 
     def python_kernel(self, typed: Function, known: tuple[Tree, ...]) -> Kernel:
-        """The function runs as Python, on NumPy arrays. Where NumPy's rules make float64 of float32
-        and an integer, its result is rounded to the float32 that JAX would give."""
         wide = any(leaf.dtype == np.float64 for leaf in type_of((known, self.no_metrics)).tensors)
-
-        function = typed.python
-
-        @functools.wraps(function)
-        def run(*arguments: Tree) -> Tree:
-            with np.errstate(all="ignore"), on_cpu(wide):
-                return function(*arguments)
-
-        def narrowed(leaf: TensorType) -> TensorType:
-            return TensorType(np.float32, leaf.shape) if leaf.dtype == np.float64 else leaf
-
-        def result_type(*types: Type) -> Type:
-            values = {type_of(value).key: value for value in known}
-            trial = contextvars.copy_context()
-            trial.run(_MOST_STEPS.set, 1)
-            found = type_of(trial.run(run, *(_stand_in(type_, values) for type_ in types)))
-            return found if wide else map_leaves(narrowed, found)
-
-        wrapped = Function(run, typed.parameter, typed.spread)
-        return PythonKernel(wrapped, result_type, pure=True, keep=lambda python: python)
+        return python_kernel(typed, known, wide)
 
     def train(
         self, start: Parts, session: Session, optimizer: Optimizer, correction: Correction
@@ -134,6 +112,55 @@ class NativeModel(AdaptedModel):
         divisor = float(outcome.metrics.get("loss_weight", outcome.examples)) or 1.0
         return {name: array / divisor for name, array in total.items()}, outcome
 
+    def clipper(self, clip_norm: float) -> Clipper:
+        row = jax.tree.map(lambda column: column[:1], trial_batch(self.input_spec))
+        with self.replicas.loaded(self.split(self.initial_weights), True) as replica:
+            self._training_loss(replica, row, np.zeros(2, "uint32"))  # later errors are not raised
+        return functools.partial(self._add_clipped, clip_norm)
+
+    def _add_clipped(
+        self, clip_norm: float, totals: Tree, parts: Parts, columns: Tree, rows: Any, words: Any
+    ) -> list[Array]:
+        """One backward pass for each row, which any module allows."""
+        use_one_thread()
+        totals, names = list(map(np.array, totals)), sorted(parts.trainable)
+        sums = list(map(to_torch, totals[:-1]))
+        with self.replicas.loaded(jax.tree.map(np.asarray, parts), True) as replica:
+            for row, seeds in zip(rows, words, strict=True):
+                batch, norm = structs.build((x[[row]] for x in columns), self.input_spec), np.nan
+                with contextlib.suppress(RuntimeError, LookupError, ValueError):
+                    self._training_loss(replica, batch, seeds, backward=True)
+                    found = [optimizers.gradient_of(replica[name]).cpu() for name in names]
+                    norm = ROUNDING * math.hypot(*(x.double().norm().item() for x in found))
+                if math.isfinite(norm):
+                    for total, gradient in zip(sums, found, strict=True):
+                        total.add_(gradient, alpha=clip_norm / max(norm, clip_norm))
+                else:
+                    totals[-1] += 1
+                replica.forget_gradients()
+        return totals
+
+    def batch_losses(self, parts: Parts, batches: Sequence[Batch]) -> tuple[list[Array], Tree]:
+        losses: list[Array] = []
+        for batch in batches:
+            with self.replicas.loaded(parts, training=True) as replica:
+                losses.append(to_numpy(self._training_loss(replica, batch, np.zeros(2, "uint32"))))
+                buffers = replica.read(parts.buffers)
+        return losses, buffers
+
+    def _training_loss(
+        self, replica: Replica, batch: Batch, seeds: Any, backward: bool = False
+    ) -> torch.Tensor:
+        stream = Stream(self._draws[True], seeds, replica.device)
+        replica.reseed(seeds)
+        with torch.enable_grad(), stream.step():
+            with stream.forward():
+                given = tensors(batch, self.input_spec, replica.device)
+                loss = self.objective(replica.module, given).loss
+            if backward:
+                loss.backward()
+        return loss
+
     def evaluate(self, parts: Parts, data: Iterable[Batch]) -> Tree:
         use_one_thread()
         with self.replicas.loaded(parts, False) as replica, torch.no_grad():
@@ -168,7 +195,7 @@ class NativeModel(AdaptedModel):
         steps, found = itertools.count(), list[Tree]()
 
         def taken() -> Iterator[Batch]:
-            for batch, _ in zip(itertools.islice(batches, _MOST_STEPS.get()), steps, strict=False):
+            for batch, _ in zip(itertools.islice(batches, MOST_STEPS.get()), steps, strict=False):
                 yield tensors(batch, self.input_spec, replica.device)
 
         def score(batch: Batch, record: bool = True) -> Scored:
@@ -245,14 +272,3 @@ def tensors(batch: Batch, type_: Type, device: str = "cpu") -> Batch:
         for x in structs.leaves_of(batch, type_)
     )
     return structs.build((to_torch(x).to(device) for x in wide), type_)
-
-
-def _stand_in(type_: Type, known: Mapping[str, Tree]) -> Tree:
-    """A value of `type_` for a trial: a known one, or else zeros, and ones for a batch."""
-    if type_.key in known:
-        return known[type_.key]
-    if isinstance(type_, StructType):
-        return type_.container.build(_stand_in(member, known) for member in type_)
-    if isinstance(type_, SequenceType):
-        return Dataset.from_elements([example_batch(type_.element)], type_.element)
-    return np.zeros(type_.tensors[0].dims, type_.tensors[0].dtype)[()]
