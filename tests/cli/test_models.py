@@ -121,9 +121,9 @@ def test_other_flags_and_newer_formats_are_refused(covey, trained, tmp_path):
     result.refuses("--model was 'linear' and is now 'mlp'")
     path = shutil.copytree(trained.run, tmp_path / "run") / "run.json"
     stored = json.loads(path.read_bytes())
-    stored["settings"]["custom"]["version"] = 2
+    stored["settings"]["custom"]["version"] = 3
     path.write_text(json.dumps(stored))
-    covey("predict", path.parent, trained.table).refuses("version 2")
+    covey("predict", path.parent, trained.table).refuses("version 3")
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from covey.cli import output, study_commands
 from covey.cli.flags import Json, flag, names, switch, with_flags
 from covey.cli.study_commands import also_at_sites
 from covey.tabular.display import Page
-from covey.tabular.options import Budget, Columns, Format, Recipe, Target
+from covey.tabular.options import Budget, Columns, Decision, Format, Recipe, Target
 
 app = typer.Typer(
     add_completion=False,
@@ -133,11 +133,14 @@ def top_words(
 
 @app.command()
 @also_at_sites
-@with_flags(Recipe, Target, Budget, Format, Columns)
+@with_flags(Recipe, Target, Decision, Budget, Format, Columns)
 def train(
     path: Data,
     out: Annotated[Path, flag("A new folder for the run, or a run to resume.", "RUN")],
     client: Client = None,
+    leave_one_out: Annotated[
+        bool, switch("--leave-one-out", "Train on all rows; test by leaving out each client.")
+    ] = False,
     ray: Annotated[
         str | None, flag("Run on this Ray cluster: HOST:PORT, or auto.", "ADDRESS")
     ] = None,
@@ -150,14 +153,15 @@ def train(
 
     Example: `covey train visits.csv --client site --label outcome --out run`
     """
-    model = tabular.train(path, client=client, out=out, ray=ray, progress=True, **options)
+    options |= {"client": client, "leave_one_out": leave_one_out, "ray": ray}
+    model = tabular.train(path, out=out, progress=True, **options)
     assert model.results is not None
     output.present(model.results, as_json)
 
 
 @app.command()
 @also_at_sites
-@with_flags(Format)
+@with_flags(Decision, Format)
 def evaluate(
     run: Run,
     path: Data,

@@ -12,6 +12,7 @@ from covey.tabular.options import Aggregator, Algorithm, keywords
 Command = Callable[..., None]
 
 READING, COLUMNS, TRAINING, PRIVACY = "Reading the table", "Columns", "Training", "Privacy"
+RESULTS = "Results"
 
 
 def flag(help: str, metavar: str | None = None, panel: str | None = None, **more: Any) -> Any:
@@ -39,7 +40,7 @@ def _count(help: str, default: str | bool = True) -> Any:
     return flag(help, "N", TRAINING, min=1, show_default=default)
 
 
-_RATES = "0.1 for classes, up to 0.05 for numbers"
+_RATES = "0.1 for classes, up to 0.05 for numbers, 0.3 for trees"
 _FLAGS = {
     "columns": names("The names of all columns, for files without a header.", READING),
     "encoding": flag("The encoding of text files.", "NAME", READING),
@@ -57,7 +58,7 @@ _FLAGS = {
     "task": flag("What the label holds. Without it, the label's values decide."),
     "one_vs_rest": flag("Make two classes: this value of the label, and all others.", "VALUE"),
     "label": flag("The column to predict.", "COLUMN"),
-    "model": flag("Linear or logistic regression, or a neural net."),
+    "model": flag("Linear or logistic regression, a neural net, or boosted trees."),
     "rounds": _count("Rounds in all. Raise it to go on with a finished run."),
     "clients_per_round": _count("Clients in a round.", "all, up to 100"),
     "epochs": _count("A client's passes over its rows.", "by size"),
@@ -67,7 +68,10 @@ _FLAGS = {
     "aggregator": flag(
         f"Combines the updates: {', '.join(get_args(Aggregator))}.", "NAME", TRAINING
     ),
-    "test_fraction": flag("The share of rows to hold out.", "NUMBER", TRAINING),
+    "test_fraction": flag("The share of rows to hold out. 0 trains on all.", "NUMBER", TRAINING),
+    "depth": _count("The layers of a tree. A round adds one layer.", "by size"),
+    "positive": flag("The class that sensitivity is about.", "CLASS", RESULTS),
+    "threshold": flag("The chance from which a row is called positive.", "NUMBER", RESULTS),
     "seed": flag("Decides the split, the start and the order.", "N", TRAINING, min=0),
 }
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 from covey.backends import python_computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import Refusal
-from covey.core.operators import federated_map, federated_sum
+from covey.core.operators import federated_broadcast, federated_map, federated_sum
 from covey.core.tracing import federated_computation
-from covey.core.types import CLIENTS, FederatedType, SequenceType, Type, to_type
+from covey.core.types import CLIENTS, SERVER, FederatedType, SequenceType, Type, to_type
 from covey.core.values import type_of
 from covey.data.client_data import ClientData
 from covey.data.remote import RemoteClients
@@ -26,12 +26,13 @@ Measure = Callable[[Dataset], Any]
 # What a study may let the built-in questions upload without masks.
 CLEAR = {
     "updates": "each site's own update of a model, which can show much of its rows, for the "
-    "aggregators median, trimmed-mean and krum",
+    "aggregators median, trimmed-mean and krum, and for leaving out one site at a time",
 }
 MOST_NUMBERS = 2**23  # in one answer
 
 QUESTIONS: dict[str, Callable[..., Any]] = {}
 VIEWS: dict[str, Callable[..., ClientData]] = {}
+CLEAR_VIEWS: dict[str, str] = {}  # for those that show as much as an upload of that kind would
 
 
 class Asked(NamedTuple):
@@ -106,6 +107,24 @@ def _asking(
     return ask
 
 
+def given(
+    measure: Callable[[Any, Dataset], Any], sent: Any, element: Type, like: Any, own: bool = False
+) -> Any:
+    """For a `question` with more to send than suits keywords: a computation of a value of the type
+    `sent`, or of each client's `own`, and of the datasets. It gives the sum of `measure(value,
+    dataset)`, which must add up over rows and be `like` that; or, for None, each client's text."""
+    gives, additive = "str" if like is None else type_of(like), like is not None and not own
+    local = python_computation(returns=gives, additive=additive)(measure)
+
+    def whole(value: Any, data: Any) -> Any:
+        found = federated_map(local, (value if own else federated_broadcast(value), data))
+        return found if like is None else federated_sum(found)
+
+    whole.__name__ = measure.__name__
+    first = FederatedType(to_type(sent), CLIENTS if own else SERVER)
+    return federated_computation(whole, first, FederatedType(SequenceType(element), CLIENTS))
+
+
 def check_size(*shape: int) -> None:
     """Bounds the memory that another party's arguments can take."""
     if math.prod(max(size, 1) for size in shape) > MOST_NUMBERS:
@@ -115,7 +134,7 @@ def check_size(*shape: int) -> None:
         )
 
 
-def view(name: str) -> Callable[[F], F]:
+def view(name: str, *, clear: str | None = None) -> Callable[[F], F]:
     """Registers a function of clients and keywords that gives the same clients with other data.
     It must treat each client by itself: given sites, it runs at each of them."""
 
@@ -128,6 +147,7 @@ def view(name: str) -> Callable[[F], F]:
             return change(clients, **json.loads(arguments))
 
         VIEWS[name] = changed
+        CLEAR_VIEWS.update({name: clear} if clear else {})
         return cast(F, changed)
 
     return register

@@ -15,6 +15,7 @@ from covey.core.errors import FederatedTypeError, InputError, Refusal
 from covey.core.types import Type
 from covey.core.values import RuntimeValue
 from covey.data import ClientData, FromTensorSlicesClientData, digest, read_table
+from covey.data.built_ins import CLEAR_VIEWS
 from covey.data.remote import MIN_ROWS, OwnData
 from covey.runtime.executor import Clients
 from covey.runtime.local.worker import Worker
@@ -150,6 +151,8 @@ class Work:
     def _derived(self, recipe: str) -> ClientData:
         part, steps = json.loads(recipe)
         if steps:
+            if CLEAR_VIEWS.get(steps[-1][0]) not in (None, *self.catalog.study.rules.clear):
+                raise Refusal(f"The study gives no leave for {CLEAR_VIEWS[steps[-1][0]]!r}.")
             return self.catalog.view(self._data(json.dumps([part, steps[:-1]])), steps[-1])
         if part not in (parts := self.parts()):
             raise Refusal(f"The program's `load` gives no dict with the part {quoted(part)}.")

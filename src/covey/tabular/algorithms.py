@@ -12,13 +12,15 @@ import covey
 from covey import aggregators, learning, privacy
 from covey.core.checks import check_number
 from covey.core.errors import InputError, Refusal, option, warn
+from covey.data import ClientData
 from covey.data.built_ins import question
 from covey.data.remote import MIN_ROWS, RemoteClients
-from covey.tabular import networks
+from covey.tabular import networks, reading, trees
+from covey.tabular.features import Category
 from covey.tabular.label import Amount
 from covey.tabular.networks import Array, Layers
 from covey.tabular.options import Budget, Recipe
-from covey.tabular.preprocessing import Json, Preprocessing
+from covey.tabular.preprocessing import Counts, Json, Preprocessing
 
 _ADAPTIVE = {
     "fedadam": (learning.fed_adam, 0.05),
@@ -66,13 +68,30 @@ def plan(
     return Plan(clients, cohort, batch, epochs, recipe.learning_rate or rate, decay)
 
 
+def boosting(
+    recipe: Recipe, model: Preprocessing, counts: Counts, examples: ClientData
+) -> trees.Boosting:
+    """Trees start from the classes' shares, and grow deeper the more rows there are."""
+    logs = [math.log(count + 0.5) for count in counts.classes.values()] or [0.0]
+    return trees.Boosting(
+        element=str(examples.element_type),
+        classes=len(counts.classes),
+        start=[logs[1] - logs[0]] if len(logs) == 2 else logs,
+        widths=[feature.bins for feature in model.features],
+        unordered=[at for at, f in enumerate(model.features) if isinstance(f, Category)],
+        depth=recipe.depth or min(max(round(math.log2(counts.rows / 150)), 3), 8),
+        learning_rate=recipe.learning_rate or 0.3,
+        least=reading.fewest_rows(examples),
+    )
+
+
 def build(
     recipe: Recipe, chosen: Plan, budget: Budget, network: Json, accountant: str, at_sites: bool
 ) -> learning.LearningProcess:
     noise = None
     if budget.epsilon is not None and budget.delta is not None:
         noise = privacy.noise_for(
-            privacy.Poisson(sampling(chosen, budget)["sampling_rate"]),
+            privacy.Poisson(chosen.clients_per_round / chosen.clients),
             epsilon=budget.epsilon,
             delta=budget.delta,
             rounds=recipe.rounds,
@@ -107,7 +126,7 @@ def _in_the_clear(**keywords: Any) -> learning.LearningProcess:
 def _process(
     *, network: Json, plan: Json, noise: float | None, **method: Any
 ) -> learning.LearningProcess:
-    chosen, model = Plan(**plan), networks.model(network, for_test=False)
+    chosen, model = Plan(**plan), networks.model(network)
     check_number("The weight decay", chosen.weight_decay)
     given = {name: plan[name] for name in ("clients_per_round", "epochs", "learning_rate")}
     recipe = Recipe("", network["kind"], **method, **given)  # which checks them
@@ -155,11 +174,11 @@ def _process(
             )
 
 
-def sampling(chosen: Plan, budget: Budget) -> dict[str, Any]:
-    """The arguments of `program.train` that choose the cohorts."""
+def sampling(chosen: Plan, budget: Budget, clients: int) -> dict[str, Any]:
+    """The arguments of `program.train` that choose the cohorts from so many clients."""
     if budget.epsilon is not None:
         return {"sampling_rate": chosen.clients_per_round / chosen.clients}
-    everyone = chosen.clients_per_round == chosen.clients
+    everyone = chosen.clients_per_round >= clients
     return {} if everyone else {"clients_per_round": chosen.clients_per_round}
 
 
@@ -167,6 +186,11 @@ def check(recipe: Recipe, budget: Budget) -> None:
     """Refuses options that do not go together, before any file is read."""
     robust, private = recipe.aggregator != "mean", budget.epsilon is not None
     algorithm, epsilon = option("algorithm", recipe.algorithm), option("epsilon")
+    of_steps = ("clients_per_round", "epochs", "batch_size", "algorithm", "aggregator")
+    unused = of_steps if recipe.model == "trees" else ("depth",)
+    given = [name for name in unused if getattr(recipe, name) != getattr(Recipe, name)]
+    if given := given + ["epsilon"] * (private and recipe.model == "trees"):
+        raise InputError(f"{option('model', recipe.model)} does not go with {option(given[0])}.")
     if robust and private:
         raise InputError(
             f"{epsilon} needs the mean, not {option('aggregator', recipe.aggregator)}."

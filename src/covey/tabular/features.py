@@ -43,12 +43,21 @@ class Gaps:
 
 @dataclass(frozen=True)
 class Number:
-    """The standardised value and, if training rows lacked some, whether it is missing."""
+    """The standardised value and, if training rows lacked some, whether it is missing. Trees get
+    its bin: 0 if it is missing, and else 1 more than the number of `edges` that it reaches."""
 
     name: str
     mean: float
     deviation: float
     missing_share: float
+    edges: list[float] | None = None
+
+    @property
+    def bins(self) -> int:
+        return len(self.edges or ()) + 2
+
+    def binned(self, column: Column) -> np.ndarray:
+        return (np.searchsorted(self.edges or (), column, "right") + 1) * np.isfinite(column)
 
     @property
     def width(self) -> int:
@@ -66,7 +75,8 @@ class Number:
 
 @dataclass(frozen=True)
 class Category:
-    """One-hot, less each category's share. Where training rows lacked some, "" is a category."""
+    """One-hot, less each category's share. Where training rows lacked some, "" is a category.
+    Trees get its position from 1, and 0 for what is missing or unseen."""
 
     name: str
     categories: list[str]
@@ -75,6 +85,15 @@ class Category:
     @property
     def width(self) -> int:
         return len(self.categories)
+
+    @property
+    def bins(self) -> int:
+        return len(self.categories) + 1
+
+    def binned(self, column: Column) -> np.ndarray:
+        names, codes = values.categories(column)
+        found = [self._positions.get(name, -1) + 1 if name else 0 for name in names]
+        return np.array(found, np.uint8)[codes]
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -96,8 +115,10 @@ class Category:
 Feature = Number | Category
 
 
-def encode(features: Sequence[Feature], columns: Mapping[str, Column]) -> np.ndarray:
+def encode(features: Sequence[Feature], columns: Mapping[str, Column], binned: bool) -> np.ndarray:
     """The inputs of some rows."""
+    if binned:
+        return np.array([f.binned(columns[f.name]).astype(np.uint8) for f in features]).T
     rows = len(columns[features[0].name])
     inputs, start = np.zeros((rows, sum(f.width for f in features)), np.float32), 0
     for feature in features:

@@ -30,9 +30,9 @@ class Classes:
 
     name: str
     classes: list[str]
-    commonest: int
     numeric: bool
     rest: bool
+    commonest: int | None = None  # a private model does not know it
 
     @property
     def width(self) -> int:
@@ -49,7 +49,7 @@ class Classes:
         return {self.classes[at]: int(counts[at]) for at in np.flatnonzero(counts)}
 
     def about(self) -> dict[str, Any]:
-        found = {"classes": self.classes, "baseline": self.classes[self.commonest]}
+        found = {"classes": self.classes, "baseline": self.classes[self.commonest or 0]}
         return {"label": self.name, "task": "classes", **found}
 
     def spelling(self, column: Profile, dtype: np.dtype) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def choose(column: Profile, target: Target) -> Label:
         warn(f"{rare}. The model learns nothing from those rows, and never predicts them.")
     classes = _in_order(column)
     commonest = classes.index(next(iter(column.categories)))
-    return Classes(column.name, classes, commonest, _is_numeric(column), rest=False)
+    return Classes(column.name, classes, _is_numeric(column), False, commonest)
 
 
 def _guess_task(column: Profile) -> Task:
@@ -171,7 +171,7 @@ def _against_rest(column: Profile, value: str) -> Classes:
             f"{', or something too rare to leave the sites' * bool(column.withheld)}."
         )
     commonest = int(2 * column.categories[value] < column.count)
-    return Classes(column.name, [value, f"not {value}"], commonest, _is_numeric(column), rest=True)
+    return Classes(column.name, [value, f"not {value}"], _is_numeric(column), True, commonest)
 
 
 def _is_numeric(column: Profile) -> bool:

@@ -13,9 +13,9 @@ from covey.data import ClientData, split_within_clients
 from covey.data.built_ins import view
 from covey.data.readers.tables.names import listed
 from covey.program.store.folder import Folder
-from covey.tabular import features, networks, reading
+from covey.tabular import features, reading, scoring
 from covey.tabular.label import Classes
-from covey.tabular.options import Format, as_names, with_keywords
+from covey.tabular.options import Decision, Format, as_names, with_keywords
 from covey.tabular.predictions import Predictions
 from covey.tabular.preprocessing import Preprocessing, count
 from covey.tabular.reading import Data
@@ -66,12 +66,18 @@ class Model:
     @with_keywords
     def predictions(self, data: Data, *, keep: Iterable[str] = (), form: Format) -> Predictions:
         """The table that `covey predict` writes, with copies of the columns in `keep`."""
-        steps, layers = self._preprocessing, self.run.weights
-        return Predictions(steps, layers, self.classes, data, form, as_names(keep))
+        steps, weights = self._preprocessing, self.run.weights
+        return Predictions(steps, weights, self.classes, data, form, as_names(keep))
 
     @with_keywords
     def evaluate(
-        self, data: Data, *, client: str | None = None, all_rows: bool = False, form: Format
+        self,
+        data: Data,
+        *,
+        client: str | None = None,
+        all_rows: bool = False,
+        rule: Decision,
+        form: Format,
     ) -> Evaluation:
         """Scores the model, overall and by client, as `covey evaluate` does.
 
@@ -79,6 +85,7 @@ class Model:
         unless `all_rows` is set. `client` is as in training unless given, and "" is no column.
         """
         steps, label = self._preprocessing, self._preprocessing.label
+        scoring.positive_of(label, rule)
         if client is None and not isinstance(data, ClientData):
             client = steps.flags["client"]
         clients = steps.read(data, client or None, form, label=True, keep=[])
@@ -96,7 +103,7 @@ class Model:
             scored=scored,
             rows={"test": counts.rows, "without_label": counts.unlabelled},
             **features.filled_in(counts.gaps),
-            **networks.score(self.run.weights, steps, steps.examples(rows)),
+            **scoring.score([self.run.weights], steps, steps.examples(rows), rule),
             **reading.withheld(rows),
         )
 
@@ -121,7 +128,7 @@ class Model:
                 f"The rows of {listed(changed, 5)} differ from the table of training, so all are "
                 "scored. If the model was trained on some of them, the result is too good."
             )
-        if all_rows and any(same.values()):
+        if (all_rows or not steps.flags["test_fraction"]) and any(same.values()):
             warn("The model was trained on most of these rows: the result is too good.")
             return clients, "trained on"
         return _untrained(

@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,15 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from covey import Computation, Value, federated_map, learning, python_computation
+from covey import Computation, learning
 from covey.core.checks import check_integer
-from covey.data import ClientData, records
+from covey.data import ClientData
 from covey.data.built_ins import question, view
-from covey.data.remote import MIN_ROWS
-from covey.tabular import reading
+from covey.tabular import trees
 from covey.tabular.features import MOST_INPUTS
-from covey.tabular.label import UNKNOWN, Amount, Classes
-from covey.tabular.options import Network
+from covey.tabular.label import UNKNOWN, Amount, Classes, Label
 from covey.tabular.preprocessing import Json, Preprocessing, tagged, untagged
 from covey.tabular.profile import MOST_CLASSES
 
@@ -28,10 +25,10 @@ Array = jax.Array | np.ndarray
 Layers = list[dict[str, Array]]
 
 _HIDDEN = {"linear": (), "mlp": (128, 64)}
-_LOSS_OF_UNKNOWN = -math.log(1e-7)  # the model gives a class that it never saw no chance at all
+LOSS_OF_UNKNOWN = -math.log(1e-7)  # the model gives a class that it never saw no chance at all
 
 
-def initial_layers(kind: Network, inputs: int, outputs: int, seed: int) -> Layers:
+def initial_layers(kind: str, inputs: int, outputs: int, seed: int) -> Layers:
     """The last layer starts at zero, so that training starts from an even guess."""
     rng = np.random.default_rng(seed)
     shapes = list(itertools.pairwise((inputs, *_HIDDEN[kind], outputs)))
@@ -48,6 +45,36 @@ def forward(layers: Layers, x: Array) -> Array:
     return x @ layers[-1]["w"] + layers[-1]["b"]
 
 
+def weights_type(kind: str) -> Any:
+    layer = {"w": "float32[?,?]", "b": "float32[?]"}
+    return trees.TYPE if kind == "trees" else [layer] * (len(_HIDDEN[kind]) + 1)
+
+
+def output(weights: Any, x: np.ndarray, label: Label) -> np.ndarray:
+    """Of a model of any kind, a logit for each class, or the standardised number."""
+    if isinstance(weights, dict):
+        return trees.output(weights, x, bool(label.classes))
+    return _activations(weights, x)[-1]
+
+
+def reliance(layers: Layers, x: np.ndarray) -> np.ndarray:
+    """For each input, the sum over rows of how far it moves the answer: itself times its slope."""
+    *hidden, last = _activations(layers, x)
+    w = np.asarray(layers[-1]["w"])
+    slope = (w - w.mean(1, keepdims=True) * (w.shape[1] > 1)).T[last.argmax(1)]
+    for layer, active in zip(layers[-2::-1], hidden[::-1], strict=True):
+        slope = (slope * (active > 0)) @ np.asarray(layer["w"]).T
+    return abs(slope * x).sum(0, np.float64)
+
+
+def _activations(layers: Layers, x: np.ndarray) -> list[np.ndarray]:
+    found: list[np.ndarray] = []
+    for layer in layers:
+        x = (found[-1].clip(0) if found else x) @ np.asarray(layer["w"]) + np.asarray(layer["b"])
+        found.append(x)
+    return found
+
+
 def described(steps: Preprocessing) -> Json:
     """The keywords from which `model` builds the network of these steps."""
     return {
@@ -58,27 +85,27 @@ def described(steps: Preprocessing) -> Json:
     }
 
 
-def model(network: Json, *, for_test: bool) -> learning.FunctionalModel:
-    """The model to train or to score. With `for_test` it also measures the baseline."""
-    return _model(json.dumps(network), for_test)
+def model(network: Json) -> learning.FunctionalModel:
+    return _model(json.dumps(network))
 
 
 @functools.lru_cache(maxsize=1)  # training and its evaluation share what is traced
-def _model(described: str, for_test: bool) -> learning.FunctionalModel:
+def _model(described: str) -> learning.FunctionalModel:
     network = json.loads(described)
     label = untagged(network["label"])
     inputs = check_integer("The number of inputs", network["inputs"], 1, MOST_INPUTS)
     outputs = check_integer("The number of classes", label.width, 1, MOST_CLASSES)
     layers = initial_layers(network["kind"], inputs, outputs, network["seed"])
+    metrics: dict[str, Any]
     if isinstance(label, Classes):
-        loss, metrics, y = _cross_entropy, _of_classes(label), "int32"
+        loss, metrics, y = _cross_entropy, {"accuracy": _is_right}, "int32"
     else:
-        loss, metrics, y = _half_square, _of_amounts(label), "float32"
+        loss, metrics, y = _half_square, {"rmse": _rmse(label)}, "float32"
     return learning.FunctionalModel(
         initial_weights=layers,
         predict_on_batch=lambda weights, x, training: forward(weights, x),
         loss=loss,
-        metrics=metrics if for_test else dict([next(iter(metrics.items()))]),
+        metrics=metrics,
         input_spec=f"<x=float32[?,{len(layers[0]['w'])}],y={y}[?]>",
     )
 
@@ -90,64 +117,26 @@ def batched(examples: ClientData, *, size: int = 64) -> ClientData:
 
 
 @question("tabular.evaluation")
-def evaluation(*, network: Json, for_test: bool = False, by_client: bool = False) -> Computation:
-    return learning.build_federated_evaluation(
-        model(network, for_test=bool(for_test)),
-        metrics_aggregator=_with_each_client if by_client else None,
-    )
-
-
-def score(layers: Layers, steps: Preprocessing, test: ClientData) -> dict[str, Any]:
-    """The metrics on these examples: `overall`, and for each of the `clients` that may tell."""
-    by_client = reading.by_client_allowed(test)
-    measure = evaluation(network=described(steps), for_test=True, by_client=by_client)
-    found = records.plain(measure(layers, batched(test).datasets())["eval"])
-    if not by_client:
-        return {"overall": found, "clients": {}}
-    each = zip(test.client_ids, map(json.loads, found["clients"]), strict=True)
-    return {**found, "clients": {name: own for name, own in each if own}}
-
-
-def _with_each_client(finalize: Any, metrics: Value) -> dict[str, Value]:
-    """A client's own scores go as JSON, which can hold NaN, and can be empty."""
-
-    @python_computation(returns="str")
-    def unless_few(scores: Any) -> str:
-        enough = scores["num_examples"] >= max(MIN_ROWS.get(), 1)
-        return json.dumps(records.plain(scores) if enough else {})
-
-    found = learning.finalize_per_client(finalize, metrics)
-    return found | {"clients": federated_map(unless_few, found["clients"])}
+def evaluation(*, network: Json) -> Computation:
+    return learning.build_federated_evaluation(model(network))
 
 
 def _cross_entropy(output: Array, y: Array) -> Array:
     known = optax.softmax_cross_entropy_with_integer_labels(output, jnp.maximum(y, 0))
-    return jnp.where(y == UNKNOWN, _LOSS_OF_UNKNOWN, known)
+    return jnp.where(y == UNKNOWN, LOSS_OF_UNKNOWN, known)
 
 
 def _half_square(output: Array, y: Array) -> Array:
     return optax.l2_loss(output[:, 0], y)
 
 
-def _of_classes(label: Classes) -> dict[str, Any]:
-    return {
-        "accuracy": lambda logits, y: logits.argmax(-1) == y,
-        "baseline_accuracy": lambda logits, y: y == label.commonest,
-        **({"auc": learning.metrics.auc()} if label.width == 2 else {}),
-    }
+def _is_right(logits: Array, y: Array) -> Array:
+    return logits.argmax(-1) == y
 
 
-def _of_amounts(label: Amount) -> dict[str, Any]:
-    """Errors in the label's own unit."""
-
-    def mean_error(power: int, guess: Callable[[Array], Array | int]) -> learning.Metric:
-        return learning.Metric(
-            lambda output, y: (jnp.abs(guess(output) - y) ** power, jnp.ones(y.shape, jnp.int32)),
-            lambda sums: label.deviation * (sums[0] / sums[1]) ** (1 / power),
-        )
-
-    return {
-        "rmse": mean_error(2, lambda output: output[:, 0]),
-        "baseline_rmse": mean_error(2, lambda output: 0),
-        "mae": mean_error(1, lambda output: output[:, 0]),
-    }
+def _rmse(label: Amount) -> learning.Metric:
+    """In the label's own unit."""
+    return learning.Metric(
+        lambda output, y: (jnp.abs(output[:, 0] - y) ** 2, jnp.ones(y.shape, jnp.int32)),
+        lambda sums: label.deviation * (sums[0] / sums[1]) ** 0.5,
+    )

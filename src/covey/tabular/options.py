@@ -12,19 +12,21 @@ from covey.core.errors import InputError, InputTypeError, option
 
 Returned = TypeVar("Returned")
 Task = Literal["classes", "numbers"]
-Network = Literal["linear", "mlp"]
+Kind = Literal["linear", "mlp", "trees"]
 Algorithm = Literal[
     "fedavg", "fedadam", "fedyogi", "fedadagrad", "fedsgd", "fedprox", "mime-lite", "scaffold"
 ]
 Aggregator = Literal["mean", "clipped", "median", "trimmed-mean", "krum"]
 
-_CHOICES = {"task": Task, "model": Network, "algorithm": Algorithm, "aggregator": Aggregator}
+_CHOICES = {"task": Task, "model": Kind, "algorithm": Algorithm, "aggregator": Aggregator}
 _MOST = {"rounds": 10**9, "clients_per_round": 10**9, "batch_size": 10**9, "epochs": 1000}
+_MOST["depth"] = 10
 _INTERVALS = {
     "epsilon": "(0, inf)",
     "delta": "(0, 1)",
     "learning_rate": "(0, 1000)",
-    "test_fraction": "(0, 1)",
+    "test_fraction": "[0, 1)",
+    "threshold": "(0, 1)",
 }
 
 
@@ -46,7 +48,7 @@ class Group:
                 least = 0 if name == "seed" else 1
                 value = check_integer(option(name), value, least, _MOST.get(name, math.inf))
             else:
-                value = str(value)
+                value = bool(value) if field.type is bool else str(value)
             setattr(self, name, value)
 
 
@@ -113,7 +115,7 @@ class Recipe(Group):
     """What to learn, and how. What is None is chosen from the table."""
 
     label: str
-    model: Network = "linear"
+    model: Kind = "linear"
     rounds: int = 100
     clients_per_round: int | None = None
     epochs: int | None = None
@@ -123,6 +125,15 @@ class Recipe(Group):
     aggregator: Aggregator = "mean"
     test_fraction: float = 0.2
     seed: int = 0
+    depth: int | None = None
+
+
+@dataclass
+class Decision(Group):
+    """Which of two classes sensitivity is about, and from what chance on a row is called that."""
+
+    positive: str | None = None
+    threshold: float = 0.5
 
 
 def as_names(given: object) -> list[str]:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from covey.core.errors import InputError, Refusal, option, warn
@@ -34,7 +33,7 @@ class Predictions(Result):
     def __init__(
         self,
         steps: Preprocessing,
-        layers: networks.Layers,
+        weights: Any,
         classes: np.ndarray | None,
         data: reading.Data,
         form: Format,
@@ -45,7 +44,7 @@ class Predictions(Result):
                 "A prediction is about one row, so none leaves a site. Give each site the run's "
                 "folder, and have it predict there."
             )
-        self._steps, self._layers, self._classes = steps, layers, classes
+        self._steps, self._weights, self._classes = steps, weights, classes
         self._files = steps.read(data, None, form, label=False, keep=keep)
         self._keep = [reading.spelled(reading.column_types(self._files), name) for name in keep]
         self._path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
@@ -121,7 +120,7 @@ class Predictions(Result):
     def _batches(self) -> Iterator[tuple[list[Any], np.ndarray, np.ndarray]]:
         """The columns before the prediction, the number or the class's position, the chances."""
         gaps, label = features.Gaps(), self._steps.label
-        size = max(_CELLS // max(len(self._layers[0]["w"]), label.width, 128), 1)
+        size = max(_CELLS // max(sum(f.width for f in self._steps.features), label.width, 128), 1)
         for name, dataset in zip(self._files.client_ids, self._files.datasets(), strict=True):
             for start in range(0, len(dataset), size):
                 rows = dataset.skip(start).take(size)
@@ -129,11 +128,10 @@ class Predictions(Result):
                 leading: list[Any] = [[name] * len(rows)] * self._several
                 leading += [range(start + 1, start + len(rows) + 1)]
                 leading += [map(records.plain, columns[kept].tolist()) for kept in self._keep]
-                inputs = features.encode(self._steps.features, columns)
+                inputs = features.encode(self._steps.features, columns, self._steps.binned)
                 gaps.add(self._steps.features, features.tally(self._steps.features, columns))
-                with jax.default_device("cpu"):
-                    output = np.asarray(networks.forward(self._layers, inputs))
-                    chances = np.asarray(jax.nn.softmax(output))
+                output = networks.output(self._weights, inputs, label)
+                chances = np.exp(output - np.logaddexp.reduce(output, 1, keepdims=True))
                 if isinstance(label, Amount):
                     amounts = output[:, 0].astype(np.float64) * label.deviation + label.mean
                     yield leading, amounts, output[:, :0]

@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # it loads JAX, which `inspect` does without
 
 Json = dict[str, Any]
 
-_FORMAT, _VERSION = "covey table model", 1
+_FORMAT, _VERSION = "covey table model", 2
 _KINDS = {"number": Number, "category": Category, "classes": Classes, "amount": Amount}
 _MEMORY = 2**30  # bytes of examples that are kept; more are made again whenever they are needed
 
@@ -63,14 +63,15 @@ class Preprocessing:
             "features": list(map(tagged, self.features)),
         }
         parts |= {"missing": self.missing} if self.missing else {}
-        return {"format": _FORMAT, "version": _VERSION, "flags": self.flags, **parts}
+        version = _VERSION if self.binned or self.flags.get("schema") else 1  # the first to read it
+        return {"format": _FORMAT, "version": version, "flags": self.flags, **parts}
 
     @classmethod
     def of(cls, run: "Run") -> Self:
         stored = run.settings.get("custom")
         if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
             raise RunError(f"The run in {run.directory} was not made by `covey train`.")
-        if (version := stored.get("version")) != _VERSION:
+        if (version := stored.get("version")) not in (1, _VERSION):
             raise RunError(f"The model in {run.directory} has version {version}. Upgrade covey.")
         try:
             features = list(map(untagged, stored["features"]))
@@ -112,7 +113,12 @@ class Preprocessing:
 
     def examples(self, clients: ClientData) -> ClientData:
         """An example for each row that has a label. A simulation drops clients that have none."""
-        return _examples(clients, label=tagged(self.label), inputs=list(map(tagged, self.features)))
+        inputs = list(map(tagged, self.features))
+        return _examples(clients, label=tagged(self.label), inputs=inputs, binned=self.binned)
+
+    @property
+    def binned(self) -> bool:
+        return self.flags["model"] == "trees"
 
     @property
     def split(self) -> Json:
@@ -121,7 +127,9 @@ class Preprocessing:
 
     def training_marks(self, clients: ClientData) -> dict[str, str]:
         """The `marks` of what these clients, as `read` gives them, would train on."""
-        return marks(self.examples(split_within_clients(clients, **self.split)[0]))
+        if self.flags["test_fraction"]:
+            clients = split_within_clients(clients, **self.split)[0]
+        return marks(self.examples(clients))
 
     def warn_of_labels(self, unlabelled: int, test: Counts, rows: ClientData) -> None:
         if unlabelled:
@@ -166,7 +174,8 @@ def marks(examples: ClientData) -> dict[str, str]:
 
 def tagged(part: Label | Feature) -> dict[str, Any]:
     kind = next(kind for kind, cls in _KINDS.items() if isinstance(part, cls))
-    return {"kind": kind, **dataclasses.asdict(part)}
+    fields = {name: getattr(part, name) for name in part.__match_args__}
+    return {"kind": kind} | {name: value for name, value in fields.items() if value is not None}
 
 
 def untagged(stored: dict[str, Any]) -> Any:
@@ -181,12 +190,12 @@ def _parts(label: Json, inputs: list[Json]) -> tuple[Label, list[Feature]]:
 
 
 @view("tabular.examples")
-def _examples(clients: ClientData, *, label: Json, inputs: list[Json]) -> ClientData:
+def _examples(clients: ClientData, *, label: Json, inputs: list[Json], binned: bool) -> ClientData:
     target, made = _parts(label, inputs)
 
     def encode(rows: Dataset) -> Dataset:
         columns = values.labelled(rows, target.name).columns()
-        x, y = features.encode(made, columns), target.encode(columns[target.name])
+        x, y = features.encode(made, columns, binned), target.encode(columns[target.name])
         return Dataset.from_tensor_slices({"x": x, "y": y})
 
     ids, kept, room = [], {}, _MEMORY

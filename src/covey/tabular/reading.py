@@ -97,6 +97,11 @@ def by_client_allowed(clients: ClientData) -> bool:
     return not isinstance(clients, RemoteClients) or clients._link.rules.by_site
 
 
+def fewest_rows(clients: ClientData) -> int:
+    """So many rows must lie behind whatever is shown."""
+    return clients._link.rules.min_rows if isinstance(clients, RemoteClients) else 0
+
+
 def withheld(clients: ClientData, by_client: bool = True) -> dict[str, str]:
     """For a result from sites, its entry that says what it lacks."""
     if not isinstance(clients, RemoteClients):

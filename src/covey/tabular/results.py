@@ -5,6 +5,7 @@ All but `Predictions` are also the dict or list that the command prints with `--
 
 import abc
 import io
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from covey.tabular.display import Page, Share, cell, short
 
 Json = Mapping[str, Any]
 
-_CLIENTS = 20  # of more than so many, only some are listed
+_CLIENTS, _COLUMNS = 20, 10  # of more than so many, only some are listed
 _SCORES = {
     "num_examples": "rows",
     "accuracy": "accuracy",
@@ -30,7 +31,22 @@ _SCORED = {
     "held-out": "Rows that the model was not trained on",
     "new": "All rows, of clients that were not in training (copies of its rows would go unnoticed)",
     "perhaps trained on": "Rows of which some may have been trained on",
-    "trained on": "All rows, most of which were trained on",
+    "trained on": "Rows that were trained on, so the results are too good",
+    "left out": "Each client's rows, by a model that was trained without that client",
+}
+_MEASURES = {
+    "accuracy": "accuracy",
+    "auc": "AUC",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "ppv": "positive predictive value",
+    "npv": "negative predictive value",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "brier": "Brier score",
+    "skill": "gain over the baseline (0 none, 1 perfect)",
+    "calibration_slope": "calibration slope (1 is best)",
+    "calibration_intercept": "calibration intercept (0 is best)",
 }
 
 
@@ -163,7 +179,16 @@ class Evaluation(Result, dict[str, Any]):
         _rest(page, clients, shown, "the worst")
         kind, written = ("commonest class", repr) if "classes" in self else ("mean", cell)
         answer = written(self["baseline"])
-        page.say(f"The baseline always answers {answer}, the {kind} in training.")
+        page.say(f"The baseline always answers {answer}, the {kind}.")
+        if not self["better_than_baseline"]:
+            page.say("The model is no better than the baseline, as far as these rows can tell.")
+        page.say()
+        spans, number = self["intervals"], Share if "classes" in self else float
+        lines = ([name, *map(number, spans[k])] for k, name in _MEASURES.items() if k in spans)
+        page.table(("measure", "estimate", "95% from", "to"), lines)
+        if "positive" in self:
+            chance = f"from a chance of {self['threshold']:g}"
+            page.say(f"A row counts as positive, {self['positive']!r}, {chance}.")
 
     def _records(self) -> Iterable[Json]:
         return ({"client": name, **found} for name, found in self["clients"].items())
@@ -185,12 +210,28 @@ class Training(Evaluation):
             page.say(f"The folder had {_counted(done, 'round')} already.")
         page.say(f"It uses {_counted(len(features), 'column')}: {_listed(map(short, features))}.")
         self._show_scores(page)
+        self._show_columns(page)
         if privacy := self["privacy"]:
             page.heading(f"Privacy: epsilon {privacy['epsilon']:.4g} at delta {privacy['delta']:g}")
             page.say(f"It covers the weights, when {privacy['neighbours']}, by {privacy['bound']}.")
             page.say("It does not cover:")
             for name in privacy["unprotected"]:
                 page.say(f"  - {name}")
+
+    def _show_columns(self, page: Page) -> None:
+        first = dict(itertools.islice(self["importances"].items(), _COLUMNS))
+        page.heading("What the model relies on" + ", most" * (len(self["features"]) > _COLUMNS))
+        page.table(("column", "share"), ((name, Share(share)) for name, share in first.items()))
+        if "coefficients" in self and len(self.get("classes", ())) <= 2:
+            what = f"log odds of {self['positive']!r}" if "positive" in self else "the label's unit"
+            page.heading(f"Coefficients, in {what}")
+            terms = [t for t in self["coefficients"] if t["column"] in (None, *first)][:30]
+            levels = {None: "", "": "(missing)"}
+            lines = (
+                (t["column"] or "(intercept)", levels.get(t["level"], t["level"]), t["estimate"])
+                for t in terms
+            )
+            page.table(("column", "level", "estimate"), lines)
 
 
 def gap_notes(counts: Json) -> list[tuple[str, str]]:

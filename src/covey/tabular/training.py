@@ -13,7 +13,7 @@ import numpy as np
 
 from covey import Type, program, runtime
 from covey.core.errors import InputError, Refusal, RunError, option, warn
-from covey.data import ClientData, split_across_clients, split_within_clients
+from covey.data import ClientData, records, split_across_clients, split_within_clients
 from covey.data.built_ins import Measure, summed, view
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import listed
@@ -21,13 +21,35 @@ from covey.data.remote import RemoteClients
 from covey.program.accounting import method_for
 from covey.program.store import settings
 from covey.program.store.folder import Folder
-from covey.tabular import algorithms, features, label, networks, profile, reading, values
+from covey.tabular import (
+    algorithms,
+    bins,
+    features,
+    label,
+    networks,
+    profile,
+    reading,
+    scoring,
+    trees,
+    validation,
+    values,
+)
 from covey.tabular.display import progress_bar
 from covey.tabular.model import Model
-from covey.tabular.options import Budget, Columns, Format, Group, Recipe, Target, with_keywords
-from covey.tabular.preprocessing import Preprocessing, count, held, marks
+from covey.tabular.options import (
+    Budget,
+    Columns,
+    Decision,
+    Format,
+    Group,
+    Recipe,
+    Target,
+    with_keywords,
+)
+from covey.tabular.preprocessing import Counts, Preprocessing, count, held, marks
 from covey.tabular.results import Training
 
+_LATER = ("depth", "schema")  # options that the first version of the format lacks
 _UNPROTECTED = (
     "the preprocessing statistics stored with the model: means, deviations, categories, classes "
     "and fill-in values",
@@ -47,20 +69,25 @@ def train(
     budget: Budget,
     form: Format,
     columns: Columns,
+    rule: Decision,
+    leave_one_out: bool = False,
     ray: str | None = None,
     progress: bool = False,
 ) -> Model:
     """Trains a model of the column `label` from the others, and tests it on held-out rows.
 
     `data` is clients, sites, or a table as `read_table` takes it, with ids in the column `client`.
+    With `leave_one_out` it trains on all rows, and each client tests a model trained without it.
     With a folder `out` the model is stored, and the same call resumes. `progress` shows bars on a
     terminal. The other keywords are the flags of `covey train`, which docs/command.md explains.
     """
     algorithms.check(recipe, budget)
-    if at_sites := isinstance(data, RemoteClients):
+    if isinstance(data, RemoteClients):
         algorithms.check_at_sites(recipe, budget, data)
         if ray is not None:
             raise Refusal(f"Sites work on their own machines. Leave out {option('ray')}.")
+    if leave_one_out:
+        recipe = validation.checked(recipe, budget, data)
     origin = {"client": client, "columns": form.columns}
     codes = Codes.parse(columns.missing or ())
     if isinstance(data, ClientData):  # later tables must be read as these clients were
@@ -77,14 +104,16 @@ def train(
             name = reading.spelled(reading.column_types(clients), recipe.label)
             column = profile.of_label(train_rows, name)
             predicted = label.choose(column, target)
-            inputs, left_out = _choose_features(train_rows, name, columns)
+            positive = scoring.positive_of(predicted, rule)
+            inputs, left_out = _choose_features(train_rows, name, columns, recipe)
             used = [name, *(feature.name for feature in inputs)]
             steps = Preprocessing(flags, predicted, inputs, _own_codes(clients, codes, used))
-            counts, test_counts = (
-                count(rows, predicted, inputs) for rows in (train_rows, test_rows)
-            )
-            train_data, test_data = map(steps.examples, (train_rows, test_rows))
-        if not test_counts.rows:
+            counts, train_data = count(train_rows, predicted, inputs), steps.examples(train_rows)
+            test_counts, test_data = Counts(0, 0, 0, {}, features.Gaps()), None
+            if test_rows is not None:
+                test_counts = count(test_rows, predicted, inputs)
+                test_data = steps.examples(test_rows)
+        if test_rows is not None and not test_counts.rows:
             raise InputError(
                 f"No row with a label is left to test on. Raise {option('test_fraction')}."
             )
@@ -95,22 +124,27 @@ def train(
                 "folder with a file for each."
             )
         unlabelled = counts.unlabelled + test_counts.unlabelled
-        steps.warn_of_labels(unlabelled, test_counts, test_rows)
+        steps.warn_of_labels(unlabelled, test_counts, test_rows or train_rows)
         notes: dict[str, dict[str, Any]] = {
             "trained_rows": {"clients": _marks(data, steps, train_data)}
         }
         if isinstance(predicted, label.Classes):
             notes["classes"] = predicted.spelling(column, _label_type(data, clients, name))
-        holders = int(_holders(train_data)[0]) if at_sites else len(train_data)
-        plan = algorithms.plan(recipe, budget, steps, len(train_data), holders, counts.rows)
-        run = _run(steps, plan, train_data, test_data, recipe, budget, out, notes, progress)
-        scores = networks.score(run.weights, steps, test_data)
+        fit = _Fit(steps, recipe, budget, counts, train_data)
+        models = validation.without_each(train_data, fit.weights) if leave_one_out else []
+        run = fit.run(train_data, test_data, out, notes, progress)
+        scores = scoring.score(models or [run.weights], steps, test_data or train_data, rule)
+        if recipe.model == "linear":
+            scores["coefficients"] = scoring.coefficients(run.weights, steps, positive)
+        elif recipe.model == "trees":
+            gains = np.bincount(run.weights["column"], run.weights["gain"], len(inputs))
+            scores["importances"] = scoring.shares(steps, gains)
         if out is not None:
             run.attach_evaluation(scores["overall"], scores["clients"])
             _attach_sizes(run, held(train_rows, predicted), counts.rows)
             if withheld := reading.withheld(clients):
                 Folder(out).write_note("sites", withheld)
-    _warn_of_result(run, scores["overall"], budget)
+    _warn_of_result(run, scores, budget)
     model = Model(run, notes)
     model.results = Training(
         run=out and str(out),
@@ -121,54 +155,84 @@ def train(
         left_out=left_out,
         rows={"train": counts.rows, "test": test_counts.rows, "without_label": unlabelled},
         **features.filled_in(counts.gaps, test_counts.gaps),
-        settings={key: flags[key] for key in ("model", "algorithm", "aggregator")} | vars(plan),
+        settings={key: flags[key] for key in ("model", "algorithm", "aggregator")} | fit.settings,
+        scored="held-out" if test_data else "left out" if leave_one_out else "trained on",
         **scores,
         privacy=dataclasses.asdict(run.privacy) if run.privacy else False,
         **reading.withheld(clients),
     )
+    if out is not None:
+        found = {k: v for k, v in model.results.items() if k not in ("run", "resumed_after")}
+        Folder(out).write_note("results", records.strict(records.plain(found)))
     return model
 
 
-def _run(
-    steps: Preprocessing,
-    plan: algorithms.Plan,
-    train_data: ClientData,
-    test_data: ClientData,
-    recipe: Recipe,
-    budget: Budget,
-    out: str | os.PathLike[str] | None,
-    notes: dict[str, dict[str, Any]],
-    progress: bool,
-) -> program.Run:
-    network, at_sites = networks.described(steps), isinstance(train_data, RemoteClients)
-    if isinstance(train_data, RemoteClients) and isinstance(test_data, RemoteClients):
-        # Unlike the statistics, a round can do with the study's quorum.
-        train_data, test_data = (d._changed(_all_needed=False) for d in (train_data, test_data))
+class _Fit:
+    """The process for these examples, and how to run it."""
 
-    @functools.cache  # the folder takes no file of ours until `program.train` has made it a run's
-    def write_notes() -> None:
-        if out is not None:
-            for name, note in notes.items():
-                Folder(out).write_note(name, note)
+    def __init__(
+        self, steps: Preprocessing, recipe: Recipe, budget: Budget, counts: Counts, data: ClientData
+    ) -> None:
+        self._steps, self._recipe, self._budget = steps, recipe, budget
+        self._at_sites = isinstance(data, RemoteClients)
+        self._plan: algorithms.Plan | trees.Boosting
+        if steps.binned:
+            self._plan = algorithms.boosting(recipe, steps, counts, data)
+            self.settings = {"clients": len(data), **self._plan.settings, "aggregator": "sum"}
+        else:
+            holders = int(_holders(data)[0]) if self._at_sites else len(data)
+            self._plan = algorithms.plan(recipe, budget, steps, len(data), holders, counts.rows)
+            self.settings = vars(self._plan)
 
-    run = program.train(
-        algorithms.build(recipe, plan, budget, network, method_for(out), at_sites),
-        networks.batched(train_data, size=plan.batch_size),
-        rounds=recipe.rounds,
-        **algorithms.sampling(plan, budget),
-        seed=recipe.seed if budget.epsilon is None else None,  # private cohorts are a secret
-        evaluate=networks.evaluation(network=network),
-        eval_data=networks.batched(test_data),
-        evaluate_every=min(math.ceil(plan.clients / plan.clients_per_round), 10),
-        **vars(budget),
-        unprotected=_UNPROTECTED,
-        directory=out,
-        settings=steps.to_json(),
-        callback=lambda _: write_notes(),
-        progress=progress,
-    )
-    write_notes()
-    return run
+    def weights(self, train_data: ClientData) -> Any:
+        return self.run(train_data, None, None, {}, False).weights
+
+    def run(
+        self,
+        train_data: ClientData,
+        test_data: ClientData | None,
+        out: str | os.PathLike[str] | None,
+        notes: dict[str, dict[str, Any]],
+        progress: bool,
+    ) -> program.Run:
+        recipe, budget, plan = self._recipe, self._budget, self._plan
+
+        @functools.cache  # the folder takes no file of ours until `program.train` has claimed it
+        def write_notes() -> None:
+            if out is not None:
+                for name, note in notes.items():
+                    Folder(out).write_note(name, note)
+
+        how: dict[str, Any] = {"process": plan, "data": train_data}
+        if isinstance(plan, algorithms.Plan):
+            network = networks.described(self._steps)
+            how = algorithms.sampling(plan, budget, len(train_data))
+            how["data"] = networks.batched(_with_quorum(train_data), size=plan.batch_size)
+            how["process"] = algorithms.build(
+                recipe, plan, budget, network, method_for(out), self._at_sites
+            )
+            if test_data is not None:
+                how["evaluate"] = networks.evaluation(network=network)
+                how["eval_data"] = networks.batched(_with_quorum(test_data))
+                how["evaluate_every"] = min(math.ceil(plan.clients / plan.clients_per_round), 10)
+        run = program.train(
+            **how,
+            rounds=recipe.rounds,
+            seed=recipe.seed if budget.epsilon is None else None,  # private cohorts are a secret
+            **vars(budget),
+            unprotected=_UNPROTECTED,
+            directory=out,
+            settings=self._steps.to_json(),
+            callback=lambda _: write_notes(),
+            progress=progress,
+        )
+        write_notes()
+        return run
+
+
+def _with_quorum(clients: ClientData) -> ClientData:
+    """Unlike the statistics, a round of a network can do with the study's quorum."""
+    return clients._changed(_all_needed=False) if isinstance(clients, RemoteClients) else clients
 
 
 def _marks(data: reading.Data, steps: Preprocessing, train_data: ClientData) -> dict[str, str]:
@@ -197,6 +261,7 @@ def _holders(element: Type) -> Measure:
 def _lasting(origin: dict[str, Any], *groups: Group) -> dict[str, Any]:
     """The options that must stay the same when a run resumes."""
     flags = origin | {name: value for group in groups for name, value in vars(group).items()}
+    flags = {name: v for name, v in flags.items() if v is not None or name not in _LATER}
     if flags["epsilon"] is None:  # else the noise depends on them
         del flags["rounds"]
     return flags
@@ -219,7 +284,9 @@ def _rounds_done(out: Path, flags: dict[str, Any]) -> int:
     return run.weights_round
 
 
-def _split(clients: ClientData, recipe: Recipe) -> tuple[ClientData, ClientData]:
+def _split(clients: ClientData, recipe: Recipe) -> tuple[ClientData, ClientData | None]:
+    if not recipe.test_fraction:
+        return clients, None
     if isinstance(clients, RemoteClients) or _holders(clients)[1]:
         return split_within_clients(clients, recipe.test_fraction, seed=recipe.seed)
     if len(clients) == 1:
@@ -229,14 +296,21 @@ def _split(clients: ClientData, recipe: Recipe) -> tuple[ClientData, ClientData]
 
 
 def _choose_features(
-    rows: ClientData, name: str, columns: Columns
+    rows: ClientData, name: str, columns: Columns, recipe: Recipe
 ) -> tuple[list[features.Feature], dict[str, str]]:
     """The features, from the rows that have the label `name`, and why other columns are none."""
     others = [column for column in reading.column_types(rows) if column != name]
-    profiles = profile.of_columns(_labelled(rows, label=name), others)
+    profiles = profile.of_columns(rows := _labelled(rows, label=name), others)
     chosen, left_out = features.choose(profiles, reading.asked_for(rows, columns))
     for why in dict.fromkeys(left_out.values()):
         warn(f"Left out: {listed((c for c in left_out if left_out[c] == why), 10)} ({why}).")
+    scales = {f.name: (f.mean, f.deviation) for f in chosen if isinstance(f, features.Number)}
+    if scales and recipe.model == "trees":
+        found = bins.edges(rows, scales, max(p.count for p in profiles), trees.BINS - 1)
+        edges = dict(zip(scales, found, strict=True))
+        chosen = [
+            dataclasses.replace(f, edges=edges[f.name]) if f.name in edges else f for f in chosen
+        ]  # type: ignore[call-arg]
     return chosen, left_out
 
 
@@ -258,19 +332,15 @@ def _label_type(data: reading.Data, clients: ClientData, name: str) -> np.dtype:
     return reading.column_types(clients)[name].dtype
 
 
-def _warn_of_result(run: program.Run, scores: dict[str, float], budget: Budget) -> None:
+def _warn_of_result(run: program.Run, scores: dict[str, Any], budget: Budget) -> None:
     if rejected := sum(record.get("rejected", 0) for record in run.history):
         warn(
             f"{rejected:,} updates were not finite, and were left out. "
             f"Lower {option('learning_rate')}."
         )
-    if "rmse" in scores:
-        useful = scores["rmse"] < scores["baseline_rmse"]
-    else:  # where one class is rare, a useful model may rank well and still never predict it
-        useful = scores["accuracy"] > scores["baseline_accuracy"] or scores.get("auc", 0) > 0.7
-    if not useful:
+    if not scores["better_than_baseline"]:
         others = f"{option('rounds')} or {option('model')}"
         cause = f"The columns may say little about the label; or try other {others}."
         if budget.epsilon is not None:
             cause = "The noise hides whole clients, so it takes hundreds of them in a round."
-        warn(f"The model is no better than the baseline. {cause}")
+        warn(f"The model is no better than the baseline, as far as these rows can tell. {cause}")

@@ -1,0 +1,219 @@
+"""Gradient boosting on summed histograms, a layer at a time.
+
+A round is one sum over the clients: of the gradients in each bin of each column, for each node of
+the newest layer. The server splits those nodes, and the new leaves correct the prediction at once,
+so each layer is a step of boosting (Ponomareva et al., "Compact multi-class boosted trees", 2017).
+Gradients are rounded to integers, so that any division of the rows gives the very same trees.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import covey
+from covey.core.checks import check_integer
+from covey.core.errors import InputError, option
+from covey.data.built_ins import MOST_NUMBERS, check_size, given, question
+
+Trees = dict[str, np.ndarray]
+
+BINS, MOST_DEPTH = 128, 10  # the first bin of a column is for what is missing
+TYPE = {
+    "start": "float32[?]",
+    "depth": "int32",
+    "column": "int32[?]",
+    "right": f"uint8[?,{BINS // 8}]",
+    "value": "float32[?,2,?]",
+    "gain": "float32[?]",
+}
+_BLOCK = 1 << 16  # so many rows' gradients and curvatures add up within the halves of an int64
+_UNIT = {True: 2**14, False: 2**10}  # what stands for 1, for classes and for numbers
+_RIDGE, _CATEGORY_RIDGE, _LEAF = 5.0, 10.0, 10
+
+
+def output(trees: Trees, x: np.ndarray, classes: bool) -> np.ndarray:
+    """A logit for each class, or the standardised number, for rows of bins."""
+    sums = _Descent(x, trees).advanced(trees).sums.T
+    return np.hstack([0 * sums, sums]) if classes and sums.shape[1] == 1 else sums
+
+
+class _Descent:
+    """Rows on their way through the layers: the `node` that each is in, and its values' `sums`."""
+
+    def __init__(self, x: np.ndarray, trees: Trees) -> None:
+        self.columns, self.seen = np.ascontiguousarray(x.T), trees
+        self.sums = np.repeat(trees["start"][:, None], len(x), 1)
+        self.node, self.done, self.width = np.zeros(len(x), np.intp), 0, 1
+
+    def leads_to(self, trees: Trees) -> bool:
+        first = {"start": None, "column": self.done, "right": self.done, "value": self.done}
+        same = (self.seen[k][:n].tobytes() == trees[k][:n].tobytes() for k, n in first.items())
+        return trees["depth"] == self.seen["depth"] and all(same)
+
+    def advanced(self, trees: Trees) -> "_Descent":
+        count, cells = len(self.node), self.columns.ravel()
+        while self.done < len(trees["column"]):
+            layer = slice(self.done, self.done + self.width)
+            starts = trees["column"][layer].astype(np.intp) * count
+            right = np.unpackbits(trees["right"][layer], bitorder="little")
+            values = trees["value"][layer].reshape(2 * self.width, -1).T
+            for first in range(0, count, _BLOCK):
+                node = self.node[first : first + _BLOCK]
+                bins = cells.take(starts.take(node) + np.arange(first, first + len(node)))
+                node += node + right.take(node * BINS + bins)
+                self.sums[:, first : first + _BLOCK] += values.take(node, 1)
+            self.done, self.width = layer.stop, 2 * self.width
+            if self.width == 1 << int(trees["depth"]):
+                self.node[:], self.width = 0, 1
+        self.seen = {name: np.array(array) for name, array in trees.items()}
+        return self
+
+
+@functools.lru_cache(maxsize=32)
+def _asking(element: str, classes: int, nodes: int, bins: int) -> covey.Computation:
+    return _histograms(element=element, classes=classes, nodes=nodes, bins=bins)
+
+
+@question("tabular.histograms")
+def _histograms(*, element: str, classes: int, nodes: int, bins: int) -> covey.Computation:
+    row, unit = covey.to_type(element), _UNIT[bool(classes)]
+    outputs = classes if check_integer("classes", classes) > 2 else 1
+    shape = (
+        outputs,
+        *row["x"].dims,
+        check_integer("nodes", nodes, 1),
+        check_integer("bins", bins, 1),
+    )
+    check_size(2, *shape)
+
+    def histograms(trees: Trees, rows: covey.Dataset) -> dict[str, np.ndarray]:
+        # Each round would else go through all earlier ones. Popping keeps it to one thread.
+        cache, key, cells = rows._table.cache, ("trees", rows._start, rows._stop), rows.columns()
+        own = cache.pop(key, None)
+        own = (own if own and own.leads_to(trees) else _Descent(cells["x"], trees)).advanced(trees)
+        found, loss = np.zeros((2, *shape[:2], nodes * bins), np.int64), 0.0
+        for first in range(0, len(rows), _BLOCK):
+            block = slice(first, first + _BLOCK)
+            slope, curve, losses = _derivatives(own.sums[:, block], cells["y"][block], classes)
+            packed = (np.rint(slope * unit).astype(np.int64) << 32) + np.ceil(curve * unit).astype(
+                np.int64
+            )
+            sums, starts = np.zeros_like(found[0]), own.node[block] * bins
+            places = np.empty_like(starts)
+            for at, column in enumerate(own.columns[:, block]):
+                np.add(starts, column, out=places)
+                for totals, terms in zip(sums[:, at], packed, strict=True):
+                    np.add.at(totals, places, terms)
+            found[0] += sums >> 32
+            found[1] += sums & 0xFFFFFFFF
+            loss += losses
+        cache[key] = own
+        return {"sums": found.reshape(2, *shape), "loss": np.array([loss, len(rows)])}
+
+    gives = {"sums": np.zeros((2, *shape), np.int64), "loss": np.zeros(2)}
+    return given(histograms, TYPE, row, gives)
+
+
+def _derivatives(sums: np.ndarray, y: np.ndarray, classes: int) -> tuple[np.ndarray, Any, float]:
+    """The loss's first and second derivatives for each output and row, and its total."""
+    if not classes:
+        errors = sums - y
+        return errors.clip(-31, 31), np.float32(1), float(np.square(errors).sum(dtype=float)) / 2
+    if classes == 2:
+        chance, truth = 0.5 + 0.5 * np.tanh(0.5 * sums), y == 1
+        own = np.abs(chance[0] - ~truth)
+    else:
+        chance, truth = np.exp(sums - sums.max(0)), y == np.arange(classes)[:, None]
+        chance /= chance.sum(0)
+        own = (chance * truth).sum(0)
+    known, loss = y >= 0, -float(np.log(np.maximum(own, 1e-7)).sum(dtype=float))
+    return (chance - truth) * known, chance * (1 - chance) * known, loss
+
+
+@dataclass(frozen=True)
+class Boosting:
+    """The process. `widths` has each column's number of bins, and `unordered` the positions of
+    those that hold categories. No leaf rests on fewer than `least` rows."""
+
+    element: str
+    classes: int
+    start: Sequence[float]
+    widths: Sequence[int]
+    unordered: Sequence[int]
+    depth: int
+    learning_rate: float
+    least: int
+
+    def __post_init__(self) -> None:
+        if len(self.start) * len(self.widths) * max(self.widths) << self.depth > MOST_NUMBERS:
+            raise InputError(
+                f"The trees' histograms would have more than {MOST_NUMBERS:,} numbers. Lower "
+                f"{option('depth')}, or choose fewer columns with {option('select')}."
+            )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"algorithm": "boosting", "depth": self.depth, "learning_rate": self.learning_rate}
+
+    def initialize(self) -> Trees:
+        return {
+            "start": np.array(self.start, np.float32),
+            "depth": np.array(self.depth, np.int32),
+            "column": np.zeros(0, np.int32),
+            "right": np.zeros((0, BINS // 8), np.uint8),
+            "value": np.zeros((0, 2, len(self.start)), np.float32),
+            "gain": np.zeros(0, np.float32),
+        }
+
+    def next(self, trees: Trees, cohort: Any) -> tuple[Trees, dict[str, Any]]:
+        nodes = len(trees["column"]) % (2**self.depth - 1) + 1
+        found = _asking(self.element, self.classes, nodes, max(self.widths))(trees, cohort)
+        layer = self._layer(found["sums"].astype(np.float32) / _UNIT[bool(self.classes)])
+        grown = {
+            k: np.concatenate([trees[k], new], dtype=trees[k].dtype, casting="same_kind")
+            for k, new in layer.items()
+        }
+        loss, rows = found["loss"].tolist()
+        return trees | grown, {"train": {"loss": loss / rows, "num_examples": int(rows)}}
+
+    def _layer(self, sums: np.ndarray) -> Trees:
+        """The best split of each node, from sums by derivative, output, column, node and bin."""
+        *_, columns, nodes, bins = sums.shape
+        order = np.broadcast_to(np.arange(bins), sums.shape[2:]).copy()
+        if kinds := list(self.unordered):  # the best split of categories is a cut in this order
+            pull = sums[0][:, kinds] / (sums[1][:, kinds] + _CATEGORY_RIDGE)
+            output = (pull * sums[0][:, kinds]).sum(-1, keepdims=True).argmax(0)
+            order[kinds] = np.take_along_axis(pull, output[None], 0)[0].argsort(kind="stable")
+            sums[:, :, kinds] = np.take_along_axis(sums[:, :, kinds], order[None, None, kinds], -1)
+        below = sums.cumsum(-1)
+        total, gaps = below[..., -1:], np.flatnonzero(sums[1, ..., 0].any((0, 2)))
+        # Where a column has missing values, they may also go right.
+        left = np.concatenate([below, below[:, :, gaps] - below[:, :, gaps, :, :1]], 2)
+        right = np.concatenate([total, total[:, :, gaps]], 2) - left
+        gain = (left[0] ** 2 / (left[1] + _RIDGE) + right[0] ** 2 / (right[1] + _RIDGE)).sum(0)
+        most = 1 if not self.classes else 0.25 if self.classes == 2 else 1  # curvature of a row
+        lightest = max(self.least, _LEAF) * most
+        gain *= np.minimum(left[1].sum(0), right[1].sum(0)) >= lightest
+        way, cut = np.divmod(gain.swapaxes(0, 1).reshape(nodes, -1).argmax(1), bins)
+        each, column = np.arange(nodes), np.append(np.arange(columns), gaps)[way]
+        whole = total[:, :, 0, :, 0]
+        gained = gain[way, each, cut] - (whole[0] ** 2 / (whole[1] + _RIDGE)).sum(0)
+        split = gained > 0
+        sides = np.stack([left[:, :, way, each, cut], right[:, :, way, each, cut]], -1)
+        slope, curve = np.where(split[:, None], sides, whole[..., None])
+        goes = np.zeros((nodes, BINS), bool)
+        np.put_along_axis(goes, order[column, each], np.arange(bins) > cut[:, None], 1)
+        goes[way >= columns, order[column, each, 0][way >= columns]] = True
+        # What no training row of the node lacked goes the way of most rows.
+        unseen = (sums[1][:, column, each, order[column, each].argmin(1)] == 0).all(0)
+        goes[unseen, 0] = (curve[..., 1].sum(0) > curve[..., 0].sum(0))[unseen]
+        value = -self.learning_rate * slope / (curve + _RIDGE)
+        return {
+            "column": column * split,
+            "right": np.packbits(goes & split[:, None], 1, bitorder="little"),
+            "value": (value * (curve.sum(0) >= lightest)).transpose(1, 2, 0),
+            "gain": gained * split,
+        }
