@@ -1,4 +1,4 @@
-"""An HTTP proxy on loopback, which can inspect TLS with its own authority and meddle in messages."""
+"""An HTTP proxy on loopback. It can inspect TLS with its own authority, and disturb messages."""
 
 import contextlib
 import datetime
