@@ -7,10 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from covey import tabular
-from covey.cli import output, study_commands
+from covey.cli import output, report_command, study_commands
 from covey.cli.flags import Json, flag, names, switch, with_flags
 from covey.cli.study_commands import also_at_sites
-from covey.tabular.display import Page
 from covey.tabular.options import Budget, Columns, Decision, Format, Recipe, Target
 
 app = typer.Typer(
@@ -211,27 +210,7 @@ def predict(
     output.print_notes(predictions)
 
 
-@app.command()
-def report(
-    run: Run,
-    out: Annotated[
-        Path | None, flag("The file to write.", "FILE", show_default="RUN/report.html")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Write a run's curves, results by client and settings as one HTML file.
-
-    Example: `covey report run`
-    """
-    from covey import program
-
-    path = program.report(run, out)
-    if as_json:
-        output.print_json({"report": str(path)})
-    else:
-        Page().say(f"Wrote {path}")
-
-
+app.command()(report_command.report)
 app.command()(study_commands.keygen)
 app.add_typer(study_commands.study, name="study")
 app.command()(study_commands.site)
