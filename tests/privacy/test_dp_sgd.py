@@ -122,11 +122,15 @@ def test_only_a_seed_makes_the_noise_repeat():
 
 
 def test_the_noise_has_the_tails_of_a_normal():
-    assert np.abs(noise.quick_normal(bytes, 2)).max() > 7.5
-    assert np.isfinite(noise.quick_normal(lambda size: b"\xff" * size, 2)).all()
-    drawn = noise.quick_normal(noise.source([0]), 400_001)
-    assert stats.kstest(drawn, "norm").pvalue > 0.001 and len(drawn) == 400_001
-    assert abs(np.corrcoef(drawn[:200_000] ** 2, drawn[200_001:] ** 2)[0, 1]) < 0.01
+    assert np.hypot(*noise.normal_of(np.zeros((2, 1), "uint32"))) > 7.5
+    assert np.isfinite(noise.normal_of(jnp.full((2, 1), 2**32 - 1, "uint32"), jnp)).all()
+    high, low = words = noise.words(noise.source([0]), 200_000)
+    drawn = jax.jit(lambda words: noise.normal_of(words, jnp))(words)
+    assert stats.kstest(drawn, "norm").pvalue > 0.001
+    radius = np.sqrt(-2 * np.log((high + (low % 256 + 0.5) / 256) / 2**32))
+    angle = np.pi * ((low // 512 + 0.5) / 2**23 + 0.5 + low // 256 % 2)
+    exact = radius * np.cos(angle), radius * np.sin(angle)
+    np.testing.assert_allclose(drawn, np.concatenate(exact), atol=3e-5)
 
 
 def test_a_row_that_is_not_finite_adds_nothing_and_the_server_cannot_tell():
@@ -160,8 +164,8 @@ def test_the_audit_passes_and_fails_if_the_noise_is_cut_or_a_batch_is_clipped(ne
     assert 0.2 * claimed < audited_epsilon() <= claimed
 
     with monkeypatch.context() as patch:
-        real = noise.quick_normal
-        patch.setattr(noise, "quick_normal", lambda *given: real(*given) / 2)
+        real = noise.normal_of
+        patch.setattr(noise, "normal_of", lambda *given: real(*given) / 2)
         assert audited_epsilon() > claimed
 
     def by_batch(self, clip_norm):

@@ -1,9 +1,11 @@
 """Normal noise and samples from a cryptographic generator, of which no part predicts another."""
 
 import hashlib
+import math
 import os
 import ssl
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,14 +24,27 @@ def each_with_chance(random_bytes: RandomBytes, size: int, chance: float) -> np.
     return np.flatnonzero(draws < int(chance * 2**64))
 
 
-def quick_normal(random_bytes: RandomBytes, size: int) -> np.ndarray:
-    """Standard normal noise in float32. With 40 bits for the radius, it reaches 7.5 deviations."""
-    pairs = (size + 1) // 2
-    high, low = np.frombuffer(random_bytes(8 * pairs), "<u4").reshape(2, pairs)
+def words(random_bytes: RandomBytes, pairs: int) -> np.ndarray:
+    return np.frombuffer(random_bytes(8 * pairs), "<u4").reshape(2, pairs)
+
+
+def normal_of(words: Any, xp: Any = np) -> Any:
+    """Standard normal noise in float32, one for each of the random `words`, in NumPy or in JAX.
+
+    It is Box and Muller's transform. With 40 bits for the radius, it reaches 7.5 deviations. The
+    angle lies in half a circle, where short series give its sine and cosine: XLA's own take ten
+    times as long.
+    """
+    high, low = words
     uniform = high.astype(np.float32) + ((low & 255).astype(np.float32) + 0.5) / 256
-    radius = np.sqrt(-2 * np.log(uniform * 2.0**-32))
-    angle = (low >> 8).astype(np.float32) * (2 * np.pi / 2**24)
-    return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:size]
+    radius = xp.sqrt(-2 * xp.log(uniform * 2.0**-32))
+    radius = xp.where(low & 256, radius, -radius)
+    angle = ((low >> 9).astype(np.float32) + (0.5 - 2**22)) * (np.pi / 2**23)
+    cos = sin = 0.0
+    for power in range(12, -1, -2):
+        cos = 1 / math.factorial(power) - cos * angle**2
+        sin = 1 / math.factorial(power + 1) - sin * angle**2
+    return xp.concatenate([radius * cos, radius * sin * angle])
 
 
 def fresh_normal(size: int) -> np.ndarray:

@@ -131,26 +131,25 @@ class PrivateModel(Model):
         )
         columns = structs.leaves_of(sealed._data.columns(), self.input_spec)
         begin, step, subtract = self._compiled(optimizer)
-        parts, correction = jax.device_put((start, correction))
-        state, (*zeros, lost) = begin(session.round, session.seeds(np), parts)
-        given = session.round, correction, np.float32(rate * size)
-        steps, count = (
-            min(steps, MOST_STEPS.get() or steps) * (size > 0),
-            sum(x.size for x in zeros),
-        )
+        if correction.pull is None:
+            correction = correction._replace(toward=None)
+        first, correction = jax.device_put((start, correction))
+        state, (*zeros, lost) = begin(session.round, session.seeds(np), first)
+        parts, given = first, (session.round, correction, np.float32(rate * size))
+        steps = min(steps, MOST_STEPS.get() or steps) if size else 0
         for _ in range(steps):
             rows = noise.each_with_chance(draw, size, rate)
-            words = np.frombuffer(draw(8 * len(rows)), "<u4").reshape(-1, 2)
-            *totals, lost = self._add_clipped((*zeros, lost), parts, columns, rows, words)
-            normal = noise.quick_normal(draw, count)
-            weights, state = step(totals, normal, state, parts.trainable, *given)
+            keys = noise.words(draw, len(rows)).T
+            *totals, lost = self._add_clipped((*zeros, lost), parts, columns, rows, keys)
+            words = [noise.words(draw, (total.size + 1) // 2) for total in totals]
+            weights, state = step(totals, words, state, parts.trainable, *given)
             parts = parts._replace(trainable=weights)
         if lost:  # this stays on the machine that holds the rows, where an error would not
             warn(
                 "Some rows added nothing to private training, as the model fails on them or their "
                 "gradient is not finite. Look for missing values, and labels out of range."
             )
-        change = jax.tree.map(np.asarray, subtract(parts.trainable, start.trainable))
+        change = jax.tree.map(np.asarray, subtract(parts.trainable, first.trainable))
         examples = np.int32(size)
         return Outcome(change, start.buffers, {"num_examples": examples}, examples, np.int32(steps))
 
@@ -162,17 +161,17 @@ class PrivateModel(Model):
             zeros = tuple(jnp.zeros_like(x) for x in sums_like(parts))
             return optax_start(chosen, number, seeds, parts.trainable), zeros
 
-        def step(totals: Tree, normal: Array, state: Tree, weights: Weights, *given: Tree) -> Tree:
+        def step(totals: Tree, words: Tree, state: Tree, weights: Weights, *given: Tree) -> Tree:
             (number, correction, expected), (leaves, tree) = given, jax.tree.flatten(weights)
-            draws = jnp.split(normal, np.cumsum([x.size for x in leaves])[:-1])
 
-            def mean(total: Array, draw: Array, like: Array) -> Array:
+            def mean(total: Array, words: Array, like: Array) -> Array:
                 if deviation:
-                    noisy = total / deviation + draw.reshape(total.shape)
+                    normal = noise.normal_of(words, jnp)[: total.size].reshape(total.shape)
+                    noisy = total / deviation + normal
                     total = jnp.round(noisy * _GRID) * (deviation / _GRID)
                 return (total / expected).astype(like.dtype)
 
-            gradient = jax.tree.unflatten(tree, map(mean, totals, draws, leaves))
+            gradient = jax.tree.unflatten(tree, map(mean, totals, words, leaves))
             chosen = self._model.as_optax(optimizer, number)
             return optax_step(chosen, number, correction, gradient, state, weights)
 

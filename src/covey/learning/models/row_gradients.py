@@ -187,9 +187,9 @@ class JaxClipper:
     def __call__(
         self, totals: Sequence[Any], parts: Parts, columns: Sequence[Any], rows: Any, words: Any
     ) -> Sequence[Any]:
-        weights, totals, (narrow, wide) = tuple(jax.tree.leaves(parts)), tuple(totals), self._widths
+        weights, totals, widths = tuple(jax.tree.leaves(parts)), tuple(totals), self._widths
         while len(rows):
-            width = wide if 2 * len(rows) > wide else narrow
+            width = max(widths[0], *(each * (len(rows) > each // 3) for each in widths))
             count = np.int32(min(width, len(rows)))
             slots = np.minimum(np.arange(width), count - 1)
             batch = tuple(column[rows[slots]] for column in columns)
