@@ -148,6 +148,13 @@ def site(
         Path | None, flag("For the audit log and state.", "FOLDER", show_default="NAME-state")
     ] = None,
     min_rows: Annotated[int | None, flag("A stricter limit than the study's.", "N")] = None,
+    epsilon: Annotated[
+        float | None, flag("Each row's privacy budget, over all runs. It is remembered.", "E")
+    ] = None,
+    delta: Annotated[float | None, flag("The budget's delta.", "D", show_default="1e-5")] = None,
+    unprotected: Annotated[
+        list[str] | None, names("What may use the rows without noise, despite the budget.")
+    ] = None,
     rehearse: Annotated[
         bool, switch("--rehearse", "Run the study with no network, and show what would leave.")
     ] = False,
@@ -159,6 +166,7 @@ def site(
     Example: `covey site heart --key north.key --data north.csv --approve DIGEST`
     """
     options |= {"key": key, "data": data, "min_rows": min_rows}
+    options |= {"epsilon": epsilon, "delta": delta, "unprotected": unprotected or ()}
     if rehearse:
         found = sites.rehearse(path, approve=approve, **options)
         (output.print_json if as_json else study_pages.show_rehearsal)(found)

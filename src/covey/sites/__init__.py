@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from covey.core.errors import Refusal, SiteError
     from covey.sites.coordinator import Sites, connect
     from covey.sites.keys import keygen
+    from covey.sites.ledger import read_ledger
     from covey.sites.rehearsal import rehearse
     from covey.sites.site import run_site
     from covey.sites.study import Study, change_study, new_study, read_study
@@ -25,6 +26,7 @@ __all__ = [
     "connect",
     "keygen",
     "new_study",
+    "read_ledger",
     "read_study",
     "rehearse",
     "run_site",
@@ -34,6 +36,7 @@ _MODULES = {
     **dict.fromkeys(["Sites", "connect"], "sites.coordinator"),
     **dict.fromkeys(["Study", "change_study", "new_study", "read_study"], "sites.study"),
     "keygen": "sites.keys",
+    "read_ledger": "sites.ledger",
     "rehearse": "sites.rehearsal",
     "run_site": "sites.site",
 }

@@ -131,6 +131,11 @@ class Catalog(contextlib.ExitStack):
         name, arguments = checked(step, [str])
         return self._built_in(built_ins.VIEWS, name)(clients, **parse(arguments, dict))
 
+    def view_name(self, step: list[str]) -> str:
+        """Refuses a name that is no view's, so that only covey's own reach the site's ledger."""
+        self._built_in(built_ins.VIEWS, name := checked(step, [str])[0])
+        return name
+
     def allow_questions(self) -> None:
         if not self.study.rules.questions:
             raise Refusal(

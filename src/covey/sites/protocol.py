@@ -18,6 +18,7 @@ from covey.core.traversal import free_variables, kernels
 from covey.core.types import SequenceType, StructType, Type, unplaced, varies_by_client
 from covey.core.values import RuntimeValue
 from covey.data.remote import Rules
+from covey.privacy import flow
 from covey.sites.catalog import Entry
 from covey.sites.fixed_point import Layout, largest
 from covey.sites.keys import sha256
@@ -86,7 +87,8 @@ class Trip:
 
 class Protocol:
     """A computation's trips, if the rules allow them. A site's inputs are its `rows`, the `values`
-    that the caller gives for it, and perhaps its `state`; these are positions among the inputs."""
+    that the caller gives for it, and perhaps its `state`; these are positions among the inputs.
+    `costs` has each stage's private steps, or is None if the rows are also used without noise."""
 
     def __init__(self, entry: Entry, rules: Rules) -> None:
         self.entry, self.plan = entry, plan_of(entry.computation)
@@ -100,6 +102,7 @@ class Protocol:
         self.values = [i for i in own if i not in self.rows and i != self.state]
         self.given = StructType(own[index] for index in self.values)
         self.digest = _digest(self.plan, self.trips)
+        self.costs = flow.row_costs(self.plan)
         self._check(rules)
 
     def _check(self, rules: Rules) -> None:
@@ -114,6 +117,11 @@ class Protocol:
             raise Refusal(
                 f"{title} would move or store a dataset, and at sites rows never travel. Reduce "
                 "them to tensors at the clients."
+            )
+        if any(noise.seed is not None for noise in flow.row_noises(self.plan)):
+            raise Refusal(
+                f"The noise of {title} follows from a seed, so whoever knows that could take it "
+                "off. Leave the seed out, and each site draws its own."
             )
         for trip in self.trips:
             sizes = trip.broadcast.nbytes, trip.clear.nbytes, trip.layout.nbytes

@@ -43,6 +43,9 @@ def rehearse(
     data: PathLike,
     approve: str | None = None,
     min_rows: int | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    unprotected: Sequence[str] = (),
     form: Format,
 ) -> list[dict[str, Any]]:
     """Runs each of the program's computations once, and `inspect` and `stats` if the study allows
@@ -51,7 +54,7 @@ def rehearse(
 
     For each it gives the `name`, the `uploads` with their `kind`, `type`, first `values` and
     whether there are `more`, and perhaps why it `failed`. A process starts from its first state,
-    and other arguments are zeros.
+    and other arguments are zeros. A privacy budget, as for `run_site`, starts unspent.
     """
     found = read_study(study) if approve is None else read_study(study).approved(approve)
     own, results = found.key_of(key, coordinator=False), []
@@ -60,6 +63,7 @@ def rehearse(
         working(found, own, data, state, min_rows, form) as work,
         warnings.catch_warnings(action="ignore"),
     ):
+        work.state.ledger.set_budget(epsilon, delta, unprotected)
         uploads: list[dict[str, Any]] = []
         runtime = SiteRuntime(work.catalog, functools.partial(_Alone, work, uploads))  # type: ignore[arg-type]
         runtime.rules = found.rules._replace(quorum=1)

@@ -6,7 +6,7 @@ import logging
 import secrets
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +43,9 @@ def run_site(
     approve: str,
     state: PathLike | None = None,
     min_rows: int | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    unprotected: Sequence[str] = (),
     stop: threading.Event | None = None,
     form: Format,
 ) -> None:
@@ -51,10 +54,15 @@ def run_site(
     `data` goes to the program's `load`, or else is a table, which the other keywords describe as
     for `read_table`. `state` is the folder for the audit log and the clients' state, by default
     NAME-state. `min_rows` may be stricter than the study's.
+
+    `epsilon` and `delta` (1e-5) are the privacy budget of each row, over all runs. The state folder
+    remembers them. With a budget, the site refuses whatever uses its rows without noise, unless its
+    name matches a pattern in `unprotected`.
     """
     found = read_study(study).approved(approve)
     own = found.key_of(key, coordinator=False)
     with working(found, own, data, state or f"{own.party.name}-state", min_rows, form) as work:
+        work.state.ledger.set_budget(epsilon, delta, unprotected)
         site = Site(work, own, stop or threading.Event())
         with site.line, contextlib.suppress(Stopped):
             site.run()
@@ -87,7 +95,10 @@ class Site:
         self._session: str | None = None
 
     def run(self) -> None:
-        self.state.audit("start", site=self.key.party.name, study=self.study.digest)
+        budget = self.state.ledger.balance()
+        self.state.audit("start", site=self.key.party.name, study=self.study.digest, **budget)
+        if budget:
+            LOG.info("Epsilon spent: %(epsilon).4g of %(budget)g, at delta %(delta)g.", budget)
         try:
             try:
                 self.work.describe({"part": None, "steps": []})

@@ -3,12 +3,14 @@
 site.json     its version, and whose it is
 audit.jsonl   each request, refusal, failure and upload
 masked.txt    each request for which it has uploaded, and a hash of the cohort
+ledger.json   the privacy budget, and what has been spent of it
 outbox/       the latest request's uploads as they were sent, to send them again
 clients/      what algorithms such as SCAFFOLD keep at the site
 """
 
 import contextlib
 import datetime
+import functools
 import json
 import os
 import re
@@ -24,6 +26,7 @@ from covey.core.types import Type
 from covey.core.values import RuntimeValue
 from covey.program.store import files
 from covey.sites.keys import PathLike, sha256
+from covey.sites.ledger import Ledger
 from covey.sites.messages import CHUNK, Body, chunks
 
 _FORMAT, _VERSION = "covey site", 1
@@ -34,7 +37,7 @@ class State(contextlib.ExitStack):
     def __init__(self, path: PathLike, name: str) -> None:
         super().__init__()
         self.path, self._name = Path(path), name
-        self._audit, self._ledger = self.path / "audit.jsonl", self.path / "masked.txt"
+        self._audit, self._masked = self.path / "audit.jsonl", self.path / "masked.txt"
         self._outbox, self._clients = self.path / "outbox", self.path / "clients"
 
     def __enter__(self) -> Self:
@@ -56,13 +59,17 @@ class State(contextlib.ExitStack):
             files.write(self.path / note, json.dumps(own).encode())
         for folder in (self._outbox, self._clients):
             folder.mkdir(0o700, exist_ok=True)
-        for log in (self._audit, self._ledger):
+        for log in (self._audit, self._masked):
             with log.open("a+b") as file:  # a crash may have cut the last line
                 file.seek(max(file.tell() - 1, 0))
                 file.write(b"" if file.read(1) in b"\n" else b"\n")
-        lines = (line.split() for line in self._ledger.read_text("ascii", "replace").splitlines())
+        lines = (line.split() for line in self._masked.read_text("ascii", "replace").splitlines())
         self.cohorts = {line[0]: line[1] for line in lines if len(line) == 2}
         return self
+
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.path)
 
     def audit(self, event: str, **facts: Any) -> None:
         """An upload is on the disk's record before it leaves."""
@@ -76,8 +83,8 @@ class State(contextlib.ExitStack):
         """Remembers for good that this request's values go to this cohort, and refuses another."""
         digest = sha256(json.dumps(cohort, sort_keys=True).encode())[:32]
         if request not in self.cohorts:
-            files.append(self._ledger, f"{request} {digest}\n".encode())
-            files.sync(self._ledger)
+            files.append(self._masked, f"{request} {digest}\n".encode())
+            files.sync(self._masked)
         if self.cohorts.setdefault(request, digest) != digest:
             raise Refusal(
                 "The site has answered this request for another cohort, and does so once."

@@ -84,11 +84,15 @@ class Work:
         trip, held, self._held = protocol.trips[number], self._held, None
         if order["broadcast"]["size"] > limit_of(trip.broadcast):
             raise Refusal("The broadcast is larger than its type allows.")
+        if protocol.costs is None:
+            self.state.ledger.allow_exact(protocol.entry.title)
         if number and not (held and held[0] == (order["call"], order["name"], number)):
             raise Lost
         clients = held[1] if held and number else self._begin(protocol, order, own)
         sent = _received(fetch(), trip.broadcast)
         server: Names = {each.name: value for each, value in zip(trip.sent, sent, strict=True)}
+        if protocol.costs and (uses := protocol.costs[number]):
+            self.state.audit("privacy", name=protocol.entry.title, **self.state.ledger.charge(uses))
         clients.run(trip.at_site, server, _alone)
         (uploads,) = clients.values.pop(UPLOADS)
         for index in trip.bounded:
@@ -153,6 +157,7 @@ class Work:
         if steps:
             if CLEAR_VIEWS.get(steps[-1][0]) not in (None, *self.catalog.study.rules.clear):
                 raise Refusal(f"The study gives no leave for {CLEAR_VIEWS[steps[-1][0]]!r}.")
+            self.state.ledger.allow_exact(self.catalog.view_name(steps[-1]))
             return self.catalog.view(self._data(json.dumps([part, steps[:-1]])), steps[-1])
         if part not in (parts := self.parts()):
             raise Refusal(f"The program's `load` gives no dict with the part {quoted(part)}.")
