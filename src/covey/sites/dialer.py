@@ -71,8 +71,10 @@ class Dialer(contextlib.AbstractContextManager["Dialer"]):
         self._count, nonce, name = self._count + 1, secrets.token_hex(16), self._key.party.name
         header = Header(kind, self._study.digest, name, self.session, nonce, self._count, **fields)
         start = messages.sealed(self._key, header, body)
-        content, pieces, size = b"".join([start, *body.pieces]), [], 0
-        with self._client.stream("POST", self._study.url, content=content, headers=_PLAIN) as got:
+        # httpx leaves each request to the cycle collector. A spent iterator holds no bytes.
+        sent, pieces, size = iter([b"".join([start, *body.pieces])]), [], 0
+        headers = _PLAIN | {"Content-Length": str(len(start) + body.size)}
+        with self._client.stream("POST", self._study.url, content=sent, headers=headers) as got:
             for piece in got.iter_raw():
                 pieces.append(piece)
                 if (size := size + len(piece)) > messages.CHUNK + 2 * messages.LARGEST_HEADER:

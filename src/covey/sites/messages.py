@@ -50,12 +50,10 @@ class Body(NamedTuple):
     @classmethod
     def of(cls, *pieces: Buffer) -> "Body":
         views = [memoryview(piece) for piece in pieces]  # type: ignore[arg-type]
-        hasher = hashes.Hash(
-            hashes.BLAKE2b(64)
-        )  # twice as fast as SHA-256 without its instructions
+        hasher = hashes.Hash(hashes.SHA256())
         for view in views:
             hasher.update(view)
-        return cls(views, hasher.finalize()[:32].hex())
+        return cls(views, hasher.finalize().hex())
 
     @classmethod
     def json(cls, value: object) -> "Body":

@@ -36,12 +36,12 @@ def serving(exchange: Exchange, listen: str | None, certificate: PathLike | None
         interface="asgi3",
         http="h11",
         ws="none",
-        lifespan="off",  # type: ignore[arg-type]
+        lifespan="off",
         log_config=None,
         log_level="critical",
-        access_log=False,  # type: ignore[arg-type]
+        access_log=False,
         proxy_headers=False,
-        server_header=False,  # type: ignore[arg-type]
+        server_header=False,
         limit_concurrency=4 * len(study.sites) + 256,
         timeout_keep_alive=600,
     )
