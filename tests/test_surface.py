@@ -19,10 +19,10 @@ from covey.cli.commands import app
 LISTING = Path(__file__).with_name("surface.txt")
 MODULES = """
     aggregators analytics compiler data learning learning.kit learning.metrics privacy program
-    runtime sites tabular
+    program.attacks runtime sites tabular
 """
 MADE_FOR_YOU = {"ClientData", "Dataset", "Local", "MapReduceForm", "Model", "Run", "Value"}
-MADE_FOR_YOU |= {"Client", "ClientResult", "Server", "Sites", "Study"}
+MADE_FOR_YOU |= {"Client", "ClientResult", "Server", "Sites", "Study", "Comparison", "Table"}
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 

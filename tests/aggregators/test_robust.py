@@ -17,6 +17,30 @@ def test_median_and_trimmed_mean_match_numpy_for_any_cohort():
         np.testing.assert_allclose(trimmed(rows, weights), expected, atol=1e-6)
 
 
+def test_the_geometric_median_is_where_the_pulls_of_the_values_cancel():
+    rounds = Rounds(agg.geometric_median(), 5000, "float64")
+    for seed, count in enumerate([3, 4, 9, 30]):
+        rows = normal(count, 5000, seed=seed).astype(np.float64) + 1e6
+        rows[: count // 3] *= 1e30
+        gaps = rows - rounds(rows)
+        assert np.linalg.norm((gaps / np.linalg.norm(gaps, axis=1)[:, None]).sum(0)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([[0, 0], [2, 0], [1, 9]], [1, 3**-0.5]),  # Fermat's point
+        ([[0, 0], [1, 0], [0, 1]], [0.5 - 12**-0.5] * 2),  # the iteration starts on a value
+        ([[0, 0], [-5, 1], [5, 1]], [0, 0]),  # an angle of over 120 degrees
+        ([[1, 2], [1, 2], [3e38, -3e38]], [1, 2]),
+        ([[1, 2]], [1, 2]),
+    ],
+)
+def test_the_geometric_median_of_a_triangle(rows, expected):
+    found = Rounds(agg.geometric_median(), 2)(np.float32(rows))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def krum(rows, corrupt, keep):
     rows = rows.astype(np.float64)
     gaps = [sorted(((a - b) ** 2).sum() for b in rows)[1:] for a in rows]

@@ -137,3 +137,20 @@ def test_a_split_across_clients():
         data.split_across_clients(clients, 20)
     with pytest.raises(ValueError, match="One client"):
         data.split_across_clients(data.partition_iid(table(5), 1))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_test_set_is_dealt_like_the_training_set_although_each_lacks_a_class(seed):
+    train, test = table(900, 9), table(450, 9)
+    test["y"] += 1
+    clients = data.partition_dirichlet(train, 7, label="y", alpha=0.1, seed=seed)
+    alike = data.partition_like(
+        test, clients.preprocess(lambda d: d.batch(8)), label="y", seed=seed
+    )
+    assert alike.client_ids == clients.client_ids
+    assert sorted(row for own in shares(alike) for row in own) == list(range(450))
+    for theirs, mine in zip(shares(clients, "y"), shares(alike, "y"), strict=True):
+        expected = [0, *(theirs.count(y) / 2 for y in range(1, 9)), 50 * len(theirs) / 900]
+        assert all(abs(mine.count(y) - count) < 1 for y, count in enumerate(expected))
+    by_size = sizes(data.partition_like(test, clients))
+    assert np.abs(np.array(by_size) - np.array(sizes(clients)) / 2).max() < 1

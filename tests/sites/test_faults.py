@@ -156,7 +156,7 @@ def test_a_site_is_killed_within_an_upload_and_so_between_stages(world, sites):
 def test_the_coordinator_is_killed_and_no_state_advances_twice(world):
     for step in ("sums", "order", None):
         with subprocess.Popen([sys.executable, "-c", TRAIN], cwd=world.folder) as hub:
-            killed = once(world, "east", step, 5, lambda forward: (forward(), hub.kill())[0])
+            killed = once(world, "east", step, 3, lambda forward: (forward(), hub.kill())[0])
         assert bool(killed) == bool(hub.returncode) == bool(step)
     run = covey.program.open_run(world.folder / "run")
     assert_trained(world, run.weights)

@@ -6,7 +6,7 @@ from covey.aggregators.compression import quantized_mean, top_k_mean
 from covey.aggregators.linear import mean, sum
 from covey.aggregators.private import private_buffered_mean, private_mean, private_tree_mean
 from covey.aggregators.reservoir import sample
-from covey.aggregators.robust import gathering, krum, median, trimmed_mean
+from covey.aggregators.robust import gathering, geometric_median, krum, median, trimmed_mean
 from covey.aggregators.secure import secure_mean, secure_sum
 from covey.aggregators.vectors import Vectors
 
@@ -16,6 +16,7 @@ __all__ = [
     "Vectors",
     "clipped",
     "gathering",
+    "geometric_median",
     "krum",
     "mean",
     "median",

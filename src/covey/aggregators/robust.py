@@ -1,8 +1,9 @@
-"""Aggregators that withstand corrupt clients: the median, the trimmed mean and Krum.
+"""Aggregators that withstand corrupt clients: two medians, the trimmed mean and Krum.
 
 Yin, Chen, Ramchandran and Bartlett, "Byzantine-robust distributed learning: towards optimal
 statistical rates", 2018; Blanchard, El Mhamdi, Guerraoui and Stainer, "Machine learning with
-adversaries: Byzantine tolerant gradient descent", 2017.
+adversaries: Byzantine tolerant gradient descent", 2017; Pillutla, Kakade and Harchaoui, "Robust
+aggregation for federated learning", 2022.
 """
 
 import math
@@ -42,6 +43,41 @@ def _trim(rows: np.ndarray, cut: int) -> np.ndarray:
     """Sorts each column in place, and averages all but `cut` rows at each end."""
     rows.sort(axis=0)
     return rows[cut : len(rows) - cut].mean(axis=0, dtype=np.float64)
+
+
+def geometric_median() -> Aggregator:
+    """The point with the least sum of distances to the values. Clients vote as in `median`."""
+    return gathering("geometric_median()", _weiszfeld)
+
+
+def _weiszfeld(rows: np.ndarray) -> np.ndarray:
+    """Weiszfeld's iteration from the median of each coordinate, where no distance counts as less
+    than a millionth of the usual. The point is held as a mix of the directions to the rows, so a
+    step needs only their cosines."""
+    centre = _trim(rows.copy(), (len(rows) - 1) // 2)
+    lengths = np.array([_length(row - centre) for row in rows])
+    if not (unit := np.median(lengths)):
+        return centre
+    parts = [slice(start, start + _COLUMNS) for start in range(0, len(centre), _COLUMNS)]
+
+    def directions(part: slice) -> np.ndarray:
+        return (rows[:, part] - centre[part]) / np.where(lengths, lengths, 1)[:, None]
+
+    cosines = sum(each @ each.T for each in map(directions, parts))
+    radii, mix = np.minimum(lengths, 1e100 * unit) / unit, np.zeros(len(rows))
+    for _ in range(1000):
+        along = cosines @ mix
+        nearness = np.maximum(radii**2 - 2 * radii * along + mix @ along, 1e-12) ** -0.5
+        mix, before = radii * nearness / nearness.sum(), mix
+        if np.abs(mix - before).max() < 1e-9:
+            break
+    return centre + unit * np.concatenate([mix @ directions(part) for part in parts])
+
+
+def _length(vector: np.ndarray) -> float:
+    """Even where the squares would overflow or vanish."""
+    unit = np.abs(vector).max()
+    return float(unit and unit * np.linalg.norm(vector / unit))
 
 
 def krum(corrupt: int, *, keep: int = 1) -> Aggregator:

@@ -5,6 +5,7 @@ from covey.data.in_memory import FromTensorSlicesClientData
 from covey.data.partition import (
     partition_dirichlet,
     partition_iid,
+    partition_like,
     partition_shards,
     partition_skewed,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "load_stackoverflow",
     "partition_dirichlet",
     "partition_iid",
+    "partition_like",
     "partition_shards",
     "partition_skewed",
     "read_images",

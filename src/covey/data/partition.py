@@ -1,12 +1,13 @@
 """Partitions one dataset among simulated clients. Every row goes to exactly one."""
 
 import heapq
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from covey.core import structs
-from covey.core.checks import check_integer, check_number
+from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError
 from covey.data.client_data import ClientData
@@ -67,6 +68,36 @@ def partition_shards(
     return _deal(rows, _by_label(_label_numbers(rows, label), owners, rng), rng)
 
 
+def partition_like(
+    data: Any, clients: ClientData, *, label: str | int | None = None, seed: int = 0
+) -> ClientData:
+    """Deals other rows, such as a test set, to the same `clients`: each gets the share of each
+    `label` that it has already, or without a label, the share of all rows.
+
+    A label that no client has is dealt out by the clients' sizes. A client may get no row.
+    """
+    rows, rng = _prepare(data, 1, 1, seed)
+    check_instance("clients", clients, ClientData, "a ClientData, such as a partition")
+    own = [each if each._cuts is None else each.unbatch() for each in clients.datasets()]
+    if not (sizes := np.array([len(each) for each in own])).any():
+        raise InputError("These clients have no rows, so they have no shares to copy.")
+    labels, counts = np.zeros(len(rows), np.intp), sizes[None]
+    if label is not None:
+        theirs = [_labels(each, label) for each in own if len(each)]
+        mine = _labels(rows, label)
+        if (mine.dtype.kind in "biuf") != (theirs[0].dtype.kind in "biuf"):
+            raise InputError(
+                f"{label!r} is text on one side and a number on the other. Convert one."
+            )
+        numbers = np.unique(np.concatenate([mine, *theirs]), return_inverse=True)[1]
+        labels, counts = numbers[: len(rows)], np.zeros((numbers.max() + 1, len(own)), np.intp)
+        np.add.at(counts, (numbers[len(rows) :], np.repeat(np.arange(len(own)), sizes)), 1)
+    shares = [each / each.sum() if each.any() else sizes / sizes.sum() for each in counts]
+    dealt = [_apportion(n, each, rng) for n, each in zip(np.bincount(labels), shares, strict=False)]
+    owners = np.concatenate([np.repeat(np.arange(len(own)), each) for each in dealt])
+    return _deal(rows, _by_label(labels, owners, rng), rng, clients.client_ids)
+
+
 def _prepare(
     data: Any, num_clients: int, min_size: int, seed: int
 ) -> tuple[Dataset, np.random.Generator]:
@@ -85,10 +116,12 @@ def _prepare(
     return rows, np.random.default_rng(check_integer("The seed", seed))
 
 
-def _deal(rows: Dataset, owners: np.ndarray, rng: np.random.Generator) -> ClientData:
-    sizes = np.bincount(owners)
+def _deal(
+    rows: Dataset, owners: np.ndarray, rng: np.random.Generator, ids: Sequence[str] = ()
+) -> ClientData:
+    sizes = np.bincount(owners, minlength=len(ids))
     order = rows._start + _grouped(owners, rng)
-    return InMemory.of_rows(map(str, range(len(sizes))), rows._table, order, sizes)
+    return InMemory.of_rows(ids or map(str, range(len(sizes))), rows._table, order, sizes)
 
 
 def _grouped(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -105,6 +138,10 @@ def _by_label(labels: np.ndarray, owners: np.ndarray, rng: np.random.Generator) 
 
 
 def _label_numbers(rows: Dataset, label: str | int) -> np.ndarray:
+    return np.unique(_labels(rows, label), return_inverse=True)[1]
+
+
+def _labels(rows: Dataset, label: str | int) -> np.ndarray:
     names = structs.paths(rows.element_type)
     if str(label) not in names:
         raise InputError(f"There is no field {label!r} in {rows.element_type}.")
@@ -115,7 +152,7 @@ def _label_numbers(rows: Dataset, label: str | int) -> np.ndarray:
     values = np.asarray(values).reshape(-1)
     if values.dtype.kind == "f" and not np.array_equal(values, np.round(values)):
         raise InputError(f"{label!r} has fractions or NaN, so it is no class. Bin it first.")
-    return np.unique(values, return_inverse=True)[1]
+    return values
 
 
 def _dirichlet(alpha: float, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -132,7 +169,7 @@ def _normalised(logs: np.ndarray) -> np.ndarray:
 def _apportion(total: int, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Whole numbers that add up to `total`, each its exact share rounded up or down at random."""
     ends = np.minimum(np.floor(np.cumsum(weights) * total + rng.random()), total).astype(np.int64)
-    ends[-1] = total
+    ends[np.flatnonzero(weights)[-1] :] = total
     return np.diff(ends, prepend=0)
 
 

@@ -4,6 +4,7 @@ from covey.learning import kit, metrics
 from covey.learning.adaptive_optimizers import fed_adagrad, fed_adam, fed_yogi
 from covey.learning.algorithms.dp_sgd import build_dp_sgd
 from covey.learning.algorithms.fed_avg import build_fed_avg
+from covey.learning.algorithms.fed_buff import build_fed_buff
 from covey.learning.algorithms.fed_per import build_fed_per
 from covey.learning.algorithms.fed_prox import build_fed_prox
 from covey.learning.algorithms.fed_sgd import build_fed_sgd
@@ -41,6 +42,7 @@ __all__ = [
     "VariableModel",
     "build_dp_sgd",
     "build_fed_avg",
+    "build_fed_buff",
     "build_fed_kmeans",
     "build_fed_per",
     "build_fed_prox",

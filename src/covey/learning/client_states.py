@@ -56,13 +56,13 @@ class ClientStates(Mapping[str, Any]):
 
 
 def client_ids(cohort: Any) -> list[str]:
-    """The ids of a cohort whose clients keep state."""
+    """The ids of a cohort whose clients keep state, or work for unequal lengths."""
     ids = getattr(cohort, "client_ids", None)
     ids = [getattr(data, "_owner", None) for data in cohort] if ids is None else list(ids)
     if not all(isinstance(client_id, str) for client_id in ids):
         raise InputTypeError(
-            "This algorithm keeps state for each client, so it must know who they are. "
-            "Pass `clients.datasets(ids)` as the cohort."
+            "This algorithm keeps state or sets the work for each client, so it must know who "
+            "they are. Pass `clients.datasets(ids)` as the cohort."
         )
     for client_id, count in collections.Counter(ids).most_common(1):
         if count > 1:

@@ -1,5 +1,6 @@
 """Optax optimisers as the algorithms take them: as they are, or as a function of the round."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from covey.backends.jax.sharing import is_sharing, shared
 from covey.core.errors import InputError, InputTypeError
 from covey.learning.trees import Array, Tree, Weights, widened
 
@@ -112,7 +114,8 @@ def probe_optimizer(optimizer: Optimizer, trainable: Weights) -> list[float]:
         return jnp.stack([sizes[0], sizes[1], sizes[:10].sum(), sizes.sum()])
 
     rounds = np.array([0, 1, 10, 100, 1000] if callable(optimizer) else [0], np.int32)
-    return np.nan_to_num(jax.lax.map(steps, rounds)).ravel().tolist()
+    run = functools.partial(jax.lax.map, steps)
+    return np.nan_to_num((shared(run, jax.jit) if is_sharing() else run)(rounds)).ravel().tolist()
 
 
 def readable(optimizer: Optimizer) -> str:

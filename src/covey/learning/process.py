@@ -1,7 +1,7 @@
 """A learning algorithm as users drive it, round by round."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import jax
 
 from covey.aggregators.base import Aggregator
 from covey.backends import python_computation
+from covey.core.checks import check_integer
 from covey.core.computation import ClientState, Computation
 from covey.core.datasets.cohort import Cohort
 from covey.core.datasets.dataset import Dataset
@@ -43,6 +44,10 @@ class LearningProcess:
     a client holds before its first round. Otherwise `next` is `round` itself. An algorithm that
     relies on the size of the population states it as `num_clients`, and more are refused.
 
+    `given` names values that the caller sets for each client, as in `next(state, cohort,
+    name=[...])`. `round` takes them after the data, as one dict at the clients. Each has a default,
+    or a function that gives a count from the client's id and the `round` of the server's state.
+
     `weights_of(state)` and `with_weights(state, weights)` find and replace the model's weights in
     the server's state; by default they are all of it. `client_weights_of(state, kept)` gives one
     client's own, where clients have their own. Real sites call it themselves, on what
@@ -64,10 +69,11 @@ class LearningProcess:
     client_weights_of: Callable[[Any, Any], Any] | None = None
     num_clients: int | None = None
     for_clients: Callable[[Any], Any] | None = None
+    given: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         IterativeProcess(self.initialize_server, self.round)
-        _check_round(self.round, self.client_state)
+        _check_round(self.round, self.client_state, bool(self.given))
         if self.client_state is not None:
             self.round._client_state = ClientState(self.client_state, advances=True)
 
@@ -84,7 +90,8 @@ class LearningProcess:
 
     @property
     def next(self) -> Callable[..., Tree]:
-        return self.round if self.client_state is None else self._next_with_clients
+        plain = self.client_state is None and not self.given
+        return self.round if plain else self._next_with_clients
 
     def get_model_weights(self, state: Tree, *, client_id: str | None = None) -> Tree:
         """The model's weights in `state`, shaped like its `initial_weights`. With `client_id`,
@@ -155,7 +162,7 @@ class LearningProcess:
             server = FederatedType(type_of(self._sent(self.initialize_server())), SERVER)
             flags, kept = (
                 FederatedType("bool", CLIENTS),
-                self.round.type_signature.parts[0].parts[2],
+                self.round.type_signature.parts[0].parts[-1],
             )
             built = federated_computation(evaluate, server, data, flags, kept)
             built._client_state = ClientState(self.client_state, advances=False)
@@ -174,12 +181,36 @@ class LearningProcess:
         server = self.with_weights(server, weights) if self.with_weights else weights
         return server if self.client_state is None else state._replace(server=server)
 
+    def _given_to(self, client_id: str, round_number: int) -> dict[str, Any]:
+        def count(name: str) -> int:
+            found = self.given[name](client_id, round_number)
+            return check_integer(f"The number of {name} for {client_id!r}", found, 1, 2**31 - 1)
+
+        return {name: count(name) if callable(x) else x for name, x in self.given.items()}
+
+    def _given(self, server: Tree, cohort: Any, chosen: Mapping[str, Sequence[Any]]) -> list[Any]:
+        """The argument of `round` that has what each client is given, if it takes one."""
+        for name, values in chosen.items():
+            if name not in self.given or len(values) != len(cohort):
+                raise InputError(
+                    f"This process's next takes {list(self.given)}, each a list with a value for "
+                    f"each of the {len(cohort)} clients, but got {len(values)} for {name!r}."
+                )
+        if any(map(callable, self.given.values())):
+            own = [self._given_to(name, int(server.round)) for name in client_ids(cohort)]
+        else:
+            own = [dict(self.given)] * len(cohort)
+        own = [each | {name: chosen[name][i] for name in chosen} for i, each in enumerate(own)]
+        return [own] if self.given else []
+
     def _next_with_clients(
-        self, state: StateWithClients, cohort: Iterable[Dataset]
+        self, state: Tree, cohort: Iterable[Dataset], **given: Sequence[Any]
     ) -> tuple[Tree, Tree]:
-        ids = client_ids(cohort)
+        if self.client_state is None:
+            return self.round(state, cohort, *self._given(state, cohort, given))
+        ids, own = client_ids(cohort), self._given(state.server, cohort, given)
         before = [state.clients.get(client_id, self.client_state) for client_id in ids]
-        server, metrics, after = self.round(state.server, cohort, before)
+        server, metrics, after = self.round(state.server, cohort, *own, before)
         # A real site that was absent has no new state.
         changes = {name: kept for name, kept in zip(ids, after, strict=True) if kept is not None}
         clients = ClientStates.of(state.clients).updated(changes)
@@ -191,21 +222,28 @@ class LearningProcess:
         return StateWithClients(server, clients), metrics
 
 
-def _check_round(round_: Computation, client_state: Any) -> None:
+def examples_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Values of the types that a client is given."""
+    return {name: 1 if callable(value) else value for name, value in given.items()}
+
+
+def _check_round(round_: Computation, client_state: Any, has_given: bool) -> None:
     signature = round_.type_signature
     takes, gives = signature.parameter, signature.result
     count, form = 2, "(state, data) -> (state, metrics)"
     if client_state is not None:
         count, form = 3, "(state, data, client states) -> (state, metrics, client states)"
-    if not all(isinstance(side, StructType) and len(side) == count for side in (takes, gives)):
+    form = form.replace("data", "data, given") if has_given else form
+    sides = (takes, count + has_given), (gives, count)
+    if not all(isinstance(side, StructType) and len(side) == size for side, size in sides):
         given = "without" if client_state is None else "with"
         raise FederatedTypeError(
             f"A round {given} `client_state` is {form}, but {round_.__name__} is {signature}."
         )
     if takes is not None and client_state is not None:
-        if not (varies_by_client(takes.parts[2]) and varies_by_client(gives.parts[2])):
+        if not (varies_by_client(takes.parts[-1]) and varies_by_client(gives.parts[2])):
             raise FederatedTypeError(
                 "The clients' states must be one value at CLIENTS, such as {int32}@CLIENTS, but "
                 f"{round_.__name__} is {signature}. Join several with federated_zip."
             )
-        from_python(client_state, unplaced(takes.parts[2]))
+        from_python(client_state, unplaced(takes.parts[-1]))

@@ -1,6 +1,9 @@
-"""The loop around rounds: sampling, checkpoints, metrics and reports."""
+"""The loop around rounds: sampling, checkpoints, metrics, reports and experiments."""
 
 from covey.core.errors import RunError
+from covey.program import attacks
+from covey.program.comparison import Comparison, compare
+from covey.program.devices import Devices
 from covey.program.report.page import report
 from covey.program.run import Run, open_run
 from covey.program.sources import (
@@ -12,19 +15,27 @@ from covey.program.sources import (
     FederatedDataSourceIterator,
 )
 from covey.program.stopping import EarlyStopping
+from covey.program.sweeping import sweep
+from covey.program.table import Table
 from covey.program.training import train
 
 __all__ = [
     "ClientIdDataSource",
     "ClientIdDataSourceIterator",
+    "Comparison",
     "DatasetDataSource",
     "DatasetDataSourceIterator",
+    "Devices",
     "EarlyStopping",
     "FederatedDataSource",
     "FederatedDataSourceIterator",
     "Run",
     "RunError",
+    "Table",
+    "attacks",
+    "compare",
     "open_run",
     "report",
+    "sweep",
     "train",
 ]

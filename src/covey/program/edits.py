@@ -89,6 +89,10 @@ class Guard:
             _ROUND: fingerprint(round_of(process) or process.next),
             _EVALUATE: fingerprint(self.evaluate),
         }
+        if attack := self.loop.attack:
+            parts["the attack"] = fingerprint(attack.attack.poison, attack.attack.triggered)
+        if functions := list(filter(callable, getattr(process, "given", {}).values())):
+            parts["the function for the local work"] = fingerprint(*functions)
         for name, data in ((_DATA, self.loop.data), (_EVAL_DATA, self.eval_data)):
             parts[name] = Fingerprint(((data and data._function_digest) or "")[:16], "")
             for site, mark in (data._marks() if data else {}).items():

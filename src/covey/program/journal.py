@@ -17,6 +17,7 @@ from covey.program.sampling import Sampler
 from covey.program.stopping import Best
 from covey.program.store import checkpoints, files, layout, logs
 from covey.program.store.folder import Folder
+from covey.program.timeline import Clock
 
 _SECONDS, _WORK_PER_SAVE = 10.0, 20  # by default, saving takes at most a twentieth of the time
 _BEST = "best_state."
@@ -29,6 +30,7 @@ class Progress(NamedTuple):
     state: Any
     key: bytes
     best: Best
+    clock: Clock = Clock()
 
     def weights(self, weights_of: Callable[[Any], Any]) -> tuple[Any, int]:
         """The weights to keep, and their round."""
@@ -127,11 +129,13 @@ class Journal:
             values |= self._best_layout(progress).take_apart(best.weights)
         if best.state is not None:
             values |= {_BEST + k: v for k, v in self.state_layout.take_apart(best.state).items()}
-        facts = {
+        facts: dict[str, Any] = {
             "sampler_key": progress.key.hex(),
             "cohorts": self.sampler.digest(progress.round),
             "best": {"round": best.round, "value": best.value, "waited": best.waited},
         }
+        if progress.clock != Clock():
+            facts["clock"] = progress.clock
         self._at_sites.append(progress.at_sites())
         self._hold_at_sites(dropped=[])
         self.folder.checkpoints.save(progress.round, values, facts)
@@ -163,7 +167,8 @@ class Journal:
             raise RunError(
                 f"The run in {self.folder.path} is of another process: it has no {error}."
             ) from None
-        return Progress(facts["round"], state, bytes.fromhex(facts["sampler_key"]), best)
+        key, clock = bytes.fromhex(facts["sampler_key"]), Clock.of(facts.get("clock"))
+        return Progress(facts["round"], state, key, best, clock)
 
     def _best_layout(self, progress: Progress) -> layout.Layout:
         return layout.Layout(self.weights_of(progress.state), "best")

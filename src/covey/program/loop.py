@@ -18,9 +18,11 @@ from covey.data.remote import RemoteClients
 from covey.learning import StateWithClients
 from covey.program import sampling, stopping
 from covey.program.accounting import Accountant
+from covey.program.attacks.base import Mounted
 from covey.program.evaluating import Evaluator, is_personal
 from covey.program.journal import Journal, Progress
 from covey.program.store.logs import Log
+from covey.program.timeline import Timeline
 
 NO_PAIR = "To be trained, a process's next must return the pair (state, metrics)."
 
@@ -40,6 +42,9 @@ class Loop:
     early_stopping: stopping.EarlyStopping | None
     accountant: Accountant | None
     callback: Callable[[Record], Any] | None
+    timeline: Timeline | None
+    attack: Mounted | None
+    backdoor: Evaluator | None
 
     def run(
         self, progress: Progress, journal: Journal | None, logs: Sequence[Log]
@@ -96,13 +101,21 @@ class Loop:
         self, progress: Progress, invited: Sequence[str], spent: Record
     ) -> tuple[Progress, Record, Record]:
         number = progress.round + 1
-        cohort = sampling.remaining(invited, self.dropout, progress.key, number)
-        output = self.next(progress.state, cohort, number)
+        clock, given, own = progress.clock, dict[str, Any](), dict[str, Any]()
+        if self.timeline:
+            turn = self.timeline.turn(clock, invited, progress.key, number)
+            clock, (given, own) = turn.clock, self.timeline.told(turn, number)
+            cohort: Sequence[str] = [task.client_id for task in turn.used]
+        else:
+            cohort = sampling.remaining(invited, self.dropout, progress.key, number)
+            own |= {"dropped": len(invited) - len(cohort)} if self.dropout else {}
+        if self.attack:
+            given |= self.attack.given(self.process, cohort, number)
+            own["attackers"] = len(self.attack.ids.intersection(cohort))
+        output = self.next(progress.state, cohort, number, given)
         state, metrics = output or (progress.state, {"skipped": True})
         logged, clients = _without_clients(metrics)
-        own = {"round": number, "cohort_size": len(cohort)}
-        if self.dropout:
-            own["dropped"] = len(invited) - len(cohort)
+        own = {"round": number, "cohort_size": len(cohort), **own}
         if isinstance(self.data, RemoteClients) and self.data._link.rules.quorum < len(self.data):
             own["absent"] = len(cohort) - len(self.data._link.answered)
             own["cohort_size"] = len(cohort := self.data._link.answered)
@@ -117,13 +130,15 @@ class Loop:
             best = stopping.updated_best(rule, best, record, self.weights_of(state), whole)
         if clients:
             clients["client_ids"] = list(cohort)
-        return Progress(number, state, progress.key, best), record, clients
+        return Progress(number, state, progress.key, best, clock), record, clients
 
-    def next(self, state: Any, cohort: Sequence[str], number: int) -> tuple[Any, Any] | None:
+    def next(
+        self, state: Any, cohort: Sequence[str], number: int, given: Record
+    ) -> tuple[Any, Any] | None:
         """The next state and the metrics, or None if nobody came and the process cannot cope."""
         datasets = self.data.in_round(number).datasets(cohort)
         try:
-            output = self.process.next(state, datasets)
+            output = self.process.next(state, datasets, **given)
         except Exception as error:
             if cohort:
                 raise
@@ -142,6 +157,8 @@ class Loop:
     def evaluation(self, state: Any, number: int) -> Record:
         assert self.evaluate is not None
         result, beside = self.evaluate(state, number)
+        if self.backdoor:
+            beside = {**beside, "backdoor": _evaluation(self.backdoor(state, number)[0])}  # type: ignore[dict-item]
         return {"eval": _evaluation(result), **beside}
 
 

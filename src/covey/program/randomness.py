@@ -9,7 +9,7 @@ import math
 import secrets
 import struct
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 from typing import TypeVar
 
 from covey.core.checks import check_integer
@@ -36,14 +36,23 @@ def stream_for(key: bytes, purpose: str, number: int) -> Iterator[int]:
 
 
 def choose(stream: Iterator[int], items: Sequence[T], size: int) -> list[T]:
-    """`size` of the items, in random order: a Fisher-Yates shuffle that stores only its swaps."""
+    """`size` of the items, in random order."""
+    return list(islice(shuffled(stream, items), size))
+
+
+def shuffled(stream: Iterator[int], items: Sequence[T]) -> Iterator[T]:
+    """A Fisher-Yates shuffle that stores only its swaps."""
     moved: dict[int, int] = {}
-    chosen = []
-    for place in range(size):
+    for place in range(len(items)):
         other = place + (next(stream) * (len(items) - place) >> 64)
-        chosen.append(items[moved.get(other, other)])
+        yield items[moved.get(other, other)]
         moved[other] = moved.get(place, place)
-    return chosen
+
+
+def fractions(key: bytes, purpose: str, size: int) -> list[float]:
+    """Uniform numbers between 0 and 1, and never either."""
+    words = struct.unpack(f">{size}Q", hashlib.shake_256(key + purpose.encode()).digest(8 * size))
+    return [((word >> 12) + 0.5) / 2**52 for word in words]
 
 
 def each_with_chance(stream: Iterator[int], items: Sequence[T], chance: float) -> list[T]:

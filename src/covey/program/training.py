@@ -18,6 +18,8 @@ from covey.data.remote import RemoteClients
 from covey.learning import LearningProcess
 from covey.program import edits, evaluating, randomness, sampling
 from covey.program.accounting import accountant_for, claims_privacy, method_for, round_of
+from covey.program.attacks.base import Attack, Mounted
+from covey.program.devices import Devices
 from covey.program.journal import Journal, Progress, Schedule
 from covey.program.loop import NO_PAIR, Loop
 from covey.program.run import Run
@@ -25,6 +27,7 @@ from covey.program.stopping import Best, EarlyStopping
 from covey.program.store import layout, logs
 from covey.program.store.folder import Folder
 from covey.program.store.settings import as_json
+from covey.program.timeline import timeline_for
 from covey.templates import IterativeProcess
 
 
@@ -37,6 +40,11 @@ def train(
     sampling_rate: float | None = None,
     cohorts: sampling.Cohorts | None = None,
     dropout: float = 0.0,
+    devices: Devices | None = None,
+    deadline: float | None = None,
+    over_selection: float | None = None,
+    concurrency: int | None = None,
+    attack: Attack | None = None,
     seed: int | None = None,
     evaluate: Callable[..., Any] | None = None,
     eval_data: ClientData | None = None,
@@ -58,8 +66,12 @@ def train(
     Cohorts: `clients_per_round` drawn uniformly, or each client with the chance `sampling_rate`,
     or `cohorts` (lists of ids, or a function of the round), or else all clients. Each one then
     leaves with the chance `dropout`. A round that nobody joins is skipped if the process cannot
-    run it. Without a `seed`, a private run draws from the system's
-    entropy and any other uses 0.
+    run it. Without a `seed`, a private run draws from the system's entropy and any other uses 0.
+
+    With `devices`, each round logs a simulated "clock". A client is lost if it takes longer than
+    `deadline` seconds. `over_selection=1.3` invites that many times `clients_per_round`, and uses
+    the first to report. For an asynchronous process, `concurrency` clients work at once, and a
+    round is `clients_per_round` of their reports. `attack` is one of `program.attacks`.
 
     Every `evaluate_every` rounds, `evaluate(weights, eval_data.datasets())` is logged under
     "eval"; without `eval_data` the call is `evaluate(weights)`. Clients that have weights of
@@ -96,9 +108,31 @@ def train(
         raise InputTypeError(f"unprotected is a list of names. Write [{unprotected!r}].")
     sampler = sampling.sampler_for(data._ids, rounds, clients_per_round, sampling_rate, cohorts)
     if isinstance(data, RemoteClients):
+        if devices is not None or attack is not None:
+            raise Refusal("Devices and attacks are simulated. At real sites, leave them out.")
         measured = evaluate if isinstance(eval_data, RemoteClients) else None
         _check_at_sites(process, data, measured, sampler.expected_size, sampling_rate, dropout)
+    weights_of, fixed = evaluating.weights_getter(process), randomness.key_for(seed or 0)
+    timeline = timeline_for(
+        devices,
+        deadline,
+        over_selection,
+        concurrency,
+        process=process,
+        weights=lambda: weights_of(process.initialize()),
+        data=data,
+        size=clients_per_round,
+        dropout=dropout,
+        key=fixed,
+    )
+    mounted, backdoor = None if attack is None else Mounted(attack, data, fixed), None
+    if mounted:
+        process, data = mounted.intercepted(process), mounted.poisoned(data)
+        if (triggered := mounted.attack.triggered) and evaluate and eval_data:
+            marked = eval_data.preprocess(triggered)
+            backdoor = evaluating.evaluator_for(process, data, evaluate, marked)
     released = {
+        "the simulated clock": timeline is not None,
         "the number of clients, and of those in each round": True,
         "the evaluation metrics": evaluate is not None,
         "the choice of the best round by early stopping": early_stopping is not None,
@@ -115,7 +149,7 @@ def train(
     key, schedule, paths = randomness.key_for(seed), Schedule(checkpoint_every), logs.checked(log)
     loop = Loop(
         process=process,
-        weights_of=evaluating.weights_getter(process),
+        weights_of=weights_of,
         data=data,
         rounds=rounds,
         sampler=sampler,
@@ -127,6 +161,9 @@ def train(
         early_stopping=early_stopping,
         accountant=accountant,
         callback=callback,
+        timeline=timeline,
+        attack=mounted,
+        backdoor=backdoor,
     )
     reached = Progress(0, process.initialize(), key, Best())
     untrained = functools.partial(evaluating.untrained_layers, process, reached.state)
@@ -208,6 +245,8 @@ def _describe(
         "process": _describe_process(loop.process) if stored else None,
         "data": loop.data._fingerprint() if stored else None,
         "sampling": {**loop.sampler.settings, "dropout": loop.dropout, "seed": seed},
+        "devices": loop.timeline and loop.timeline.describe(),
+        "attack": loop.attack and loop.attack.describe(),
         "evaluation": evaluation,
         "eval_data": eval_data._fingerprint() if stored and eval_data else None,
         "early_stopping": loop.early_stopping and dataclasses.asdict(loop.early_stopping),

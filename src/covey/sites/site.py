@@ -22,9 +22,9 @@ from covey.sites.dialer import Dialer, Stopped
 from covey.sites.keys import Key, PathLike, sha256
 from covey.sites.masks import Masks, check_cohort
 from covey.sites.messages import CHUNK, Body, Header
-from covey.sites.state import State
+from covey.sites.state import Lost, State
 from covey.sites.study import Study, read_study
-from covey.sites.work import Lost, Uploads, Work
+from covey.sites.work import Uploads, Work
 from covey.tabular.options import Format, with_keywords
 
 LOG = logging.getLogger("covey.sites")

@@ -33,6 +33,10 @@ _FORMAT, _VERSION = "covey site", 1
 _TOKEN = re.compile("[0-9a-f]{32}")
 
 
+class Lost(Exception):
+    """The site was restarted, and lacks what it held for the request. The call must begin anew."""
+
+
 class State(contextlib.ExitStack):
     def __init__(self, path: PathLike, name: str) -> None:
         super().__init__()
@@ -120,7 +124,7 @@ class State(contextlib.ExitStack):
     def keep(self, token: str, value: RuntimeValue, type_: Type) -> None:
         """A state is never changed. A round that is run again starts from the same one."""
         if (path := self._client(token)).exists():
-            raise Refusal("The site has a state of that name already.")
+            raise Lost
         pieces = codec.encode(value, type_)
         files.write(path, b"".join([sha256(str(type_).encode(), *pieces).encode(), *pieces]))
 

@@ -24,11 +24,7 @@ from covey.sites.catalog import Catalog
 from covey.sites.keys import Key, PathLike
 from covey.sites.messages import quoted
 from covey.sites.protocol import UPLOADS, Protocol, Trip, check_finite, limit_of
-from covey.sites.state import State
-
-
-class Lost(Exception):
-    """The site was restarted, and lacks what it held for the request. The call must begin anew."""
+from covey.sites.state import Lost, State
 
 
 class Uploads(NamedTuple):

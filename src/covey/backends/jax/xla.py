@@ -10,6 +10,7 @@ from jax.extend import core
 
 from covey.backends.jax import cpu_rules, gpu_rules
 from covey.backends.jax.disk_cache import disk_cache
+from covey.backends.jax.sharing import is_sharing, shared
 
 Rule = Callable[..., jax.Array | None]
 Rules = Mapping[core.Primitive, Rule]
@@ -39,12 +40,15 @@ def tuned_jit(fn: Callable[..., Any], *, platform: str = "cpu") -> Callable[...,
     Results differ from `jax.jit`'s only by the order of floating-point sums. Use it on outermost
     functions: JAX refuses compiler options inside another `jit`. The code is cached on disk.
     """
-    if platform != "cpu":
-        return disk_cache()(
-            jax.jit(rewritten(fn, gpu_rules.PRECISION), compiler_options=_GPU_OPTIONS)
-        )
-    options = _cpu_options(quick=jax.config.read("jax_disable_most_optimizations"))
-    return disk_cache()(jax.jit(rewritten(fn, cpu_rules.RULES), compiler_options=options))
+    rules, options = gpu_rules.PRECISION, _GPU_OPTIONS
+    if platform == "cpu":
+        quick = jax.config.read("jax_disable_most_optimizations")
+        rules, options = cpu_rules.RULES, _cpu_options(quick)
+
+    def jit(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return disk_cache()(jax.jit(rewritten(fn, rules), compiler_options=options))
+
+    return shared(fn, jit) if is_sharing() else jit(fn)
 
 
 def trial_jit(fn: Callable[..., Any]) -> Callable[..., Any]:

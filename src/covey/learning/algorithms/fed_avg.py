@@ -5,7 +5,15 @@ change, negated, as a gradient.
 """
 
 from covey.aggregators import Aggregator
-from covey.learning.kit import Client, LearningProcess, Model, Optimizer, Weighting, build_algorithm
+from covey.learning.kit import (
+    Amount,
+    Client,
+    LearningProcess,
+    Model,
+    Optimizer,
+    Weighting,
+    build_algorithm,
+)
 
 
 def build_fed_avg(
@@ -13,8 +21,8 @@ def build_fed_avg(
     client_optimizer: Optimizer,
     server_optimizer: Optimizer | None = None,
     *,
-    epochs: int | None = None,
-    steps: int | None = None,
+    epochs: Amount | None = None,
+    steps: Amount | None = None,
     shuffle: bool = False,
     seed: int = 0,
     aggregator: Aggregator | None = None,
@@ -24,10 +32,10 @@ def build_fed_avg(
     """Builds FedAvg. Either optimiser may be a function of the round number, counted from 0.
 
     The server's is `optax.sgd(1.0)` unless given, which makes the new weights the clients' mean.
-    Clients train for `epochs` passes (one by default) or for `steps` batches. `weighting` is
-    "examples", "uniform", or a JAX function that gives a client's weight from a record of its
-    `examples`, `steps` and `metrics`. With `client_results`, `metrics["clients"]` lists each
-    client's own metrics and update.
+    Clients train for `epochs` passes (one by default) or for `steps` batches. Either may be a
+    Python function of the client's id and the round. `weighting` is "examples", "uniform", or a JAX
+    function that gives a client's weight from a record of its `examples`, `steps` and `metrics`.
+    With `client_results`, `metrics["clients"]` lists each client's own metrics and update.
     """
     return build_algorithm(
         "fed_avg",

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from covey.aggregators import Aggregator
 from covey.learning.kit import (
+    Amount,
     Client,
     LearningProcess,
     Model,
@@ -24,8 +25,8 @@ def build_fed_per(
     server_optimizer: Optimizer | None = None,
     *,
     local: str | Sequence[str],
-    epochs: int | None = None,
-    steps: int | None = None,
+    epochs: Amount | None = None,
+    steps: Amount | None = None,
     shuffle: bool = False,
     seed: int = 0,
     aggregator: Aggregator | None = None,

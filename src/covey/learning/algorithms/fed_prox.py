@@ -5,7 +5,7 @@ server's weights x.
 """
 
 from covey.aggregators import Aggregator
-from covey.learning.kit import LearningProcess, Model, Optimizer, Weighting, build_algorithm
+from covey.learning.kit import Amount, LearningProcess, Model, Optimizer, Weighting, build_algorithm
 
 
 def build_fed_prox(
@@ -14,8 +14,8 @@ def build_fed_prox(
     server_optimizer: Optimizer | None = None,
     *,
     mu: float,
-    epochs: int | None = None,
-    steps: int | None = None,
+    epochs: Amount | None = None,
+    steps: Amount | None = None,
     shuffle: bool = False,
     seed: int = 0,
     aggregator: Aggregator | None = None,

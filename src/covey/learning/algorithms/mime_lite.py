@@ -10,6 +10,7 @@ step with the server's s and leave it alone. Only the server updates it, from th
 
 from covey.aggregators import Aggregator
 from covey.learning.kit import (
+    Amount,
     Client,
     ClientResult,
     LearningProcess,
@@ -28,8 +29,8 @@ def build_mime_lite(
     base_optimizer: Optimizer,
     server_optimizer: Optimizer | None = None,
     *,
-    epochs: int | None = None,
-    steps: int | None = None,
+    epochs: Amount | None = None,
+    steps: Amount | None = None,
     shuffle: bool = False,
     seed: int = 0,
     aggregator: Aggregator | None = None,

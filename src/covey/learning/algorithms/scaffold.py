@@ -21,6 +21,7 @@ import optax
 from covey import InputError, InputTypeError
 from covey.aggregators import Aggregator, mean
 from covey.learning.kit import (
+    Amount,
     Client,
     ClientResult,
     LearningProcess,
@@ -38,8 +39,8 @@ def build_scaffold(
     server_optimizer: Optimizer | None = None,
     *,
     num_clients: int,
-    epochs: int | None = None,
-    steps: int | None = None,
+    epochs: Amount | None = None,
+    steps: Amount | None = None,
     shuffle: bool = False,
     seed: int = 0,
     aggregator: Aggregator | None = None,

@@ -10,6 +10,7 @@ from covey.learning.kit.privacy import private_rows
 from covey.learning.kit.screening import Weighting
 from covey.learning.kit.server import Server
 from covey.learning.models.base import Model
+from covey.learning.models.local_work import Amount
 from covey.learning.optimizers import Optimizer, optimizer_for_round
 from covey.learning.process import LearningProcess
 from covey.learning.trees import Weights
@@ -23,4 +24,11 @@ __all__ = [
     "optimizer_for_round",
     "private_rows",
 ]
-__all__ += ["LearningProcess", "Model", "Optimizer", "Weighting", "Weights"]  # for annotations
+__all__ += [
+    "Amount",
+    "LearningProcess",
+    "Model",
+    "Optimizer",
+    "Weighting",
+    "Weights",
+]  # for annotations

@@ -1,5 +1,6 @@
 """`build_algorithm`: checks the parts of an algorithm, and makes a process of them."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,11 @@ from covey.core.freezing import frozen
 from covey.core.tracing import federated_computation
 from covey.learning.kit.client import Client, ClientResult
 from covey.learning.kit.local_layers import LocalLayers
-from covey.learning.kit.rounds import Rounds
+from covey.learning.kit.rounds import Intercept, Rounds
 from covey.learning.kit.screening import Weighting
 from covey.learning.kit.server import Server
 from covey.learning.models.base import Model, require_model
-from covey.learning.models.local_work import LocalWork
+from covey.learning.models.local_work import Amount, LocalWork
 from covey.learning.optimizers import Optimizer
 from covey.learning.process import LearningProcess
 from covey.learning.trees import Tree, Weights
@@ -37,8 +38,9 @@ def build_algorithm(
     local: str | Sequence[str] | None = None,
     num_clients: int | None = None,
     settings: Mapping[str, Any] | None = None,
-    epochs: int | None = None,
-    steps: int | None = None,
+    given: Mapping[str, Any] | None = None,
+    epochs: Amount | None = None,
+    steps: Amount | None = None,
     shuffle: bool = False,
     seed: int = 0,
     aggregator: Aggregator | None = None,
@@ -53,7 +55,8 @@ def build_algorithm(
     `client_weights(weights, shared, state)` gives the trainable weights of a client's own model.
     `local` names layers that stay at the clients, as for `build_fed_per`. More than `num_clients`
     clients with a state are refused. `settings` is JSON of the algorithm's own numbers, which a
-    resumed run compares. The other options are FedAvg's.
+    resumed run compares. `given` has the names and defaults of `client.given`, which the call
+    `process.next(state, cohort, name=[...])` sets for each client. The other options are FedAvg's.
     """
     require_model(model)
     if not isinstance(aggregator, Aggregator | None):
@@ -65,7 +68,14 @@ def build_algorithm(
         own["num_clients"] = check_integer("The number of clients", num_clients, least=1)
     if local is not None:
         own["local"] = [local] if isinstance(local, str) else list(local)
+    amounts: dict[str, Any] = {"epochs": epochs, "steps": steps}
+    varying = {unit: amount for unit, amount in amounts.items() if callable(amount)}
+    if taken := amounts.keys() & (given or {}):
+        raise InputError(
+            f"To vary the {taken.pop()}, give a function of the client's id and round."
+        )
     code: dict[str, Any] = {
+        "given": {**(given or {}), **varying},
         "client_step": client_step,
         "server_step": server_step,
         "client_optimizer": client_optimizer,
@@ -80,7 +90,7 @@ def build_algorithm(
         model=model.for_building(),
         **frozen(code),
         layers=None if local is None else LocalLayers(model, own["local"]),
-        work=LocalWork(epochs, steps, shuffle, seed),
+        work=LocalWork(**amounts | dict.fromkeys(varying, 1), shuffle=shuffle, seed=seed),
         aggregator=aggregator,
         client_results=client_results,
     )
@@ -90,26 +100,40 @@ def build_algorithm(
             "noise, so the trained model would not be private. Use LayerNorm or GroupNorm "
             "instead, or keep those layers local with build_fed_per."
         )
+    return _process(name, rounds, own)
+
+
+def _process(name: str, rounds: Rounds, settings: dict[str, Any]) -> LearningProcess:
+    def intercepted(given: Mapping[str, Any], intercept: Intercept) -> LearningProcess:
+        changed = dataclasses.replace(rounds, given={**rounds.given, **given}, intercept=intercept)
+        return _process(name, changed, settings)
+
     initialize = federated_computation(rounds.initialize)
     next_ = federated_computation(
-        rounds.next if rounds.kept is None else rounds.next_with_clients,
+        rounds.next if len(rounds.client_types) == 1 else rounds.next_with_clients,
         initialize.type_signature.result,
         *rounds.client_types,
     )
     next_.__name__ = name
-    return LearningProcess(
+    process = LearningProcess(
         initialize,
         next_,
         weights_of=lambda state: rounds.view.join(state.weights),
         with_weights=rounds.with_weights,
         client_state=rounds.kept,
-        aggregator=aggregator,
-        describe=lambda: {"algorithm": name} | rounds.describe() | own,
+        aggregator=rounds.aggregator,
+        describe=lambda: {"algorithm": name} | rounds.describe() | settings,
         unprotected=rounds.unprotected(),
-        client_weights_of=rounds.client_weights_of if rounds.layers or client_weights else None,
-        num_clients=own.get("num_clients"),
+        client_weights_of=rounds.client_weights_of
+        if rounds.layers or rounds.client_weights
+        else None,
+        num_clients=settings.get("num_clients"),
         for_clients=lambda state: state._replace(optimizer=(), aggregator=()),
+        given=rounds.given,
     )
+    # Not fields, so that a copy with another round has neither.
+    vars(process).update(_work=rounds.work, _intercepted=intercepted)
+    return process
 
 
 def _checked_weighting(weighting: Weighting, aggregator: Aggregator) -> Weighting:

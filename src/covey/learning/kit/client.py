@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -50,7 +50,7 @@ class ClientResult:
 
 class Client:
     """A client in one round. It has the server's trainable `weights`, the algorithm's `shared`
-    value, its own `state` and `data`, and the `round`, counted from 0.
+    value, its own `state` and `data`, what it alone was `given`, and the `round`, counted from 0.
 
     Each method starts from the server's weights. Give it other trainable weights, or an earlier
     `ClientResult` to go on from that result's weights and buffers.
@@ -64,9 +64,10 @@ class Client:
         session: Session,
         shared: Tree = (),
         state: Tree = (),
+        given: Mapping[str, Any] | None = None,
     ) -> None:
         self.weights, self.shared, self.state = parts.trainable, shared, state
-        self.data, self.round = session.data, session.round
+        self.data, self.round, self.given = session.data, session.round, given or {}
         self._model, self._parts, self._optimizer = model, parts, optimizer
         self._sessions = (session._replace(number=number) for number in itertools.count())
         self._work = session.work
@@ -95,7 +96,7 @@ class Client:
         toward = self.weights if toward is None else self._like_weights("toward", toward)
         offset = None if offset is None else self._like_weights("offset", offset)
         start, session = self._start(weights), next(self._sessions)
-        if (epochs, steps) != (None, None):
+        if epochs is not None or steps is not None:
             work = dataclasses.replace(self._work, epochs=epochs, steps=steps)
             session = session._replace(work=work)
         optimizer = self._optimizer if optimizer is None else optimizer

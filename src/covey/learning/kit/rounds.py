@@ -5,7 +5,8 @@ buffers, the metrics, and the skipping of rounds in which no client counts.
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -37,7 +38,12 @@ from covey.learning.kit.server import Server
 from covey.learning.models.base import Model, Parts, checked_copy
 from covey.learning.models.local_work import LocalWork, Session
 from covey.learning.optimizers import Optimizer, optimizer_for_round, probe_optimizer, readable
+from covey.learning.process import examples_of
 from covey.learning.trees import Array, Tree, Weights, select
+
+# `intercept(aggregate, update, weight, given)` stands between the clients and the aggregator. It
+# returns the output of `aggregate(update, weight)`, and more metrics.
+Intercept = Callable[..., tuple[Any, dict[str, Value]]]
 
 
 class ServerState(NamedTuple):
@@ -82,6 +88,8 @@ class Rounds:
     aggregator: Aggregator
     weighting: Weighting
     client_results: bool
+    given: Mapping[str, Any]
+    intercept: Intercept | None = None
 
     def initialize(self) -> Value:
         weights, optimizer, shared = self._begin()
@@ -93,16 +101,19 @@ class Rounds:
     def next(self, state: Value, data: Value) -> RoundOutput:
         return self._finish(state, self._clients(_broadcast(state), data))
 
-    def next_with_clients(self, state: Value, data: Value, kept: Value) -> tuple[Any, Any, Value]:
-        clients = self._clients(_broadcast(state), data, kept)
-        return *self._finish(state, clients), clients.kept
+    def next_with_clients(self, state: Value, data: Value, *own: Value) -> tuple[Any, ...]:
+        clients = self._clients(_broadcast(state), data, *own)
+        output = self._finish(state, clients, own[0])
+        return output if self.kept is None else (*output, clients.kept)
 
-    def train_locally(self, received: Received, data: Dataset, kept: Tree = ()) -> Upload:
+    def train_locally(self, received: Received, data: Dataset, *own: Tree) -> Upload:
         """Runs the algorithm's step at one client."""
+        given, kept = own[0] if self.given else {}, () if self.kept is None else own[-1]
         parts, state = self._at_client(received.weights, kept)
-        session = Session(self.work, data, received.round)
-        client = Client(self.model, parts, self.client_optimizer, session, received.shared, state)
-        result = self.client_step(client)
+        session = Session(self.work.but(given), data, received.round)
+        result = self.client_step(
+            Client(self.model, parts, self.client_optimizer, session, received.shared, state, given)
+        )
         if not isinstance(result, ClientResult):
             raise InputTypeError(
                 "A client's step returns the result of client.train(), or result.send(update), "
@@ -110,8 +121,8 @@ class Rounds:
             )
         update, buffers, kept = result.update, result.buffers, result.state
         if self.layers:
-            update, buffers, own = self.layers.withhold(result)
-            kept = (own, kept) if self.client_state else own
+            update, buffers, layers = self.layers.withhold(result)
+            kept = (layers, kept) if self.client_state else layers
         return Upload(update, buffers, result.metrics, result.examples, result.steps, kept)
 
     def screen_result(self, result: Upload, buffers: Tree, kept: Tree = ()) -> screening.Screened:
@@ -158,9 +169,13 @@ class Rounds:
             ~counts,
         )
 
-    def _finish(self, state: Value, clients: Value) -> RoundOutput:
+    def _finish(self, state: Value, clients: Value, given: Value | None = None) -> RoundOutput:
         """Aggregates the clients' results, and takes the server's step."""
-        combined = self.aggregator.update(state.aggregator, clients.update, clients.tally.weight)
+        aggregate = functools.partial(self.aggregator.update, state.aggregator)
+        sent = clients.update, clients.tally.weight
+        combined, more = (
+            self.intercept(aggregate, *sent, given) if self.intercept else (aggregate(*sent), {})
+        )
         _require_one_update(self.aggregator, clients.update, combined.result)
         total, weights = federated_sum(clients.tally), state.weights
         # The frozen weights go round the step, which would copy them.
@@ -177,6 +192,7 @@ class Rounds:
             "rejected": total.rejected,
             "skipped": skipped,
             "aggregator": combined.measurements,
+            **more,
         }
         if not self.client_results:
             return RoundOutput(state, federated_zip(metrics))
@@ -213,12 +229,13 @@ class Rounds:
         on the type of their update."""
         weights, _, shared = unplaced(self._begin.type_signature.result).parts
         received = FederatedType(Received(weights, shared, "int32"), CLIENTS, all_equal=True)
-        train = self.model.local_computation(self.train_locally, self._first, self.kept)
+        known = self._first, self.kept, *([examples_of(self.given)] if self.given else [])
+        train = self.model.local_computation(self.train_locally, *known)
 
         @federated_computation(received, *self.client_types)
-        def work(received: Value, data: Value, *kept: Value) -> Value:
-            result = federated_map(train, (received, data, *kept))
-            screen = jax_computation(self.screen_result)
+        def work(received: Value, data: Value, *own: Value) -> Value:
+            result = federated_map(train, (received, data, *own))
+            screen, kept = jax_computation(self.screen_result), own[bool(self.given) :]
             return federated_map(screen, (result, received.weights.buffers, *kept))
 
         return work
@@ -236,7 +253,9 @@ class Rounds:
 
     @property
     def client_types(self) -> list[Type]:
-        own = [] if self.kept is None else [type_of(self.kept)]
+        """Of a client's data, what it is given, and what it keeps."""
+        own = [type_of(examples_of(self.given))] if self.given else []
+        own += [] if self.kept is None else [type_of(self.kept)]
         return [FederatedType(t, CLIENTS) for t in (SequenceType(self.model.input_spec), *own)]
 
     @property
@@ -280,6 +299,7 @@ class Rounds:
             else self.weighting,
             **self.model.describe(),
             **dataclasses.asdict(self.work),
+            **{name: "by client" for name, value in self.given.items() if callable(value)},
             "client optimizer": steps,
             "server optimizer": probe_optimizer(self.server_optimizer, trainable),
             "readable": {

@@ -63,6 +63,17 @@ def roles(batch: Batch) -> Examples:
     return Examples(fields, label, weight)
 
 
+def with_roles(batch: Batch, **new: Tree) -> Batch:
+    """A batch with another `x` or `y`, as `roles` finds them."""
+    outline = structs.outline(batch)
+    assert isinstance(outline, StructType)
+    names = Examples._fields if None in outline.names else outline.names
+    fields = dict(zip(names, structs.children(batch, outline), strict=False))
+    if not {"x", "y"} <= fields.keys():
+        new = new.get("x", {}) | ({label_name(fields): new["y"]} if "y" in new else {})
+    return outline.container.build(new.get(str(name), old) for name, old in fields.items())
+
+
 def label_name(names: Any) -> str | None:
     return next((name for name in _LABELS if name in names), None)
 

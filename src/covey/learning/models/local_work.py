@@ -1,9 +1,10 @@
 """How a client trains in a round: how much, in which order, and with what added to its gradient."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,9 @@ from covey.core.errors import InputError
 from covey.learning.models.batches import count_rows
 from covey.learning.optimizers import KeyData, Optimizer, applied, for_round, optimizer_for_round
 from covey.learning.trees import Array, Tree, Weights
+
+# A number of epochs or steps, or a Python function that gives it for a client's id and the round.
+Amount = int | Callable[[str, int], int]
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,14 @@ class LocalWork:
             raise InputError("Set the local work in epochs or in steps, not in both.")
         unit = "epochs" if self.steps is None else "steps"
         count = 1 if getattr(self, unit) is None else getattr(self, unit)
-        object.__setattr__(self, unit, check_integer(f"The number of {unit}", count, least=1))
+        if not isinstance(count, jax.core.Tracer):
+            count = check_integer(f"The number of {unit}", count, least=1)
+        object.__setattr__(self, unit, count)
         object.__setattr__(self, "seed", check_integer("The seed", self.seed))
+
+    def but(self, given: Mapping[str, Any]) -> "LocalWork":
+        """With the `epochs` or `steps` that one client was given, if any."""
+        return replace(self, **{unit: given[unit] for unit in ("epochs", "steps") if unit in given})
 
 
 class Session(NamedTuple):
@@ -59,10 +69,10 @@ class Session(NamedTuple):
 
     def batches(self, xp: ModuleType = jnp) -> tuple[Dataset, int]:
         """The batches to train on, and the number of different rows in them."""
-        data, (epochs, steps) = self.data, (self.work.epochs or 1, self.work.steps)
+        data, epochs, steps = self.data, self.work.epochs, self.work.steps
         reshuffle = self.seeds(xp) if self.work.shuffle else None
         if steps is None:
-            return data.repeat(epochs, reshuffle=reshuffle), count_rows(data)
+            return data.repeat(cast(int, epochs), reshuffle=reshuffle), count_rows(data)
         passes = -(-steps // xp.maximum(data.size, 1))
         return data.repeat(passes, reshuffle=reshuffle).take(steps), count_rows(data.take(steps))
 

@@ -12,6 +12,7 @@ from covey.program.report.markup import Markup, counted, legend, number, tag
 WIDTH, HEIGHT = 480, 230
 LEFT, RIGHT, TOP, BOTTOM = 52.0, 462.0, 10.0, 190.0
 Series = Sequence[tuple[int, float]]  # rounds and values
+COSTS = ("clock/seconds", "clock/bytes")
 
 _MOST_POINTS, _MOST_DOTS, _BINS = 200, 30, 30
 _LARGEST = 1e300  # the arithmetic of an axis would overflow
@@ -132,6 +133,34 @@ def _curve(points: np.ndarray, x: Scale, y: Scale, colour: str) -> Markup:
         tip = tag("title", f"round {round_number:,.0f}: {number(value)}")
         marks.append(tag("circle", tip, cx=float(x.x(round_number)), cy=float(y.y(value)), r=3))
     return tag("g", marks, class_=colour)
+
+
+def bands(
+    title: str, x_name: str, series: Mapping[str, tuple[np.ndarray, np.ndarray]]
+) -> Markup | None:
+    """For each name, the mean and the range of several runs, whose x and y are a row each."""
+    drawn = {}
+    for name, (across, values) in series.items():
+        places = np.flatnonzero((abs(values) < _LARGEST).all(axis=0))
+        places = places[:: -max(len(places) // _MOST_POINTS, 1)][::-1]
+        drawn[name] = across[:, places].mean(axis=0), values[:, places]
+    across, values = (np.concatenate([p[i].ravel() for p in drawn.values()]) for i in (0, 1))
+    if not across.size:
+        return None
+    x = linear(0, across.max(), whole=x_name == "round", exact=True)
+    y, marks = fitting(values.min(), values.max()), []
+    colours = {name: f"c{index}" for index, name in enumerate(drawn)}
+    for name, (across, values) in drawn.items():
+        mean, low, high = (
+            [f"{a:.1f},{b:.1f}" for a, b in zip(x.x(across), y.y(of(values, 0)), strict=True)]
+            for of in (np.mean, np.min, np.max)
+        )
+        band = tag("polygon", points=" ".join(low + high[::-1]))
+        line = tag("polyline", points=" ".join(mean + mean[-1:]), stroke_linecap="round")
+        marks.append(tag("g", tag("title", name), band, line, class_=colours[name]))
+    return _figure(
+        title, x, y, x_name, marks, key=legend(colours.items()) if any(colours) else None
+    )
 
 
 def histogram(title: str, x_name: str, values: Sequence[float], remark: str = "") -> Markup | None:

@@ -1,13 +1,15 @@
 """Puts the report's sections together."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from covey.core.errors import InputError
 from covey.data import records
+from covey.program.comparison import compare, runs_in
 from covey.program.report import client_sections, round_sections
 from covey.program.report.markup import Markup, counted, join, note, number, section, tag, tiles
 from covey.program.run import Run, open_run
@@ -29,29 +31,37 @@ _ENDINGS = {
 _MOST_TILES, _MOST_SETTINGS, _SHORT, _LONGEST = 6, 100, 120, 5000
 
 
-def report(directory: PathLike, output: PathLike | None = None, *, title: str = "") -> Path:
+def report(
+    directory: PathLike | Iterable[PathLike], output: PathLike | None = None, *, title: str = ""
+) -> Path:
     """Writes a run as one HTML file that needs no scripts and no network, and returns its path.
 
     `output` is report.html in the run's folder unless given. For the sections about clients, see
-    `Run.attach_evaluation` and `Run.attach_data_summary`.
+    `Run.attach_evaluation` and `Run.attach_data_summary`. Several runs, or the folder of a sweep,
+    give a comparison, by default in that folder or else in comparison.html.
     """
+    if not isinstance(directory, str | os.PathLike):
+        if len(several := list(directory)) != 1:
+            return compare(several).report(output or "comparison.html", title=title)
+        (directory,) = several
+    if runs_in(Path(directory)):
+        return compare(directory).report(output or Path(directory, "report.html"), title=title)
     run, folder = open_run(directory), Folder(directory)
     path = folder.path / "report.html" if output is None else Path(output)
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"The name of a report ends in .html, but got {path}.")
     evaluation, data = folder.read_note("evaluation"), folder.read_note("data")
     if evaluation.get("round") != run.weights_round:
         evaluation = {}
     series = round_sections.series_of(run.history)
     budget = folder.read_note("status").get("budget")
     withheld = folder.read_note("sites").get("withheld")
-    title = title or f"Run {folder.path.resolve().name}"
-    body = tag(
-        "main",
-        tag("h1", title),
+    return save(
+        path,
+        title or f"Run {folder.path.resolve().name}",
         _summary(run, records.lenient(evaluation.get("overall", {}))),
         note(f"Withheld: {withheld}") if withheld else None,
         round_sections.learning(series, run.weights_round if _kept_best(run) else None),
+        round_sections.costs(series),
+        round_sections.attack(run.settings.get("attack"), series),
         client_sections.results(evaluation.get("clients", {})),
         client_sections.data(data.get("sizes", {}), data.get("label_counts", {})),
         round_sections.participation(series, len(run.history)),
@@ -60,6 +70,12 @@ def report(directory: PathLike, output: PathLike | None = None, *, title: str = 
         ),
         _settings(readable(run.settings)),
     )
+
+
+def save(path: Path, title: str, *content: Any) -> Path:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The name of a report ends in .html, but got {path}.")
+    body = tag("main", tag("h1", title), *content)
     style = Markup(resources.files(__package__).joinpath("style.css").read_text("utf-8"))
     head = tag("head", _HEAD, tag("title", title), tag("style", style))
     page = "<!DOCTYPE html>" + tag("html", head, tag("body", body), lang="en")

@@ -5,16 +5,27 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from covey.data import records
 from covey.privacy.guarantees import Guarantee
+from covey.program.comparison import USUAL_METRICS
 from covey.program.report import charts, markup
 from covey.program.report.charts import Series
 from covey.program.report.markup import Markup, counted, note, number, section, tag, tiles
 
 BYTES = "aggregator/bytes_uploaded"
 _MOST_CHARTS = 12
-_SHOWN_ELSEWHERE = {"round", "epsilon", "skipped", BYTES, "eval/num_examples"}
-_ABOUT_ROUNDS = ("cohort_size", "dropped", "rejected", "train/num_examples", "aggregator/")
+_SHOWN_ELSEWHERE = {"round", "epsilon", "skipped", BYTES, "eval/num_examples", *charts.COSTS}
+_ABOUT_ROUNDS: tuple[str, ...] = (
+    "cohort_size",
+    "dropped",
+    "rejected",
+    "train/num_examples",
+    "aggregator/",
+)
+_ABOUT_ROUNDS += ("staleness/",)
+_ABOUT_ATTACKS = ("attackers", "attack/", "backdoor/")
 
 
 def series_of(history: Sequence[records.Record]) -> dict[str, Series]:
@@ -33,7 +44,7 @@ def learning(series: Mapping[str, Series], kept: int | None) -> Markup | None:
     """One chart for each metric, with its training and evaluation values together."""
     by_metric: dict[str, dict[str, Series]] = defaultdict(dict)
     for name, values in series.items():
-        if name not in _SHOWN_ELSEWHERE and not name.startswith(_ABOUT_ROUNDS):
+        if name not in _SHOWN_ELSEWHERE and not name.startswith(_ABOUT_ROUNDS + _ABOUT_ATTACKS):
             kind, _, metric = name.partition("/")
             kind, metric = (kind, metric) if kind in ("train", "eval") and metric else ("", name)
             by_metric[metric][kind] = values
@@ -69,6 +80,46 @@ def participation(series: Mapping[str, Series], rounds: int) -> Markup | None:
     figures = [charts.curves(name, {"": series[name]}) for name in varying[:_MOST_CHARTS]]
     title = "Participation and bytes sent" if sent else "Participation"
     return section(title, tiles(facts), markup.grid(figures))
+
+
+def costs(series: Mapping[str, Series]) -> Markup | None:
+    """The main metric against the simulated clock."""
+    if not all(name in series for name in charts.COSTS):
+        return None
+    seconds, sent = (series[name][-1][1] for name in charts.COSTS)
+    facts = [("simulated seconds", number(seconds)), ("sent either way", markup.byte_size(sent))]
+    figures = []
+    for metric in [name for name in USUAL_METRICS if name in series][:1]:
+        for name in charts.COSTS:
+            cost = dict(series[name])
+            x, y = np.array([(cost[at], value) for at, value in series[metric]], float).T
+            figures.append(
+                charts.bands(metric, name.removeprefix("clock/"), {"": (x[None], y[None])})
+            )
+    return section("Time and bytes", tiles(facts), markup.grid(figures))
+
+
+def attack(settings: Mapping[str, Any] | None, series: Mapping[str, Series]) -> Markup | None:
+    if not settings or not (joined := total(series, "cohort_size")):
+        return None
+    facts = [("attackers", number(settings["attackers"]))]
+    facts += [("of all updates", f"{total(series, 'attackers') / joined:.1%}")]
+    if shifts := [value for _, value in series.get("attack/shift", ()) if not math.isnan(value)]:
+        facts += [("median shift", number(float(np.median(shifts))))]
+    if success := series.get("backdoor/accuracy"):
+        facts += [("the backdoor's success", f"{success[-1][1]:.1%}")]
+    names = [name for name in series if name.startswith(_ABOUT_ATTACKS) and "/num_" not in name]
+    return section(
+        "Attack",
+        tag("p", settings["name"]),
+        tiles(facts),
+        markup.grid(charts.curves(name, {"": series[name]}) for name in names[:_MOST_CHARTS]),
+        note(
+            "The shift is the distance from a round's aggregate to the honest clients' mean, over "
+            "the length of that mean. For the cost in accuracy, report this run together with one "
+            "that has no attack."
+        ),
+    )
 
 
 def privacy(

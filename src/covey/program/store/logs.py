@@ -121,13 +121,13 @@ def opened(
 
 
 @contextlib.contextmanager
-def progress_bar(done: int, rounds: int) -> Iterator[Log]:
+def progress_bar(done: int, rounds: int, unit: str = "round") -> Iterator[Log]:
     """A log that draws a bar on standard error, if that is a terminal."""
     from rich import console, progress, table
 
     screen = console.Console(stderr=True)
     columns = (
-        progress.TextColumn("round"),
+        progress.TextColumn(unit),
         progress.MofNCompleteColumn(table_column=table.Column(min_width=2 * len(str(rounds)) + 1)),
         progress.BarColumn(bar_width=10),
         progress.TimeRemainingColumn(elapsed_when_finished=True),

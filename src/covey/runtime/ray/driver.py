@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from covey.compiler.plan import Stage
 from covey.core.computation import use_context
@@ -16,6 +17,7 @@ from covey.core.errors import add_context
 from covey.runtime import shards
 from covey.runtime.executor import PlanRuntime
 from covey.runtime.local.worker import Worker, naming
+from covey.runtime.ray import tasks
 from covey.runtime.ray.actor import Failure, Round, Settings
 from covey.runtime.ray.connection import connected
 from covey.runtime.ray.pool import Done, Options, Pool
@@ -46,6 +48,12 @@ class RayRuntime(PlanRuntime):
             self._blocks -= 1
             if not self._blocks:
                 self._resources.close()
+
+    @property
+    def _spread(self) -> Callable[..., Iterator[Any]] | None:
+        """Runs whole jobs side by side, unless the workers of a `with` block hold the cluster."""
+        run = functools.partial(tasks.run_all, options=self.options, strategy=self.strategy)
+        return None if self._blocks else run
 
     def _open(self) -> None:
         with contextlib.ExitStack() as resources:

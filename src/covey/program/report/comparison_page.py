@@ -1,0 +1,41 @@
+"""The report on several runs: their table, and their curves on one chart for each metric."""
+
+from pathlib import Path
+
+import numpy as np
+
+from covey.program.comparison import Comparison
+from covey.program.report import charts, markup, page
+from covey.program.report.markup import counted, note, section, tag
+
+_MOST_CURVES, _MOST_METRICS = 10, 4
+
+
+def write(runs: Comparison, path: Path, title: str) -> Path:
+    first, shared = runs._metric(None), runs._shared()
+    measured = (n for n in shared if n.startswith(("eval/", "backdoor/")) and "/num_" not in n)
+    also = filter(shared.__contains__, ["train/loss", "epsilon"])
+    metrics = list(dict.fromkeys([first, *measured, *also]))
+    table = runs.table(*metrics)
+    head, *rows = table._texts()
+    ends = np.array([row[first] for row in table.rows]) * (1 if first.endswith("loss") else -1)
+    shown = sorted(np.argsort(ends, kind="stable")[:_MOST_CURVES])
+
+    def figure(metric: str, against: str) -> markup.Markup | None:
+        every = list(runs.curves(metric, against).items())
+        return charts.bands(metric, against.removeprefix("clock/"), dict(every[i] for i in shown))
+
+    figures = [figure(metric, "round") for metric in metrics[:_MOST_METRICS]]
+    figures += [figure(first, name) for name in charts.COSTS if name in shared]
+    best = f" These are the {len(shown)} best settings by {first}." * (len(shown) < len(rows))
+    return page.save(
+        path,
+        title or "Comparison of runs",
+        tag("p", f"{counted(len(runs.directories), 'run')} of {counted(len(rows), 'setting')}."),
+        section("Results", markup.table(head, rows), note(f"Last measurements. {table.note}")),
+        section(
+            "Curves",
+            markup.grid(figures),
+            note(f"Line: the mean over seeds. Band: their range.{best}"),
+        ),
+    )

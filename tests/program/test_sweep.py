@@ -1,0 +1,131 @@
+import csv
+import io
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from program.runs import batched, chain, evaluation, linear
+
+from covey import learning, program
+from covey.backends.jax.sharing import sharing
+from covey.backends.jax.xla import tuned_jit
+
+
+def trial(seed, rate):
+    process = learning.build_fed_avg(linear(), optax.sgd(rate), shuffle=True, seed=seed)
+    return {"process": process, "data": batched(), "clients_per_round": 3}
+
+
+def test_runs_equal_train_and_share_their_compiled_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("COVEY_COMPILATION_CACHE", str(cache := tmp_path / "cache"))
+    common = {"rounds": 4, "evaluate": evaluation(), "eval_data": batched()}
+    program.sweep(trial, {"rate": [0.03]}, seeds=[5], **common)
+    compiled = set(cache.iterdir())
+    found = program.sweep(trial, {"rate": [0.01, 0.1]}, seeds=2, **common)
+    assert compiled and set(cache.iterdir()) == compiled
+    runs = [program.train(**trial(seed, 0.1), **common, seed=seed) for seed in (0, 1)]
+    losses = [run.history[-1]["eval"]["loss"] for run in runs]
+    table = found.table()
+    expected = {"eval/loss": np.mean(losses), "eval/loss std": np.std(losses, ddof=1)}
+    assert table.rows[1] == pytest.approx({"rate": 0.1, "seeds": 2} | expected, 1e-4)
+    assert "vary the cohorts, the shuffling. They do not vary the data" in table.note
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_shared_code_computes_the_same_in_loops_and_branches(x64):
+    def function(x, count):
+        step = jax.jit(lambda y: jax.lax.cond(y.sum() > 0.3, lambda: y * 0.7, lambda: y + 0.2))
+        looped = jax.lax.fori_loop(0, count, lambda _, y: step(y) - 0.01, x)
+        last, each = jax.lax.scan(
+            lambda c, y: (0.9 * c + y, c**1.5), 0.25, abs(looped), reverse=True
+        )
+        noise = jax.random.normal(jax.random.fold_in(jax.random.key(3), np.uint32(7)), x.shape)
+        return {
+            "a": jax.grad(lambda y: jax.nn.relu(y - 0.1).sum())(looped),
+            "b": (last, each, noise),
+        }
+
+    with jax.enable_x64(x64), sharing():
+        given = jnp.linspace(-0.2, 0.9, 5), np.int32(6)
+        found, expected = tuned_jit(function)(*given), function(*given)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, strict=True), found, expected)
+
+
+def made_up(seed, rate, name="a", calls=None):
+    """Its accuracy after n rounds is n / 10 at the rate 1, less elsewhere, and 0.01 more a seed."""
+
+    def metrics(number):
+        calls is None or calls.append(rate)
+        return {"eval": {"accuracy": number / 10 - abs(rate - 1) + seed / 100}}
+
+    return {"process": chain(metrics), "data": batched()}
+
+
+def test_a_table_has_means_spreads_and_the_rounds_to_a_target(tmp_path):
+    grids = [{"name": ["a_&b"], "rate": np.array([0.5, 1, 2])}, {"name": "=c", "rate": [1.2, 3]}]
+    found = program.sweep(made_up, grids, rounds=8, directory=tmp_path)
+    with pytest.warns(UserWarning, match=r"best rate for =c is 1\.2, at the edge") as caught:
+        best = found.best("rate")
+    assert len(caught) == 1
+    table = best.table(last=2, target=0.615)
+    first = {"name": "a_&b", "rate": 1, "seeds": 3, "eval/accuracy": 0.76, "reached": 3}
+    first |= {"eval/accuracy std": 0.01, "rounds to 0.615": 20 / 3, "rounds to 0.615 std": 3**-0.5}
+    assert table.rows[0] == pytest.approx(first)
+    assert table.rows[1]["reached"] == 1 and np.isnan(table.rows[1]["rounds to 0.615"])
+    assert r"a\_\&b & 1.0 & 3 & 0.760 $\pm$ 0.010 & 3 & 6.67 $\pm$ 0.58 \\" in table.to_latex()
+    assert [row["name"] for row in csv.DictReader(io.StringIO(table.to_csv()))] == ["a_&b", "'=c"]
+    assert table.to_pandas()["eval/accuracy"].tolist() == pytest.approx([0.76, 0.56])
+    rounds, values = best.curves()["=c, rate 1.2"]
+    np.testing.assert_allclose(values, rounds / 10 - 0.2 + [[0], [0.01], [0.02]], atol=1e-9)
+    page = program.report(tmp_path).read_text("utf-8")
+    assert "15 runs of 5 settings" in page and "a_&amp;b" in page and page.count("<polyline") == 5
+
+
+def test_a_sweep_resumes_and_grows(tmp_path):
+    calls = []
+
+    def sweep(rates, rounds):
+        grid = {"rate": rates, "calls": {"counted": calls}}
+        return program.sweep(made_up, grid, seeds=1, rounds=rounds, directory=tmp_path)
+
+    sweep([1], 3)
+    assert len(sweep([1, 2], 4).directories) == 2 and calls == [1] * 4 + [2] * 4
+
+
+def test_a_run_that_diverged_is_never_the_best_and_shows_as_such():
+    def diverging(seed, rate):
+        loss = np.nan if (rate, seed) == (3, 1) else abs(rate - 2.9)
+        return {"process": chain(lambda _: {"train": {"loss": loss}}), "data": batched()}
+
+    found = program.sweep(diverging, {"rate": [3, 2, 1]}, seeds=2, rounds=1)
+    assert np.isnan(found.table().rows[0]["train/loss"])
+    with warnings.catch_warnings(action="error"):
+        assert found.best("rate").table().rows[0]["rate"] == 2
+
+
+def test_runs_outside_a_sweep_are_compared_by_their_folders(tmp_path):
+    folders = [tmp_path / name for name in ("slow", "fast")]
+    for folder, speed in zip(folders, (1, 2), strict=True):
+        devices = program.Devices(speed=speed, spread=0, download=np.inf, upload=np.inf)
+        program.train(**made_up(0, 1), rounds=5, directory=folder, devices=devices)
+    rows = program.compare(folders).table(target=0.25).rows
+    assert [(row["run"], row["seconds to 0.25"]) for row in rows] == [("slow", 36), ("fast", 18)]
+    assert ">seconds<" in program.report(folders, tmp_path / "both.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("grid", "options", "message"),
+    [
+        ({"rate": []}, {}, "must have values"),
+        ({"seed": [1]}, {}, "seeds go in"),
+        ({"rate": [optax.sgd(0.1)]}, {}, "Label each"),
+        ({"rate": range(1000), "name": range(1000)}, {}, "1 to 100,000 runs"),
+        ({"rate": [1]}, {"log": "all.csv"}, "its own log"),
+    ],
+)
+def test_a_bad_sweep_is_refused(grid, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        program.sweep(made_up, grid, rounds=1, **options)
