@@ -1,72 +1,51 @@
-"""One client in five sends its update reversed and ten times as large. Which aggregators survive?
-
-python examples/robust_median.py --out robust_median.png
-"""
+"""One client in five attacks. Which aggregators survive which attacks, on Fashion-MNIST?"""
 
 import argparse
 
-import jax
-import jax.numpy as jnp
 import optax
 from fashion_mnist import load
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 from softmax import MODEL, accuracy
 
 import covey
 from covey import aggregators
+from covey.program import attacks
 
-
-def attacked(inner):
-    """An aggregator that corrupts every fifth client's value before `inner` sees it."""
-
-    def corrupt(value, index):
-        return jax.tree.map(lambda x: jnp.where(index % 5 == 0, -10 * x, x), value)
-
-    def update(state, value, weight):
-        sent = covey.federated_map(corrupt, (value, covey.federated_index()))
-        return inner.update(state, sent, weight)
-
-    return aggregators.Aggregator(inner.init, update, f"attacked({inner})")
-
-
-RUNS = {
-    "mean, no attack": (aggregators.mean(), "k--"),
-    "median": (attacked(aggregators.median()), "C0"),
-    "trimmed mean, 20% off each end": (attacked(aggregators.trimmed_mean(0.2)), "C2"),
-    "Multi-Krum, keeping 40": (attacked(aggregators.krum(10, keep=40)), "C1"),
-    "mean": (attacked(aggregators.mean()), "C3"),
+TRAIN, TEST = load("train"), load("test")
+ATTACKS = {
+    "none": None,
+    "wrong labels": attacks.flip_labels(0.2, 10),
+    "times -10": attacks.scale_update(0.2, -10),
+    "noise": attacks.add_noise(0.2, 1.0),
+    "a little": attacks.little_is_enough(0.2, z=1.5),
+}
+AGGREGATORS = {
+    "mean": aggregators.mean(),
+    "median": aggregators.median(),
+    "trimmed mean": aggregators.trimmed_mean(0.3),
+    "geometric median": aggregators.geometric_median(),
+    "Multi-Krum": aggregators.krum(15, keep=35),
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=100)
-    parser.add_argument("--out", default="robust_median.png")
-    options = parser.parse_args()
+def trial(seed, attack, aggregator):
+    return {
+        "process": covey.learning.build_fed_avg(MODEL, optax.sgd(0.1), aggregator=aggregator),
+        "data": covey.data.partition_iid(TRAIN, 1000, seed=seed).preprocess(lambda d: d.batch(20)),
+        "attack": attack,
+        "evaluate": lambda weights: {"accuracy": accuracy(weights, TEST)},
+    }
 
-    clients = covey.data.partition_iid(load("train"), 1000).preprocess(lambda ds: ds.batch(20))
-    test = load("test")
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for label, (aggregator, style) in RUNS.items():
-        run = covey.program.train(
-            covey.learning.build_fed_avg(MODEL, optax.sgd(0.1), aggregator=aggregator),
-            clients,
-            rounds=options.rounds,
-            clients_per_round=50,
-            evaluate=lambda weights: {"accuracy": accuracy(weights, test)},
-            progress=False,
-        )
-        scores = [metrics["eval"]["accuracy"] for metrics in run.history]
-        print(f"{label}: {scores[-1]:.1%}")
-        axes.plot(range(1, len(scores) + 1), scores, style, label=f"{label}: {scores[-1]:.1%}")
-    axes.set(xlabel="round", ylabel="test accuracy", ylim=(0, 0.9))
-    axes.set_title("Fashion-MNIST when 10 of each round's 50 clients are corrupt")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(loc="center right")
-    figure.savefig(options.out, dpi=110)
+
+def main(rounds, seeds, out, grid):
+    options = {"rounds": rounds, "clients_per_round": 50, "evaluate_every": 10}
+    runs = covey.program.sweep(trial, grid, seeds=seeds, **options)
+    runs.report(out)
+    return runs.table()
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--out", default="attacks.html")
+    print(main(**vars(parser.parse_args()), grid={"attack": ATTACKS, "aggregator": AGGREGATORS}))

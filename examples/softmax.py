@@ -1,4 +1,4 @@
-"""A linear classifier of Fashion-MNIST, for the examples that compare ways to aggregate."""
+"""A linear classifier of Fashion-MNIST, for the examples that compare methods."""
 
 import numpy as np
 import optax
@@ -15,3 +15,16 @@ MODEL = covey.learning.FunctionalModel(
 
 def accuracy(weights, rows):
     return float(np.mean((rows["x"] @ weights["w"] + weights["b"]).argmax(axis=1) == rows["y"]))
+
+
+def plot(runs, title, limits, path):
+    """Draws the mean accuracy of each group in a sweep."""
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(8, 4.5), layout="constrained").subplots()
+    for label, (rounds, values) in runs.curves().items():
+        axes.plot(rounds[0], values.mean(axis=0), label=label)
+    axes.set(title=title, xlabel="round", ylabel="test accuracy, mean over seeds", ylim=limits)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right", ncols=2)
+    axes.figure.savefig(path, dpi=110)

@@ -88,9 +88,12 @@ def example(workload, need, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_median_survives_where_the_mean_does_not(example):
-    scores = example("robust_median.py", "--rounds", "10")
-    assert scores["median"] > 55 > 20 > scores["mean"]
+def test_the_median_survives_where_the_mean_does_not(example, tmp_path):
+    found = runpy.run_path(str(EXAMPLES / "robust_median.py"))
+    grid = {"aggregator": {name: found["AGGREGATORS"][name] for name in ("mean", "median")}}
+    grid["attack"] = {"crude": found["ATTACKS"]["times -10"]}
+    mean, median = found["main"](10, 1, tmp_path / "attacks.html", grid).rows
+    assert median["eval/accuracy"] > 0.55 > 0.2 > mean["eval/accuracy"]
 
 
 @pytest.mark.slow

@@ -36,10 +36,10 @@ def test_fed_avg_by_hand_finds_its_line(capsys):
 @pytest.mark.slow
 def test_compare_algorithms(workload, need, tmp_path):
     need("matplotlib")
-    flags = ["--rounds", "5", "--tries", "1", "--out", tmp_path / "plot.png"]
+    flags = ["--rounds", "4", "--rates", "0.03", "--seeds", "1", "--out", tmp_path / "plot.png"]
     command = [sys.executable, EXAMPLES / "compare_algorithms.py", *flags]
     table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    accuracies = [float(line.split("%")[0].split()[-1]) for line in table.splitlines()[1:]]
+    accuracies = [float(line[11:].split()[2]) for line in table.splitlines()[1:]]
     assert len(accuracies) == 8
-    assert min(accuracies) > 10  # better than chance
+    assert min(accuracies) > 0.1  # better than chance
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -3,9 +3,9 @@
 import importlib
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -42,11 +42,11 @@ def check_choice(name: str, value: T, choices: Collection[object]) -> T:
     return value
 
 
-def check_instance(name: str, value: object, kind: type[T], wanted: str) -> T:
+def check_instance(name: str, value: object, kind: Callable[..., T], wanted: str) -> T:
     """`value`, if it is a `kind`. `wanted` describes one to the user."""
-    if not isinstance(value, kind):
+    if not isinstance(value, cast(type, kind)):  # `type[T]` would rule out abstract classes
         raise InputTypeError(f"{name} must be {wanted}, not {value!r}.")
-    return value
+    return cast(T, value)
 
 
 def require(module: str, *, extra: str) -> ModuleType:

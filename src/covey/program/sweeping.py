@@ -117,7 +117,7 @@ def _points(grid: Grid) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
                 )
         return pairs
 
-    check_instance("A grid", grid, Mapping, "a dict with a list of values for each setting")  # type: ignore[type-abstract]
+    check_instance("A grid", grid, Mapping, "a dict with a list of values for each setting")
     for point in itertools.product(*(choices(*each) for each in grid.items())):
         labels, values = (dict(zip(grid, (pair[i] for pair in point), strict=True)) for i in (0, 1))
         yield labels, values
@@ -132,11 +132,12 @@ def _train(trial: Callable[..., Any], common: dict[str, Any], job: Job, folder: 
         with sharing():
             own = trial(seed=job.seed, **job.values)
             wanted = "a dict of train's arguments, such as dict(process=..., data=...)"
-            given = common | dict(check_instance("What trial returns", own, Mapping, wanted))  # type: ignore[type-abstract]
+            given = common | dict(check_instance("What trial returns", own, Mapping, wanted))
             if taken := [name for name in _OWN if name in (given if name in _OWN[:2] else common)]:
                 raise InputError(f"Each run of a sweep has its own {taken[0]}. Leave that out.")
             given["settings"] = {**given.get("settings", {}), LABELS: as_json(job.labels)}
-            train(**{"progress": False} | given, seed=job.seed, directory=folder)
+            given.setdefault("progress", False)
+            train(**given, seed=job.seed, directory=folder)
     except Exception as error:
         error.add_note(f"  in the sweep's run {job.labels} with the seed {job.seed}")
         raise
@@ -145,8 +146,7 @@ def _train(trial: Callable[..., Any], common: dict[str, Any], job: Job, folder: 
 def _elsewhere(run: Callable[..., None], given: tuple[Job, dict[str, bytes]]) -> Any:
     """A worker may have no access to the sweep's folder, so a run's files go there and back."""
     with tempfile.TemporaryDirectory() as root:
-        _unpack(given[1], folder := Path(root, given[0].name))
-        run(given[0], folder)
+        run(given[0], folder := _unpack(given[1], Path(root, given[0].name)))
         return given[0], _packed(folder)
 
 
@@ -155,7 +155,7 @@ def _packed(folder: Path) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
 
 
-def _unpack(contents: dict[str, bytes], folder: Path) -> None:
+def _unpack(contents: dict[str, bytes], folder: Path) -> Path:
     """At any point the folder resumes: the settings and the log come before the checkpoints."""
     first = "run.json", "metrics.jsonl"
     for name in sorted(contents, key=lambda name: (name not in first, name.endswith(".json"))):
@@ -164,3 +164,4 @@ def _unpack(contents: dict[str, bytes], folder: Path) -> None:
     for path in folder.glob("checkpoints/*"):
         if f"checkpoints/{path.name}" not in contents:
             path.unlink()
+    return folder

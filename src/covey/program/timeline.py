@@ -147,7 +147,7 @@ class Timeline:
         data = self.data.in_round(number).dataset(client_id)
         work = getattr(self.process, "_work", LocalWork()).but(self._given(client_id, number))
         if work.steps is None:
-            return count_rows(data) * work.epochs
+            return count_rows(data) * (work.epochs or 1)
         passes, rest = divmod(work.steps, len(data) or 1)
         return passes * count_rows(data) + count_rows(data.take(rest))
 

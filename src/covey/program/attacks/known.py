@@ -56,7 +56,8 @@ def add_noise(clients: Attackers, deviation: float) -> Attack:
     def forge(update: Tree, known: Knowledge) -> Tree:
         leaves, outline = jax.tree.flatten(update)
         pairs = zip(leaves, jax.random.split(known.key, len(leaves)), strict=True)
-        return outline.unflatten(x + deviation * jax.random.normal(k, x.shape) for x, k in pairs)
+        noisy = [x + deviation * jax.random.normal(key, x.shape) for x, key in pairs]
+        return jax.tree.unflatten(outline, noisy)
 
     return Attack(f"add_noise({deviation})", clients, forge=forge)
 
