@@ -13,7 +13,7 @@ TORCH ?= torch==2.13.0
 SEEDS ?= 500
 FROM ?= 0
 
-.PHONY: demo test test-slow test-all test-lowest fuzz gpu lint extras
+.PHONY: demo test test-slow test-all test-lowest fuzz gpu lint docs extras
 
 demo: $(VENV)/.core  ## Train, evaluate and count words on real data
 	$(BIN)/covey demo
@@ -44,6 +44,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev  ## The manual as a site in build/docs. A broken link or anchor fails
+	$(BIN)/mkdocs build
 
 extras: $(VENV)/.extras
 
