@@ -1,4 +1,4 @@
-"""Matrix-factorisation noise, against dense matrices in NumPy."""
+"""Matrix-factorisation noise, against dense matrices in NumPy and against jax-privacy."""
 
 import itertools
 
@@ -62,6 +62,45 @@ def test_it_is_near_the_best_toeplitz_matrix_for_one_participation():
     c = matrix(*buffered.best(1000, 1, 1), 1000)
     found = np.linalg.norm(c[:, 0]) * np.linalg.norm(np.linalg.inv(c).sum(0))
     assert best @ best <= found < 1.02 * best @ best
+
+
+# From jax-privacy 2.0.0 in float64: `buffered_toeplitz.optimize` with three buffers, rounded, and
+# for that matrix `toeplitz.minsep_sensitivity_squared` and the last of `toeplitz.per_query_error`.
+@pytest.mark.parametrize(
+    ("pattern", "decays", "scales", "sensitivity", "error"),
+    [
+        (
+            (100, 5, 20),
+            [1.0, 0.993399, 0.886809],
+            [0.03317, 0.0, 0.428996],
+            15.916195594228515,
+            3.350032998055865,
+        ),
+        (
+            (500, 1, 1),
+            [0.998104, 0.965934, 0.685986],
+            [0.059503, 0.138083, 0.289144],
+            3.0401591101104186,
+            3.052644342512884,
+        ),
+        (
+            (1000, 6, 150),
+            [1.0, 0.9847, 0.69388],
+            [0.011, 0.178533, 0.2995],
+            25.22227591819199,
+            4.2401838369392655,
+        ),
+    ],
+)
+def test_it_agrees_with_jax_privacy_and_is_as_good(pattern, decays, scales, sensitivity, error):
+    def figures(*own):
+        arrays = map(np.array, own)
+        return buffered.sensitivity_squared(*own, *pattern), buffered.error_squared(
+            *arrays, pattern[0]
+        )
+
+    assert figures(decays, scales) == pytest.approx((sensitivity, error), rel=1e-9)
+    assert np.prod(figures(*buffered.best(*pattern))) < 1.005 * sensitivity * error
 
 
 def test_it_leaves_less_noise_than_the_tree_and_than_none_that_cancels(need):
