@@ -81,6 +81,13 @@ def assert_same_model(found, expected):
     assert np.array_equal(found.classes, expected.classes)
 
 
+def assert_coarser_roc(found, expected):
+    """At sites a step of the curve has at least five rows. Takes the curves out of the results."""
+    own, fine = (np.array(list(each.pop("roc").values())).T for each in (found, expected))
+    assert 2 < len(own) <= found["overall"]["num_examples"] // 5 + 1
+    assert abs(own[:, None] - fine).max(2).min(1).max() < 0.02
+
+
 def test_stats_lack_only_the_extremes_that_few_rows_have(sites, folder):
     options = {"missing": ["dose=-9"], "by": "Outcome", "select": ["cost", "ward", "dose"]}
     with pytest.warns(UserWarning, match="left out: 1"):
@@ -94,13 +101,17 @@ def test_stats_lack_only_the_extremes_that_few_rows_have(sites, folder):
 
 def test_inspect_says_nothing_by_site_without_leave(sites, folder):
     options = {"label": "outcome", "ignore": ["cost"], "categorical": ["age"]}
-    found = tabular.inspect(sites, **options)
-    lacking = differences(found, tabular.inspect(folder, **options))
+    found, expected = (tabular.inspect(data, **options) for data in (sites, folder))
+    [[nameless], [named]] = (each.pop("disagreements") for each in (found, expected))
+    assert nameless["text"] == "The column 'dose' has no values at 1 of 3 sites."
+    assert (nameless["clients"], named["clients"]) == ([], ["c"])
+    lacking = differences(found, expected)
     assert {path.split("/")[1] for path in lacking - {"/columns/age/distinct"}} == {
         "sizes",
         "clients",
     }
     assert found["clients"] == {"a": {}, "b": {}, "c": {}}
+    found["disagreements"] = [nameless]
     assert repr(found).count("by site") == 1
 
 
@@ -112,7 +123,8 @@ def test_training_resumes_to_the_simulations_model_and_is_evaluated(sites, folde
     expected = tabular.train(folder, rounds=4, **options)
     assert_same_model(found, expected)
     assert found.results.pop("resumed_after") == 2 and found.results.pop("run")
-    by_site = {f"/clients/{name}" for name in "abc"}
+    by_site = {f"/{part}/{name}" for name in "abc" for part in ("clients", "client_intervals")}
+    assert_coarser_roc(found.results, expected.results)
     assert differences(found.results, expected.results) == by_site | {"/resumed_after"}
     scores = tabular.load(tmp_path / "run").evaluate(sites)
     assert scores["scored"] == "held-out" and scores["overall"] == found.results["overall"]
@@ -241,4 +253,5 @@ def test_the_four_hospitals_give_the_simulations_results(shared, tmp_path):
     assert {path.rpartition("/")[2] for path in lacking} == {"min", "max", "histogram", "edges"}
     expected = tabular.train(folder, rounds=10, **label, **options)
     assert_same_model(model, expected)
+    assert_coarser_roc(model.results, expected.results)
     assert not differences(model.results, expected.results)

@@ -10,7 +10,8 @@ from covey import tabular
 from covey.cli import output, report_command, study_commands
 from covey.cli.flags import Json, flag, names, switch, with_flags
 from covey.cli.study_commands import also_at_sites
-from covey.tabular.options import Budget, Columns, Decision, Format, Recipe, Target
+from covey.tabular.display import Page
+from covey.tabular.options import Budget, Columns, Decision, Format, Protection, Recipe, Target
 
 app = typer.Typer(
     add_completion=False,
@@ -37,7 +38,9 @@ Data = Annotated[
         "or a study's folder.",
     ),
 ]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `covey train` wrote.")]
+Trained = Annotated[
+    Path, typer.Argument(metavar="RUN", help="The folder of `covey train`, or a file of `export`.")
+]
 Client = Annotated[
     str | None, flag("The column of client ids. Without it, each file is a client.", "COLUMN")
 ]
@@ -82,14 +85,17 @@ def inspect(
     path: Data,
     client: Client = None,
     label: Annotated[str | None, flag("Show how this column differs by client.", "COLUMN")] = None,
+    draft: Annotated[Path | None, flag("Write a schema of the columns, to edit.", "FILE")] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Show a table's clients, their sizes, its columns and the label skew.
+    """Show a table's clients, their sizes, its columns, and where the clients disagree.
 
     Example: `covey inspect visits.csv --client site --label outcome`
     """
-    output.present(tabular.inspect(path, client=client, label=label, **options), as_json)
+    output.present(
+        tabular.inspect(path, client=client, label=label, draft=draft, **options), as_json
+    )
 
 
 @app.command()
@@ -132,7 +138,7 @@ def top_words(
 
 @app.command()
 @also_at_sites
-@with_flags(Recipe, Target, Decision, Budget, Format, Columns)
+@with_flags(Recipe, Target, Decision, Protection, Format, Columns)
 def train(
     path: Data,
     out: Annotated[Path, flag("A new folder for the run, or a run to resume.", "RUN")],
@@ -162,7 +168,7 @@ def train(
 @also_at_sites
 @with_flags(Decision, Format)
 def evaluate(
-    run: Run,
+    run: Trained,
     path: Data,
     client: Annotated[
         str | None, flag(_SAME_CLIENT, "COLUMN", show_default="as in training")
@@ -187,7 +193,7 @@ def evaluate(
 @app.command()
 @with_flags(Format)
 def predict(
-    run: Run,
+    run: Trained,
     path: Table,
     keep: Annotated[
         list[str] | None, names("Columns to copy into the result, such as ids.")
@@ -208,6 +214,27 @@ def predict(
     else:
         predictions.write(out, as_json)
     output.print_notes(predictions)
+
+
+@app.command()
+def export(
+    run: Trained,
+    out: Annotated[
+        Path | None, flag("The file to write.", "FILE", show_default="RUN/model.safetensors")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write only what prediction needs, as one file to hand over.
+
+    If the model was trained with --epsilon, the guarantee covers all of the file.
+
+    Example: `covey export run --out model.safetensors`
+    """
+    path = tabular.load(run).export(out)
+    if as_json:
+        output.print_json({"model": str(path)})
+    else:
+        Page().say(f"Wrote {path}")
 
 
 app.command()(report_command.report)

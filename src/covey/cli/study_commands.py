@@ -88,6 +88,7 @@ def new(
     clear: Annotated[
         list[str] | None, names("Computations, or kinds of question, that may upload unmasked.")
     ] = None,
+    schema: Annotated[Path | None, flag("The variables that the sites agree on.", "FILE")] = None,
     as_json: Json = False,
 ) -> None:
     """Write a study's folder, to send to every site.
@@ -101,7 +102,7 @@ def new(
         "by_site": by_site,
         "clear": clear or (),
     }
-    rules |= {"questions": questions or None, "program": program or ()}
+    rules |= {"questions": questions or None, "program": program or (), "schema": schema}
     _present(sites.new_study(path, key=key, url=url, sites=site, **rules), as_json)
 
 

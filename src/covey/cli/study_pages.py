@@ -33,6 +33,9 @@ def show_study(study: "Study", page: Page) -> None:
         page.say(f"The program {main}, with the rights of the site's user. Read all its files.")
     if rules.questions:
         page.say("covey's built-in questions about the data: summaries, words and models.")
+    if study.schema:
+        names = ", ".join(study.schema["variables"])
+        page.say(f"Those questions see only the variables in schema.toml: {names}.")
     page.heading("What leaves a site")
     page.say(
         f"Sums, masked: the coordinator learns their total over at least {rules.quorum} sites."

@@ -30,6 +30,7 @@ class Rules(NamedTuple):
     by_site: bool = False
     questions: bool = True
     clear: Sequence[str] = ()
+    schema: dict[str, Any] | None = None  # if there is one, only its variables are read
 
 
 class Description(NamedTuple):
@@ -164,7 +165,7 @@ class OwnData(ClientData):
     """A site's data, as its one client. It is loaded when first needed.
 
     If it is a table, `read(**options)` gives the client that `read_table` makes of the site's file
-    with those options. If it comes from the `load` of a program, `read` is None.
+    with those options. If it comes from the `load` of a program, `read` may be None.
     """
 
     def __init__(

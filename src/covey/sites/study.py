@@ -1,7 +1,7 @@
 """A study: the folder that all parties hold, and whose digest each site approves.
 
 It has `study.json` (the parties, the address and the rules), the coordinator's `certificate.pem`,
-and perhaps a folder `program`. Reading it runs none of it.
+and perhaps a `schema.toml` and a folder `program`. Reading it runs none of it.
 """
 
 import json
@@ -16,6 +16,8 @@ from typing import Any, Self
 
 from covey.core.checks import check_integer
 from covey.core.errors import ExistingFileError, InputError, Refusal, option
+from covey.data.readers.tables import codebook
+from covey.data.readers.tables.names import listed
 from covey.data.remote import Rules
 from covey.program.store import files
 from covey.sites.fixed_point import MOST_SITES
@@ -24,6 +26,7 @@ from covey.sites.messages import parse, quoted
 
 FEWEST_SITES = 3
 SETTINGS, CERTIFICATE, PROGRAM = "study.json", "certificate.pem", "program"
+SCHEMA = "schema.toml"
 _FORMAT, _VERSION = "covey study", 1
 _MOST_FILES, _MOST_BYTES = 1000, 1 << 30
 _PARTY = {"name": str, "key": str}
@@ -52,6 +55,7 @@ class Study:
     settings: dict[str, Any]
     certificate: str
     files: dict[str, str]
+    schema: dict[str, Any] | None = None
 
     @cached_property
     def digest(self) -> str:
@@ -69,7 +73,7 @@ class Study:
     @cached_property
     def rules(self) -> Rules:
         rules = self.settings["rules"]
-        return Rules(**rules | {"quorum": rules["quorum"] or len(self.sites)})
+        return Rules(**rules | {"quorum": rules["quorum"] or len(self.sites)}, schema=self.schema)
 
     @property
     def url(self) -> str:
@@ -78,7 +82,8 @@ class Study:
     def to_json(self) -> dict[str, Any]:
         """What `covey study show --json` prints."""
         rules = self.rules._asdict()
-        return {"digest": self.digest, **self.settings, "rules": rules, "files": self.files}
+        more = {"schema": rules.pop("schema"), "rules": rules, "files": self.files}
+        return {"digest": self.digest, **self.settings, **more}
 
     def __repr__(self) -> str:
         return f"Study({str(self.path)!r}, sites={list(self.sites)}, digest={self.digest!r})"
@@ -122,9 +127,15 @@ class Study:
             *(sha256(f.read_bytes()) for f in found[2:]),
         ]
         names = (each.relative_to(path).as_posix() for each in found)
-        listed = dict(sorted(zip(names, hashes, strict=True)))
-        study = cls(path, _parsed(settings, path), certificate.decode(errors="replace"), listed)
-        if (main := study.settings["program"]) and f"{PROGRAM}/{main}" not in listed:
+        covered, schema = dict(zip(names, hashes, strict=True)), None
+        if (path / SCHEMA).exists():
+            with (path / SCHEMA).open("rb") as file:
+                text = file.read(_MOST_BYTES)
+            covered[SCHEMA], schema = sha256(text), codebook.parsed(text, path / SCHEMA)
+            codebook.Codebook.of(schema)
+        read = _parsed(settings, path), certificate.decode(errors="replace")
+        study = cls(path, *read, dict(sorted(covered.items())), schema)
+        if (main := study.settings["program"]) and f"{PROGRAM}/{main}" not in covered:
             raise InputError(f"The study {path} lacks its program, {quoted(main)}. Copy it anew.")
         return study
 
@@ -154,13 +165,15 @@ def new_study(
     by_site: bool = False,
     questions: bool | None = None,
     clear: Iterable[str] = (),
+    schema: PathLike | None = None,
 ) -> Study:
     """Writes a study's folder, for the coordinator with the private `key` at the address `url`.
 
     `sites` are public keys. `program` is the main Python file, then any files and folders that go
     beside it. By default the `quorum` is all sites, and covey's built-in `questions` are allowed
     only without a program. `by_site` allows results for each site. `clear` names the computations
-    of the program, and the kinds of question, that may upload without masks.
+    of the program, and the kinds of question, that may upload without masks. With a `schema`,
+    each site reads its table as those variables, and reads nothing else of it.
     """
     path, hub, given = Path(path), Key.read(key), [Path(each) for each in _several(program)]
     if path.exists() and (path.is_file() or any(path.iterdir())):
@@ -182,6 +195,9 @@ def new_study(
         "program": given[0].name if given else None,
     }
     _check(settings)
+    names = {site["name"] for site in settings["sites"]}  # type: ignore[index, union-attr]
+    if schema is not None and (others := codebook.Codebook.of(schema).sites.keys() - names):
+        raise InputError(f"{schema} has entries for {listed(sorted(others))}, which is no site.")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         (made := Path(scratch, "study")).mkdir()
@@ -194,6 +210,8 @@ def new_study(
                 if file.suffix == ".key":
                     raise InputError(f"A study goes to every site. Leave {file} out of it.")
                 shutil.copyfile(file, made / PROGRAM / inside)
+        if schema is not None:
+            shutil.copyfile(Path(schema).expanduser(), made / SCHEMA)
         (made / CERTIFICATE).write_bytes(hub.certificate(address(url)[0]))
         _write(made, settings)
         read_study(made)

@@ -16,6 +16,7 @@ from covey.core.types import Type
 from covey.core.values import RuntimeValue
 from covey.data import ClientData, FromTensorSlicesClientData, digest, read_table
 from covey.data.built_ins import CLEAR_VIEWS
+from covey.data.readers.tables import codebook
 from covey.data.remote import MIN_ROWS, OwnData
 from covey.runtime.executor import Clients
 from covey.runtime.local.worker import Worker
@@ -47,7 +48,9 @@ class Work:
         min_rows: int,
     ) -> None:
         self.catalog, self._key, self.state = catalog, key, state
-        self._name, self._path, self._form, self._min_rows = key.party.name, data, form, min_rows
+        self._name, self._path, self._min_rows = key.party.name, data, min_rows
+        schema = codebook.at_site(catalog.study.schema, form.get("schema"), self._name)
+        self._form = {**form, "schema": schema}
         self._held: tuple[tuple[str, str, int], Clients] | None = None  # for a call's next stage
         self.protocol = functools.lru_cache(32)(
             lambda name: Protocol(catalog.find(name), catalog.study.rules)
@@ -137,10 +140,19 @@ class Work:
         loaded = load(str(self._path))
         named = loaded if isinstance(loaded, Mapping) else {None: loaded}
         parts = {
-            name: OwnData(self._name, functools.partial(_as_dataset, rows), None)
+            name: OwnData(self._name, functools.partial(_as_dataset, rows), self._agreeing(rows))
             for name, rows in named.items()
         }
         return {None: next(iter(parts.values()))} | parts
+
+    def _agreeing(self, rows: Any) -> Callable[..., ClientData] | None:
+        """How the built-in questions read what a program has loaded, if there is a schema."""
+
+        def read(**options: Any) -> ClientData:
+            table = {self._name: _as_dataset(rows).columns()}
+            return read_table(table, schema=self._form["schema"], **options)
+
+        return read if self._form["schema"] else None
 
     def _read(self, **options: Any) -> ClientData:
         table = read_table(self._path, **self._form, **options)

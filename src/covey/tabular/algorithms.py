@@ -19,7 +19,7 @@ from covey.tabular import networks, reading, trees
 from covey.tabular.features import Category
 from covey.tabular.label import Amount
 from covey.tabular.networks import Array, Layers
-from covey.tabular.options import Budget, Recipe
+from covey.tabular.options import Protection, Recipe
 from covey.tabular.preprocessing import Counts, Json, Preprocessing
 
 _ADAPTIVE = {
@@ -44,20 +44,12 @@ class Plan:
 
 
 def plan(
-    recipe: Recipe, budget: Budget, model: Preprocessing, clients: int, holders: int, rows: int
+    recipe: Recipe, budget: Protection, model: Preprocessing, clients: int, holders: int, rows: int
 ) -> Plan:
     """Fills in what the recipe leaves open, so that an average client takes some tens of steps.
     Of the `clients`, only `holders` have any of the `rows`."""
-    if (cohort := recipe.clients_per_round or min(clients, 100)) > clients:
-        raise InputError(
-            f"{option('clients_per_round')} is {cohort}, but only {holders} clients have "
-            "training rows."
-        )
-    if budget.delta is not None and budget.delta * clients >= 1:
-        warn(
-            f"With {clients:,} clients, {option('delta', budget.delta)} allows for giving away "
-            "some client's data whole. Make it far smaller than 1/clients."
-        )
+    cohort = cohort_size(recipe.clients_per_round or min(clients, 100), clients, holders)
+    warn_of_delta(budget, clients)
     usual = rows / holders
     batch = recipe.batch_size or min(max(2 ** round(math.log2(usual / 16)), 8), 512)
     epochs = recipe.epochs or min(math.ceil(8 * batch / usual), 4)
@@ -66,6 +58,24 @@ def plan(
         rate = min(0.05, 1 / len(model.features))
     decay = (1 if recipe.model == "linear" else 4) / rows
     return Plan(clients, cohort, batch, epochs, recipe.learning_rate or rate, decay)
+
+
+def cohort_size(wanted: int, clients: int, holders: int) -> int:
+    if wanted > clients:
+        raise InputError(
+            f"{option('clients_per_round')} is {wanted}, but only {holders} clients have "
+            "training rows."
+        )
+    return wanted
+
+
+def warn_of_delta(budget: Protection, protected: int) -> None:
+    if budget.delta is not None and budget.delta * protected >= 1:
+        unit = budget.protect
+        warn(
+            f"With {protected:,} {unit}, {option('delta', budget.delta)} allows for giving away "
+            f"some {unit[:-1]}'s data whole. Make it far smaller than 1/{unit}."
+        )
 
 
 def boosting(
@@ -86,7 +96,7 @@ def boosting(
 
 
 def build(
-    recipe: Recipe, chosen: Plan, budget: Budget, network: Json, accountant: str, at_sites: bool
+    recipe: Recipe, chosen: Plan, budget: Protection, network: Json, accountant: str, at_sites: bool
 ) -> learning.LearningProcess:
     noise = None
     if budget.epsilon is not None and budget.delta is not None:
@@ -174,15 +184,15 @@ def _process(
             )
 
 
-def sampling(chosen: Plan, budget: Budget, clients: int) -> dict[str, Any]:
+def sampling(chosen: Any, budget: Protection, clients: int) -> dict[str, Any]:
     """The arguments of `program.train` that choose the cohorts from so many clients."""
-    if budget.epsilon is not None:
+    if budget.epsilon is not None and budget.protect == "clients":
         return {"sampling_rate": chosen.clients_per_round / chosen.clients}
     everyone = chosen.clients_per_round >= clients
     return {} if everyone else {"clients_per_round": chosen.clients_per_round}
 
 
-def check(recipe: Recipe, budget: Budget) -> None:
+def check(recipe: Recipe, budget: Protection) -> None:
     """Refuses options that do not go together, before any file is read."""
     robust, private = recipe.aggregator != "mean", budget.epsilon is not None
     algorithm, epsilon = option("algorithm", recipe.algorithm), option("epsilon")
@@ -191,6 +201,8 @@ def check(recipe: Recipe, budget: Budget) -> None:
     given = [name for name in unused if getattr(recipe, name) != getattr(Recipe, name)]
     if given := given + ["epsilon"] * (private and recipe.model == "trees"):
         raise InputError(f"{option('model', recipe.model)} does not go with {option(given[0])}.")
+    if budget.protect == "rows" and recipe.algorithm != Recipe.algorithm:
+        raise InputError(f"{option('protect', 'rows')} trains by DP-SGD. Leave out {algorithm}.")
     if robust and private:
         raise InputError(
             f"{epsilon} needs the mean, not {option('aggregator', recipe.aggregator)}."
@@ -204,7 +216,7 @@ def check(recipe: Recipe, budget: Budget) -> None:
         raise InputError(f"{algorithm} takes no local steps. Leave out {option('epochs')}.")
 
 
-def check_at_sites(recipe: Recipe, budget: Budget, sites: RemoteClients) -> None:
+def check_at_sites(recipe: Recipe, budget: Protection, sites: RemoteClients) -> None:
     """Refuses what the study's rules do not allow, before any site is asked."""
     rules, cohort = sites._link.rules, recipe.clients_per_round
     if recipe.aggregator in _IN_THE_CLEAR and "updates" not in rules.clear:
@@ -212,7 +224,8 @@ def check_at_sites(recipe: Recipe, budget: Budget, sites: RemoteClients) -> None
             f"{option('aggregator', recipe.aggregator)} needs each site's update in the clear, and "
             f"the study gives no leave for 'updates'. Use {option('aggregator', 'clipped')}."
         )
-    if cohort is not None and cohort < (rules.quorum if budget.epsilon is None else len(sites)):
+    sampled = budget.epsilon is not None and budget.protect == "clients"
+    if cohort is not None and cohort < (len(sites) if sampled else rules.quorum):
         raise Refusal(
             f"With {option('clients_per_round', cohort)}, a round could have fewer sites than the "
             f"study's quorum of {rules.quorum}. Leave it out."

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import statistics
 from collections.abc import Iterable
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from covey import analytics
 from covey.core.errors import InputError, Refusal, option
 from covey.data import ClientData
+from covey.data.readers.tables.missing import Codes
 from covey.data.remote import RemoteClients
 from covey.data.skew import skew
-from covey.tabular import features, preprocessing, profile, reading
-from covey.tabular.label import Amount, Label, choose
+from covey.tabular import comparing, drafting, features, preprocessing, profile, reading
+from covey.tabular.label import Amount, Classes, Label, choose
 from covey.tabular.options import Budget, Columns, Format, Target, with_keywords
 from covey.tabular.results import Inspection, Statistics, TopWords
 
@@ -26,33 +28,47 @@ def inspect(
     *,
     client: str | None = None,
     label: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
     target: Target,
     form: Format,
     columns: Columns,
 ) -> Inspection:
-    """The clients, their sizes and the columns; with a `label`, how that differs by client."""
+    """The clients, their sizes, the columns and where the clients disagree on them; with a `label`,
+    how that differs by client. `draft` is a new file, which gets a schema of these columns."""
+    if draft is not None:
+        drafting.check_new(draft)
     if label is None and target != Target():
         given = f"{option('task')} and {option('one_vs_rest')}"
         raise InputError(f"{given} describe the label. Name it with {option('label')}.")
     clients = reading.read(data, client, form, columns, needed=[label] if label else [])
     names = list(reading.column_types(clients))
     name = label and reading.spelled(names, label)
-    wanted, described = reading.asked_for(clients, columns), {}
     _, rows, profiles = profile.of_groups(clients, names, None, exact=True)[None]
-    for column in profiles:
-        described[column.name] = _column(column)
-        use = None if column.name == name else features.feature_for(column, column.name in wanted)
-        if isinstance(use, str):
-            described[column.name]["left_out"] = use
-    labels = profile.of_label(clients, name) if name else None
-    chosen = choose(labels, target) if labels else None
+    others, agreed = [p for p in profiles if p.name != name], reading.variables(clients)
+    uses = features.uses(clients, others, agreed, reading.asked_for(clients, columns))
+    left_out = {column: why for column, why in uses.items() if isinstance(why, str)}
+    described = {p.name: _column(p) for p in profiles}
+    for column, why in left_out.items():
+        described[column]["left_out"] = why
+    ids = (features.IDS, features.FREE_TEXT)
+    compared = [p for p in profiles if not left_out.get(p.name, "").startswith(ids)]
+    disagreements = comparing.disagreements(clients, compared)
+    labels, levels = profile.of_label(clients, name) if name else None, reading.levels(clients)
+    chosen = choose(labels, target, levels.get(labels.name, ())) if labels else None
+    if draft is not None:
+        codes = Codes.parse(columns.missing or ())
+        missing = {n: [c for c in codes.of(n, names) if "=" not in c] for n in names}
+        classes = {name: labels} if name and labels and chosen and chosen.classes else {}
+        drafting.write(draft, profiles, classes, left_out, disagreements, missing)
+    if labels and isinstance(chosen, Classes) and chosen.rest and name not in levels:
+        comparing.check_one_vs_rest(clients, labels, chosen.classes[0])
     each = preprocessing.held(clients, chosen)
     result = Inspection(rows=rows)
     if len(sizes := [own["rows"] for own in each.values() if "rows" in own]) == len(each):
         result["sizes"] = {"min": min(sizes), "median": statistics.median(sizes), "max": max(sizes)}
     for own in each.values():
         own.pop("examples", None)
-    result |= {"clients": each, "columns": described}
+    result |= {"clients": each, "columns": described, "disagreements": disagreements}
     if labels and chosen:
         result["label"] = _label(clients, labels, chosen, each.values())
     return Inspection(result | reading.withheld(clients))

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,11 +78,13 @@ class Classes:
 
 @dataclass(frozen=True)
 class Amount:
-    """A label of numbers. The model predicts the standardised value."""
+    """A label of numbers. The model predicts the standardised value. A private model's `mean` is
+    only a centre, so its baseline is an `offset` from that, in deviations."""
 
     name: str
     mean: float
     deviation: float
+    offset: float | None = None
 
     width = 1
     numeric = True
@@ -91,14 +93,18 @@ class Amount:
     def encode(self, column: Column) -> np.ndarray:
         return ((column - np.float64(self.mean)) / self.deviation).astype(np.float32)
 
+    @property
+    def baseline(self) -> float:
+        return self.mean + (self.offset or 0) * self.deviation
+
     def about(self) -> dict[str, Any]:
-        return {"label": self.name, "task": "numbers", "baseline": self.mean}
+        return {"label": self.name, "task": "numbers", "baseline": self.baseline}
 
 
 Label = Classes | Amount
 
 
-def choose(column: Profile, target: Target) -> Label:
+def choose(column: Profile, target: Target, levels: Sequence[str] = ()) -> Label:
     """The label as classes or as a number, with a warning where it could be meant otherwise."""
     name = f"The label {column.name!r}"
     if column.kind == "other":
@@ -139,7 +145,8 @@ def choose(column: Profile, target: Target) -> Label:
         if column.distinct < 2 or 2 * column.withheld > column.count:
             raise InputError(f"{rare}. Choose another, or see {option('one_vs_rest')}.")
         warn(f"{rare}. The model learns nothing from those rows, and never predicts them.")
-    classes = _in_order(column)
+    agreed = [name for name in map(values.category, levels) if name in column.categories]
+    classes = agreed or in_order(column)
     commonest = classes.index(next(iter(column.categories)))
     return Classes(column.name, classes, _is_numeric(column), False, commonest)
 
@@ -159,7 +166,7 @@ def _guess_task(column: Profile) -> Task:
     return taken
 
 
-def _in_order(column: Profile) -> list[str]:
+def in_order(column: Profile) -> list[str]:
     return sorted(column.categories, key=float if _is_numeric(column) else str)
 
 
@@ -167,7 +174,7 @@ def _against_rest(column: Profile, value: str) -> Classes:
     if value not in column.categories:
         raise InputError(
             f"{option('one_vs_rest')} names {value!r}, which the label {column.name!r} never is in "
-            f"the training rows. It is {listed(_in_order(column), 10)}"
+            f"the training rows. It is {listed(in_order(column), 10)}"
             f"{', or something too rare to leave the sites' * bool(column.withheld)}."
         )
     commonest = int(2 * column.categories[value] < column.count)

@@ -13,7 +13,7 @@ from covey.data import ClientData, split_within_clients
 from covey.data.built_ins import view
 from covey.data.readers.tables.names import listed
 from covey.program.store.folder import Folder
-from covey.tabular import features, reading, scoring
+from covey.tabular import comparing, exporting, features, profile, reading, scoring
 from covey.tabular.label import Classes
 from covey.tabular.options import Decision, Format, as_names, with_keywords
 from covey.tabular.predictions import Predictions
@@ -21,7 +21,7 @@ from covey.tabular.preprocessing import Preprocessing, count
 from covey.tabular.reading import Data
 from covey.tabular.results import Evaluation, Training
 
-NOTES = ("trained_rows", "classes")  # what a run's folder holds besides settings and weights
+NOTES = ("trained_rows", "classes", "ranges")  # in a run's folder, beside settings and weights
 
 
 class Model:
@@ -39,17 +39,20 @@ class Model:
         self._preprocessing = steps = Preprocessing.of(run)
         if run.weights is None:
             raise RunError(f"The run in {run.directory} has no weights yet. Train it again.")
-        self._trained_rows = notes["trained_rows"].get("clients")
+        self._notes = {name: dict(notes.get(name, {})) for name in NOTES}
+        self._trained_rows = self._notes["trained_rows"].get("clients")
         self.run, self.label = run, steps.label.name
         self.features = [feature.name for feature in steps.features]
         self.classes = None
         if isinstance(steps.label, Classes):
-            self.classes = steps.label.own_values(notes["classes"])
+            self.classes = steps.label.own_values(self._notes["classes"])
         self.results: Training | None = None
 
     def __repr__(self) -> str:
         brief = f"Model of {self.label!r} from {listed(self.features, 10)}"
-        return repr(self.results) if self.results else f"{brief}, in {self.run.directory}"
+        return (
+            repr(self.results) if self.results else f"{brief}, in {self.run.directory or 'a file'}"
+        )
 
     @with_keywords
     def predict(self, data: Data, *, form: Format) -> np.ndarray:
@@ -67,7 +70,7 @@ class Model:
     def predictions(self, data: Data, *, keep: Iterable[str] = (), form: Format) -> Predictions:
         """The table that `covey predict` writes, with copies of the columns in `keep`."""
         steps, weights = self._preprocessing, self.run.weights
-        return Predictions(steps, weights, self.classes, data, form, as_names(keep))
+        return Predictions(steps, weights, self._ranges(), self.classes, data, form, as_names(keep))
 
     @with_keywords
     def evaluate(
@@ -95,11 +98,16 @@ class Model:
         steps.warn_of_labels(counts.unlabelled, counts, rows)
         if isinstance(label, Classes):
             label.warn_if_all_are_the_rest(counts.classes)
+            checked = label.name in reading.levels(clients)
+            if label.rest and counts.classes[label.classes[0]] and not checked:
+                column = profile.of_label(clients, label.name)
+                comparing.check_one_vs_rest(clients, column, label.classes[0])
+        steps = steps.knowing(counts)
         features.warn_of_unseen(steps.features, counts.gaps, rows)
         return Evaluation(
             run=self.run.directory and str(self.run.directory),
             rounds=self.run.weights_round,
-            **label.about(),
+            **steps.label.about(),
             scored=scored,
             rows={"test": counts.rows, "without_label": counts.unlabelled},
             **features.filled_in(counts.gaps),
@@ -113,6 +121,25 @@ class Model:
             raise RunError("A report is made from a run's folder. Pass out= to train.")
         return program.report(self.run.directory, out)
 
+    def export(self, out: str | os.PathLike[str] | None = None) -> Path:
+        """Writes only what prediction needs as one file, by default model.safetensors in the run's
+        folder, and returns the path. `load` opens it. Of a private model, all of it is covered."""
+        if out is None and self.run.directory is None:
+            raise RunError("This model has no folder. Name the file to write.")
+        path = Path(out or Path(self.run.directory or "", "model.safetensors"))
+        exporting.write(path, self.run, self._preprocessing, self._notes)
+        return path
+
+    def _ranges(self) -> dict[str, list[float]]:
+        """Those of training. Where sites or privacy withhold one, four deviations each way."""
+        known, found = self._notes["ranges"].get("columns", {}), {}
+        for f in (f for f in self._preprocessing.features if isinstance(f, features.Number)):
+            low, high = known.get(f.name, (0, 0))
+            found[f.name] = (
+                [low, high] if low < high else [f.mean + n * f.deviation for n in (-4, 4)]
+            )
+        return found
+
     def _rows_to_score(self, clients: ClientData, all_rows: bool) -> tuple[ClientData, str]:
         """Also returns how they relate to the rows of training."""
         steps, ids = self._preprocessing, clients.client_ids
@@ -124,9 +151,10 @@ class Model:
         scored = "held-out" if any(same.values()) else "new"
         if changed := [name for name in same if not same[name]]:
             scored = "perhaps trained on"
+            why = f"The rows of {listed(changed, 5)} differ from the table of training"
             warn(
-                f"The rows of {listed(changed, 5)} differ from the table of training, so all are "
-                "scored. If the model was trained on some of them, the result is too good."
+                f"{why if self._trained_rows else 'The model has no record of its rows'}, so all "
+                "are scored. If the model was trained on some of them, the result is too good."
             )
         if (all_rows or not steps.flags["test_fraction"]) and any(same.values()):
             warn("The model was trained on most of these rows: the result is too good.")
@@ -139,6 +167,8 @@ class Model:
 @view("tabular.untrained")
 def _untrained(clients: ClientData, *, trained: list[str], **split: Any) -> ClientData:
     """The held-out rows of the clients that were `trained`, and all rows of the others."""
+    if not trained:
+        return clients
     held_out, names = split_within_clients(clients, **split)[1], set(trained)
     return ClientData.from_function(
         clients.client_ids, lambda name: (held_out if name in names else clients).dataset(name)
@@ -146,5 +176,7 @@ def _untrained(clients: ClientData, *, trained: list[str], **split: Any) -> Clie
 
 
 def load(run: str | os.PathLike[str]) -> Model:
-    """The model in a folder that `train(out=...)` or `covey train` wrote."""
+    """The model in a folder that `train(out=...)` or `covey train` wrote, or an exported one."""
+    if Path(run).is_file():
+        return Model(*exporting.read(Path(run)))
     return Model(program.open_run(run), {name: Folder(run).read_note(name) for name in NOTES})

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 from covey.core.checks import check_choice, check_integer, check_number
@@ -12,6 +13,7 @@ from covey.core.errors import InputError, InputTypeError, option
 
 Returned = TypeVar("Returned")
 Task = Literal["classes", "numbers"]
+Unit = Literal["clients", "rows"]
 Kind = Literal["linear", "mlp", "trees"]
 Algorithm = Literal[
     "fedavg", "fedadam", "fedyogi", "fedadagrad", "fedsgd", "fedprox", "mime-lite", "scaffold"
@@ -19,6 +21,7 @@ Algorithm = Literal[
 Aggregator = Literal["mean", "clipped", "median", "trimmed-mean", "krum"]
 
 _CHOICES = {"task": Task, "model": Kind, "algorithm": Algorithm, "aggregator": Aggregator}
+_CHOICES["protect"] = Unit
 _MOST = {"rounds": 10**9, "clients_per_round": 10**9, "batch_size": 10**9, "epochs": 1000}
 _MOST["depth"] = 10
 _INTERVALS = {
@@ -47,8 +50,8 @@ class Group:
             elif name in _MOST or name == "seed":
                 least = 0 if name == "seed" else 1
                 value = check_integer(option(name), value, least, _MOST.get(name, math.inf))
-            else:
-                value = bool(value) if field.type is bool else str(value)
+            elif name != "schema":
+                value = str(value)
             setattr(self, name, value)
 
 
@@ -62,6 +65,7 @@ class Format(Group):
     separator: str | None = None
     quote: str | None = None
     sheet: str | None = None
+    schema: Path | None = None  # in the library, also its content as a dict
 
 
 @dataclass
@@ -93,6 +97,23 @@ class Budget(Group):
         super().__post_init__()
         if (self.epsilon is None) != (self.delta is None):
             raise InputError(f"Give both, such as {option('epsilon', 3)} {option('delta', 1e-6)}.")
+
+
+@dataclass
+class Protection(Group):
+    """The budget of private training, if there is one, and whom it protects."""
+
+    epsilon: float | None = None
+    delta: float | None = None
+    protect: Unit = "clients"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.protect == "rows":
+            if self.epsilon is None:
+                raise InputError(f"{option('protect', 'rows')} needs an {option('epsilon')}.")
+            self.delta = self.delta or 1e-6
+        Budget(self.epsilon, self.delta)
 
 
 @dataclass

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from covey.core.errors import InputError, Refusal, option, warn
 from covey.data import records
 from covey.data.remote import RemoteClients
 from covey.program.store.logs import csv_cell
-from covey.tabular import features, networks, reading
+from covey.tabular import features, networks, reading, values
 from covey.tabular.display import Page
 from covey.tabular.label import Amount
 from covey.tabular.options import Format
@@ -34,6 +34,7 @@ class Predictions(Result):
         self,
         steps: Preprocessing,
         weights: Any,
+        ranges: Mapping[str, Sequence[float]],
         classes: np.ndarray | None,
         data: reading.Data,
         form: Format,
@@ -49,7 +50,7 @@ class Predictions(Result):
         self._keep = [reading.spelled(reading.column_types(self._files), name) for name in keep]
         self._path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
         self._several = self._path.is_dir() if self._path else len(self._files) > 1
-        self._gaps = features.Gaps()
+        self._gaps, self._ranges = features.Gaps(), ranges
         self.header = ["file" if self._path else "client"] * self._several
         self.header += ["row", *self._keep, "prediction"]
         self.header += [f"probability of {name}" for name in steps.label.classes]
@@ -109,8 +110,8 @@ class Predictions(Result):
             page.say("These are the first rows; to_pandas() has them all.")
 
     def _records(self) -> Iterator[dict[str, Any]]:
-        values = () if self._classes is None else self._classes
-        own = dict(zip(self._steps.label.classes, values, strict=True))
+        classes = () if self._classes is None else self._classes
+        own = dict(zip(self._steps.label.classes, classes, strict=True))
         for row in self:
             record = dict(zip(self.header, row, strict=True))
             yield record | {"prediction": own.get(record["prediction"], record["prediction"])}
@@ -119,7 +120,7 @@ class Predictions(Result):
 
     def _batches(self) -> Iterator[tuple[list[Any], np.ndarray, np.ndarray]]:
         """The columns before the prediction, the number or the class's position, the chances."""
-        gaps, label = features.Gaps(), self._steps.label
+        gaps, label, far = features.Gaps(), self._steps.label, dict[str, tuple[int, float]]()
         size = max(_CELLS // max(sum(f.width for f in self._steps.features), label.width, 128), 1)
         for name, dataset in zip(self._files.client_ids, self._files.datasets(), strict=True):
             for start in range(0, len(dataset), size):
@@ -130,6 +131,10 @@ class Predictions(Result):
                 leading += [map(records.plain, columns[kept].tolist()) for kept in self._keep]
                 inputs = features.encode(self._steps.features, columns, self._steps.binned)
                 gaps.add(self._steps.features, features.tally(self._steps.features, columns))
+                for column, (low, high) in self._ranges.items():
+                    cells = values.numbers(columns[column])
+                    if len(odd := cells[abs(cells - (low + high) / 2) > high - low]):
+                        far[column] = far.get(column, [0])[0] + len(odd), odd[0]
                 output = networks.output(self._weights, inputs, label)
                 chances = np.exp(output - np.logaddexp.reduce(output, 1, keepdims=True))
                 if isinstance(label, Amount):
@@ -138,6 +143,7 @@ class Predictions(Result):
                 else:
                     yield leading, output.argmax(-1), chances
         self._gaps = gaps
+        features.warn_of_far(far, self._ranges)
         features.warn_of_unseen(self._steps.features, gaps, self._files)
 
 

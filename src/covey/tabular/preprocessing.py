@@ -16,6 +16,7 @@ from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, Refusal, RunError, option, warn
 from covey.data import ClientData, FromTensorSlicesClientData, digest, split_within_clients
 from covey.data.built_ins import Measure, by_client, summed, view
+from covey.data.readers.tables.codebook import Codebook, at_site, content
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key, listed
 from covey.data.remote import MIN_ROWS, RemoteClients
@@ -43,6 +44,7 @@ class Counts:
     unknown_class: int
     classes: dict[str, int]
     gaps: Gaps
+    total: float = 0.0  # of the standardised labels, if they are numbers
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,14 @@ class Preprocessing:
     """All of a model but its weights. `flags` are the options that a resumed run must repeat.
 
     `missing` has the codes for a missing value that count in only one of the model's columns.
+    If all of it is `private`, that has the `epsilon` and `delta` that it took, at most.
     """
 
     flags: dict[str, Any]
     label: Label
     features: list[Feature]
     missing: dict[str, list[str]]
+    private: dict[str, float] | None = None
 
     def to_json(self) -> dict[str, Any]:
         parts: dict[str, Any] = {
@@ -63,7 +67,9 @@ class Preprocessing:
             "features": list(map(tagged, self.features)),
         }
         parts |= {"missing": self.missing} if self.missing else {}
-        version = _VERSION if self.binned or self.flags.get("schema") else 1  # the first to read it
+        parts |= {"private": self.private} if self.private else {}
+        later = self.binned or self.private or self.flags.get("schema")
+        version = _VERSION if later else 1  # the first that can hold it
         return {"format": _FORMAT, "version": version, "flags": self.flags, **parts}
 
     @classmethod
@@ -76,7 +82,9 @@ class Preprocessing:
         try:
             features = list(map(untagged, stored["features"]))
             label = untagged(stored["label"])
-            return cls(stored["flags"], label, features, stored.get("missing", {}))
+            return cls(
+                stored["flags"], label, features, stored.get("missing", {}), stored.get("private")
+            )
         except (KeyError, TypeError) as error:
             raise RunError(f"The settings in {run.directory} are damaged: {error!r}.") from None
 
@@ -93,6 +101,8 @@ class Preprocessing:
             numeric=[name for name in numeric if numeric[name]],
         )
         codes = Codes(self.flags["missing"] or (), self.missing)
+        if not isinstance(data, ClientData) and (schema := form.schema or self.flags.get("schema")):
+            form = dataclasses.replace(form, schema=self._with(schema, more))
         if not reading.is_path(data):
             return reading.read(data, client, form, columns, codes=codes)
         # Where the files of training had no header, this one may be like them, or have its own.
@@ -111,6 +121,18 @@ class Preprocessing:
             f"  With a header of its own: {failures[1]}"
         )
 
+    def _with(self, schema: Any, kept: list[str]) -> Any:
+        """The schema with these columns as they are, and with the column that names the sites.
+        A site's own file, which has only its entries, adds to the schema of training."""
+        given, trained = content(schema), self.flags.get("schema")
+        if trained and "variables" not in given and len(sites := given.get("sites", ())) == 1:
+            schema = at_site(trained, schema, *sites)
+        whole = Codebook.of(schema).stored
+        known = set(map(key, whole["variables"]))
+        more = {name: {"type": "text"} for name in kept if key(name) not in known}
+        by = {"client": self.flags["client"]} if self.flags["client"] else {}
+        return by | whole | {"variables": whole["variables"] | more}
+
     def examples(self, clients: ClientData) -> ClientData:
         """An example for each row that has a label. A simulation drops clients that have none."""
         inputs = list(map(tagged, self.features))
@@ -119,6 +141,16 @@ class Preprocessing:
     @property
     def binned(self) -> bool:
         return self.flags["model"] == "trees"
+
+    def knowing(self, counts: Counts) -> Self:
+        """These steps with a baseline. A private model holds none, so takes that of these rows."""
+        label = self.label
+        if isinstance(label, Classes) and label.commonest is None:
+            commonest = int(np.argmax(list(counts.classes.values())))
+            label = dataclasses.replace(label, commonest=commonest)
+        elif isinstance(label, Amount) and self.private:
+            label = dataclasses.replace(label, offset=counts.total / counts.rows)
+        return dataclasses.replace(self, label=label)
 
     @property
     def split(self) -> Json:
@@ -136,9 +168,8 @@ class Preprocessing:
             warn(f"Rows with no value for {self.label.name!r}, left out: {unlabelled:,}.")
         if test.unknown_class and isinstance(self.label, Classes):
             names = profile.of_label(rows, self.label.name).categories.keys() - self.label.classes
-            which = (
-                "too few training rows have" if reading.withheld(rows) else "no training row has"
-            )
+            rare = self.private or reading.withheld(rows)
+            which = "too few training rows have" if rare else "no training row has"
             warn(
                 f"Test rows of a class that {which}, counted as wrong: "
                 f"{test.unknown_class:,}. They have {listed(sorted(names), 5) or 'rare values'}, "
@@ -147,10 +178,11 @@ class Preprocessing:
 
 
 def count(clients: ClientData, label: Label, inputs: Sequence[Feature] = ()) -> Counts:
-    found, cells = _counts(clients, label=tagged(label), inputs=list(map(tagged, inputs)))
+    found, cells, total = _counts(clients, label=tagged(label), inputs=list(map(tagged, inputs)))
     rows, unlabelled, unknown, *classes = found.tolist()
     (gaps := Gaps()).add(inputs, cells)
-    return Counts(rows, unlabelled, unknown, dict(zip(label.classes, classes, strict=True)), gaps)
+    by_class = dict(zip(label.classes, classes, strict=True))
+    return Counts(rows, unlabelled, unknown, by_class, gaps, float(total))
 
 
 def held(clients: ClientData, label: Label | None) -> dict[str, dict[str, Any]]:
@@ -214,12 +246,12 @@ def _examples(clients: ClientData, *, label: Json, inputs: list[Json], binned: b
 def _counts(element: Type, *, label: Json, inputs: list[Json]) -> Measure:
     target, made = _parts(label, inputs)
 
-    def measure(rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    def measure(rows: Dataset) -> tuple[Any, ...]:
         columns = values.labelled(rows, target.name).columns()
         y = target.encode(columns[target.name])
         classes = np.bincount(y - UNKNOWN, minlength=1 + target.width) if target.classes else [0]
         found = np.array([len(y), len(rows) - len(y), *classes], np.int64)
-        return found, features.tally(made, columns)
+        return found, features.tally(made, columns), np.sum(y * (not target.classes), dtype=float)
 
     return measure
 
@@ -238,9 +270,7 @@ def _held(element: Type, *, label: Json | None) -> Measure:
         if not isinstance(target, Classes):
             return found | {"mean": float(np.mean(y))}
         counts = np.bincount((classes := target.encode(y)) - UNKNOWN)
-        if (
-            counts[counts > 0].min() < least
-        ):  # with the others, its total would give a small one away
+        if counts[counts > 0].min() < least:  # with the others, its total would give it away
             return found
         return found | {"labels": target.count(classes)}
 

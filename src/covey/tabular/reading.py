@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from covey.core.types import STRING, StructType, TensorType
 from covey.data import ClientData, read_table, site_tables
 from covey.data.built_ins import view
 from covey.data.readers.tables import arrays
+from covey.data.readers.tables.codebook import Codebook, Variable
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.read import TableLike
@@ -53,8 +55,8 @@ def read(
         options = " and ".join(map(option, given))
         if isinstance(data, RemoteClients):
             raise Refusal(
-                f"Each site is one client, and says itself how its file is written. Leave out "
-                f"{options}."
+                "Each site is one client, and says itself how its file is written. "
+                f"{'A schema is part of the study. ' * ('schema' in given)}Leave out {options}."
             )
         raise InputError(
             f"The data has been read already. Give {options} to read_table, or pass the table "
@@ -77,10 +79,32 @@ def read(
             )
         else:
             codes.check(column_types(data))
-            return _converted(data, replace(columns, select=select), codes, blank_all=True)
-    return (
-        _blanked(clients, text=text, missing=codes.written) if codes.written and text else clients
-    )
+            clients = _converted(data, replace(columns, select=select), codes, blank_all=True)
+            clients._read_with = data._read_with
+            return clients
+    if codes.written and text:
+        read_with, clients = clients._read_with, _blanked(clients, text=text, missing=codes.written)
+        clients._read_with = read_with
+    return clients
+
+
+def schema_of(clients: ClientData) -> dict[str, Any] | None:
+    """The content of the schema that the clients were read with, or that their study has."""
+    if isinstance(clients, RemoteClients):
+        return clients._link.rules.schema
+    return clients._read_with.get("schema")
+
+
+def variables(clients: ClientData) -> dict[str, Variable]:
+    """What the schema says of each column, if there is one. Give it what `read` returns."""
+    agreed = Codebook.of(schema).variables if (schema := schema_of(clients)) else {}
+    by_key = {key(name): variable for name, variable in agreed.items()}
+    return {n: by_key[key(n)] for n in column_types(clients) if key(n) in by_key} if agreed else {}
+
+
+def levels(clients: ClientData) -> dict[str, list[str]]:
+    """The levels of each column that the schema has as a category, in their order."""
+    return {name: list(v.levels) for name, v in variables(clients).items() if v.levels}
 
 
 @view("tabular.blanked")

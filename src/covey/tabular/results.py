@@ -125,6 +125,10 @@ class Inspection(Result, dict[str, Any]):
         for name, column in columns.items():
             if "left_out" in column:
                 page.say(f"Training leaves out {name!r}: {column['left_out']}.")
+        if self["disagreements"]:
+            page.heading("Where the clients disagree")
+            for found in self["disagreements"][:50]:
+                page.say(found["text"])
 
     def _records(self) -> Iterable[Json]:
         return ({"client": name, **found} for name, found in self["clients"].items())
@@ -214,6 +218,12 @@ class Training(Evaluation):
         if privacy := self["privacy"]:
             page.heading(f"Privacy: epsilon {privacy['epsilon']:.4g} at delta {privacy['delta']:g}")
             page.say(f"It covers the weights, when {privacy['neighbours']}, by {privacy['bound']}.")
+            if spent := privacy["preprocessing"]:
+                cost = f"epsilon {spent['epsilon']:.4g} of it" if spent["epsilon"] else "none of it"
+                page.say(
+                    f"It also covers the classes, levels and scales, which took {cost}: so all "
+                    "that `covey export` writes."
+                )
             page.say("It does not cover:")
             for name in privacy["unprotected"]:
                 page.say(f"  - {name}")

@@ -116,7 +116,8 @@ def _scores(
 
     def measure(output: np.ndarray, y: np.ndarray) -> Sums:
         if isinstance(target, Amount):
-            return _of_amounts(output[:, 0].astype(np.float64), y.astype(np.float64))
+            offset = np.float64(target.offset or 0)
+            return _of_amounts(output[:, 0] - offset, y - offset)
         return _of_classes(output.astype(np.float64), y, positive, threshold)
 
     def scores(weights: Any, rows: covey.Dataset) -> Any:
@@ -245,8 +246,8 @@ def _about_amounts(sums: Sums, label: Amount, least: int) -> tuple[Json, Json, J
         "calibration_intercept": unit * _mean(y - guess, squared, rows),
     }
     curve = [
-        {"rows": int(n), "predicted": label.mean + unit * p / n}
-        | {"observed": label.mean + unit * _mean(total, squares, n)}
+        {"rows": int(n), "predicted": label.baseline + unit * p / n}
+        | {"observed": label.baseline + unit * _mean(total, squares, n)}
         for n, p, total, squares in _grouped(sums["bins"], _GROUPS, least)
     ]
     return overall, spans, {"calibration": curve}

@@ -15,8 +15,8 @@ from covey import Type, program, runtime
 from covey.core.errors import InputError, Refusal, RunError, option, warn
 from covey.data import ClientData, records, split_across_clients, split_within_clients
 from covey.data.built_ins import Measure, summed, view
+from covey.data.readers.tables.codebook import Codebook
 from covey.data.readers.tables.missing import Codes
-from covey.data.readers.tables.names import listed
 from covey.data.remote import RemoteClients
 from covey.program.accounting import method_for
 from covey.program.store import settings
@@ -24,9 +24,12 @@ from covey.program.store.folder import Folder
 from covey.tabular import (
     algorithms,
     bins,
+    comparing,
     features,
     label,
     networks,
+    private,
+    private_rows,
     profile,
     reading,
     scoring,
@@ -37,11 +40,11 @@ from covey.tabular import (
 from covey.tabular.display import progress_bar
 from covey.tabular.model import Model
 from covey.tabular.options import (
-    Budget,
     Columns,
     Decision,
     Format,
     Group,
+    Protection,
     Recipe,
     Target,
     with_keywords,
@@ -49,7 +52,8 @@ from covey.tabular.options import (
 from covey.tabular.preprocessing import Counts, Preprocessing, count, held, marks
 from covey.tabular.results import Training
 
-_LATER = ("depth", "schema")  # options that the first version of the format lacks
+# The options that the first version of the format lacks, and their defaults.
+_LATER = {"depth": None, "schema": None, "protect": "clients"}
 _UNPROTECTED = (
     "the preprocessing statistics stored with the model: means, deviations, categories, classes "
     "and fill-in values",
@@ -66,7 +70,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     recipe: Recipe,
     target: Target,
-    budget: Budget,
+    budget: Protection,
     form: Format,
     columns: Columns,
     rule: Decision,
@@ -88,26 +92,51 @@ def train(
             raise Refusal(f"Sites work on their own machines. Leave out {option('ray')}.")
     if leave_one_out:
         recipe = validation.checked(recipe, budget, data)
-    origin = {"client": client, "columns": form.columns}
+    origin: dict[str, Any] = {"client": client, "columns": form.columns}
     codes = Codes.parse(columns.missing or ())
     if isinstance(data, ClientData):  # later tables must be read as these clients were
         origin = {name: data._read_with.get(name) for name in origin}
         missing = [*data._read_with.get("missing", ()), *(columns.missing or ())]
         columns.missing = missing or None
         codes = dataclasses.replace(Codes.parse(missing), unchecked=codes.unchecked)
+    schema = reading.schema_of(data) if isinstance(data, ClientData) else form.schema
+    origin["schema"] = schema and Codebook.of(schema).stored
     flags = _lasting(origin, columns, recipe, target, budget)
-    done = 0 if out is None else _rounds_done(Path(out), flags)
+    done, stored = (0, None) if out is None else _begun(Path(out), flags)
+    # A run from before the preprocessing was private goes on as it began.
+    covered = budget.epsilon is not None and not (stored and not stored.private)
     with contextlib.nullcontext() if ray is None else runtime.ray(ray):
         with progress_bar("Reading the table") if progress else contextlib.nullcontext():
             clients = reading.read(data, client, form, columns, [recipe.label], codes=codes)
-            train_rows, test_rows = _split(clients, recipe)
+            hidden = covered and budget.protect == "clients"
+            train_rows, test_rows = _split(clients, recipe, hidden)
             name = reading.spelled(reading.column_types(clients), recipe.label)
-            column = profile.of_label(train_rows, name)
-            predicted = label.choose(column, target)
+            agreed, wanted = reading.variables(clients), reading.asked_for(clients, columns)
+            wanted |= {feature.name for feature in stored.features} if stored else set()
+            notes: dict[str, dict[str, Any]] = {}
+            if covered and stored:  # its noise cannot be drawn again
+                why = Folder(out or "").read_note("results").get("left_out", {})
+                found = private.Prepared(stored.label, stored.features, why, stored.private)
+            elif covered:
+                rows = _labelled(train_rows, label=name)
+                found = private.prepare(rows, name, agreed, wanted, target, budget)
+            else:
+                column = profile.of_label(train_rows, name)
+                found, notes["ranges"] = _prepare(
+                    train_rows, column, agreed, wanted, target, recipe
+                )
+                if isinstance(found.label, label.Classes):
+                    notes["classes"] = found.label.spelling(
+                        column, _label_type(data, clients, name)
+                    )
+            predicted, inputs, leveled = found.label, found.features, reading.levels(clients)
+            if isinstance(predicted, label.Classes) and predicted.rest and name not in leveled:
+                column = profile.of_label(clients, name)
+                comparing.check_one_vs_rest(clients, column, predicted.classes[0])
             positive = scoring.positive_of(predicted, rule)
-            inputs, left_out = _choose_features(train_rows, name, columns, recipe)
             used = [name, *(feature.name for feature in inputs)]
-            steps = Preprocessing(flags, predicted, inputs, _own_codes(clients, codes, used))
+            own_codes = _own_codes(clients, codes, used)
+            steps = Preprocessing(flags, predicted, inputs, own_codes, found.spent)
             counts, train_data = count(train_rows, predicted, inputs), steps.examples(train_rows)
             test_counts, test_data = Counts(0, 0, 0, {}, features.Gaps()), None
             if test_rows is not None:
@@ -125,15 +154,14 @@ def train(
             )
         unlabelled = counts.unlabelled + test_counts.unlabelled
         steps.warn_of_labels(unlabelled, test_counts, test_rows or train_rows)
-        notes: dict[str, dict[str, Any]] = {
-            "trained_rows": {"clients": _marks(data, steps, train_data)}
-        }
-        if isinstance(predicted, label.Classes):
-            notes["classes"] = predicted.spelling(column, _label_type(data, clients, name))
-        fit = _Fit(steps, recipe, budget, counts, train_data)
+        if steps.private and isinstance(predicted, label.Classes):
+            _check_private_classes(predicted, counts)
+        notes["trained_rows"] = {"clients": _marks(data, steps, train_data)}
+        fit = _Fit(steps, recipe, budget, counts, train_data, len(clients))
         models = validation.without_each(train_data, fit.weights) if leave_one_out else []
         run = fit.run(train_data, test_data, out, notes, progress)
-        scores = scoring.score(models or [run.weights], steps, test_data or train_data, rule)
+        tested = steps.knowing(counts)
+        scores = scoring.score(models or [run.weights], tested, test_data or train_data, rule)
         if recipe.model == "linear":
             scores["coefficients"] = scoring.coefficients(run.weights, steps, positive)
         elif recipe.model == "trees":
@@ -150,20 +178,20 @@ def train(
         run=out and str(out),
         rounds=len(run.history),
         resumed_after=done,
-        **predicted.about(),
+        **tested.label.about(),
         features=model.features,
-        left_out=left_out,
+        left_out=found.left_out,
         rows={"train": counts.rows, "test": test_counts.rows, "without_label": unlabelled},
         **features.filled_in(counts.gaps, test_counts.gaps),
         settings={key: flags[key] for key in ("model", "algorithm", "aggregator")} | fit.settings,
         scored="held-out" if test_data else "left out" if leave_one_out else "trained on",
         **scores,
-        privacy=dataclasses.asdict(run.privacy) if run.privacy else False,
+        privacy=private.guarantee(run.privacy, steps.private) if run.privacy else False,
         **reading.withheld(clients),
     )
     if out is not None:
-        found = {k: v for k, v in model.results.items() if k not in ("run", "resumed_after")}
-        Folder(out).write_note("results", records.strict(records.plain(found)))
+        kept = {k: v for k, v in model.results.items() if k not in ("run", "resumed_after")}
+        Folder(out).write_note("results", records.strict(records.plain(kept)))
     return model
 
 
@@ -171,17 +199,30 @@ class _Fit:
     """The process for these examples, and how to run it."""
 
     def __init__(
-        self, steps: Preprocessing, recipe: Recipe, budget: Budget, counts: Counts, data: ClientData
+        self,
+        steps: Preprocessing,
+        recipe: Recipe,
+        budget: Protection,
+        counts: Counts,
+        data: ClientData,
+        clients: int,
     ) -> None:
-        self._steps, self._recipe, self._budget = steps, recipe, budget
+        self._steps, self._recipe = steps, recipe
+        self._budget = budget = private.remaining(budget, steps.private)
         self._at_sites = isinstance(data, RemoteClients)
-        self._plan: algorithms.Plan | trees.Boosting
+        self._plan: algorithms.Plan | private_rows.Plan | trees.Boosting
         if steps.binned:
             self._plan = algorithms.boosting(recipe, steps, counts, data)
             self.settings = {"clients": len(data), **self._plan.settings, "aggregator": "sum"}
+        elif budget.protect == "rows":
+            self._plan = private_rows.plan(recipe, budget, steps, len(data), counts.rows)
+            self.settings = vars(self._plan) | {"algorithm": "dp-sgd"}
         else:
-            holders = int(_holders(data)[0]) if self._at_sites else len(data)
-            self._plan = algorithms.plan(recipe, budget, steps, len(data), holders, counts.rows)
+            sizes = clients, clients, clients * private.USUAL_ROWS
+            if not steps.private:
+                holders = int(_holders(data)[0]) if self._at_sites else len(data)
+                sizes = len(data), holders, counts.rows
+            self._plan = algorithms.plan(recipe, budget, steps, *sizes)
             self.settings = vars(self._plan)
 
     def weights(self, train_data: ClientData) -> Any:
@@ -195,7 +236,7 @@ class _Fit:
         notes: dict[str, dict[str, Any]],
         progress: bool,
     ) -> program.Run:
-        recipe, budget, plan = self._recipe, self._budget, self._plan
+        recipe, budget, plan, spent = self._recipe, self._budget, self._plan, self._steps.private
 
         @functools.cache  # the folder takes no file of ours until `program.train` has claimed it
         def write_notes() -> None:
@@ -204,8 +245,13 @@ class _Fit:
                     Folder(out).write_note(name, note)
 
         how: dict[str, Any] = {"process": plan, "data": train_data}
-        if isinstance(plan, algorithms.Plan):
-            network = networks.described(self._steps)
+        network = networks.described(self._steps)
+        if isinstance(plan, private_rows.Plan):  # no round is evaluated: that would be exact
+            how = algorithms.sampling(plan, budget, len(train_data))
+            how["data"] = networks.batched(_with_quorum(train_data))
+            keywords = {"network": network, "plan": vars(plan), "rounds": recipe.rounds}
+            how["process"] = private_rows.process(**keywords)
+        elif isinstance(plan, algorithms.Plan):
             how = algorithms.sampling(plan, budget, len(train_data))
             how["data"] = networks.batched(_with_quorum(train_data), size=plan.batch_size)
             how["process"] = algorithms.build(
@@ -219,8 +265,9 @@ class _Fit:
             **how,
             rounds=recipe.rounds,
             seed=recipe.seed if budget.epsilon is None else None,  # private cohorts are a secret
-            **vars(budget),
-            unprotected=_UNPROTECTED,
+            epsilon=budget.epsilon,
+            delta=budget.delta,
+            unprotected=private.unprotected(spent) if spent else _UNPROTECTED,
             directory=out,
             settings=self._steps.to_json(),
             callback=lambda _: write_notes(),
@@ -261,32 +308,37 @@ def _holders(element: Type) -> Measure:
 def _lasting(origin: dict[str, Any], *groups: Group) -> dict[str, Any]:
     """The options that must stay the same when a run resumes."""
     flags = origin | {name: value for group in groups for name, value in vars(group).items()}
-    flags = {name: v for name, v in flags.items() if v is not None or name not in _LATER}
+    flags = {name: v for name, v in flags.items() if (name, v) not in _LATER.items()}
     if flags["epsilon"] is None:  # else the noise depends on them
         del flags["rounds"]
     return flags
 
 
-def _rounds_done(out: Path, flags: dict[str, Any]) -> int:
-    """Refuses other options than the run's by their names, and before the table is read."""
-    if not Folder(out).weights.exists():
-        return 0
-    run = program.open_run(out)
+def _begun(out: Path, flags: dict[str, Any]) -> tuple[int, Preprocessing | None]:
+    """The rounds that are done, and how the run began. Other options than its own are refused by
+    their names, and before the table is read."""
+    if not Folder(out).has_begun():
+        return 0, None
+    steps = Preprocessing.of(run := program.open_run(out))
     stored, given = (
-        {option(name): value for name, value in each.items()}
-        for each in (Preprocessing.of(run).flags, flags)
+        {option(name): value for name, value in each.items()} for each in (steps.flags, flags)
     )
     if changed := list(settings.differences(stored, given)):
         raise RunError(
             f"The run in {out} began with other options: {'; '.join(changed)}. "
             "Repeat its options, or train in another folder."
         )
-    return run.weights_round
+    return run.weights_round, steps
 
 
-def _split(clients: ClientData, recipe: Recipe) -> tuple[ClientData, ClientData | None]:
+def _split(
+    clients: ClientData, recipe: Recipe, hidden: bool
+) -> tuple[ClientData, ClientData | None]:
+    """If whole clients are to be `hidden`, none may change how the others are split."""
     if not recipe.test_fraction:
         return clients, None
+    if hidden:
+        return private.split(clients, recipe)
     if isinstance(clients, RemoteClients) or _holders(clients)[1]:
         return split_within_clients(clients, recipe.test_fraction, seed=recipe.seed)
     if len(clients) == 1:
@@ -295,23 +347,32 @@ def _split(clients: ClientData, recipe: Recipe) -> tuple[ClientData, ClientData 
     return split_across_clients(clients, recipe.test_fraction, seed=recipe.seed)
 
 
-def _choose_features(
-    rows: ClientData, name: str, columns: Columns, recipe: Recipe
-) -> tuple[list[features.Feature], dict[str, str]]:
-    """The features, from the rows that have the label `name`, and why other columns are none."""
-    others = [column for column in reading.column_types(rows) if column != name]
+def _prepare(
+    rows: ClientData,
+    column: profile.Profile,
+    agreed: dict[str, Any],
+    wanted: set[str],
+    target: Target,
+    recipe: Recipe,
+) -> tuple[private.Prepared, dict[str, Any]]:
+    """The label of this `column` and the features, from the rows that have one; and the note of
+    the features' ranges."""
+    name = column.name
+    predicted = label.choose(column, target, agreed[name].levels if name in agreed else ())
+    others = [other for other in reading.column_types(rows) if other != name]
     profiles = profile.of_columns(rows := _labelled(rows, label=name), others)
-    chosen, left_out = features.choose(profiles, reading.asked_for(rows, columns))
-    for why in dict.fromkeys(left_out.values()):
-        warn(f"Left out: {listed((c for c in left_out if left_out[c] == why), 10)} ({why}).")
+    chosen, left_out = features.choose(rows, profiles, agreed, wanted)
     scales = {f.name: (f.mean, f.deviation) for f in chosen if isinstance(f, features.Number)}
     if scales and recipe.model == "trees":
         found = bins.edges(rows, scales, max(p.count for p in profiles), trees.BINS - 1)
         edges = dict(zip(scales, found, strict=True))
         chosen = [
-            dataclasses.replace(f, edges=edges[f.name]) if f.name in edges else f for f in chosen
-        ]  # type: ignore[call-arg]
-    return chosen, left_out
+            dataclasses.replace(f, edges=edges[f.name]) if isinstance(f, features.Number) else f
+            for f in chosen
+        ]
+    ends = {p.name: [p.numbers.min, p.numbers.max] for p in profiles if p.numbers}
+    ranges = {name: ends[name] for name in scales if np.isfinite(ends[name]).all()}
+    return private.Prepared(predicted, chosen, left_out, None), {"columns": ranges}
 
 
 @view("tabular.labelled")
@@ -332,7 +393,21 @@ def _label_type(data: reading.Data, clients: ClientData, name: str) -> np.dtype:
     return reading.column_types(clients)[name].dtype
 
 
-def _warn_of_result(run: program.Run, scores: dict[str, Any], budget: Budget) -> None:
+def _check_private_classes(classes: label.Classes, counts: Counts) -> None:
+    """They were chosen without a close look at the rows."""
+    if classes.rest and not counts.classes[classes.classes[0]]:
+        raise InputError(
+            f"{option('one_vs_rest')} names {classes.classes[0]!r}, which the label "
+            f"{classes.name!r} never is in the training rows."
+        )
+    if counts.unknown_class:
+        warn(
+            f"Training rows of classes that are too rare to be named in private, from which the "
+            f"model learns nothing: {counts.unknown_class:,}. A {option('schema')} can list them."
+        )
+
+
+def _warn_of_result(run: program.Run, scores: dict[str, Any], budget: Protection) -> None:
     if rejected := sum(record.get("rejected", 0) for record in run.history):
         warn(
             f"{rejected:,} updates were not finite, and were left out. "
@@ -341,6 +416,9 @@ def _warn_of_result(run: program.Run, scores: dict[str, Any], budget: Budget) ->
     if not scores["better_than_baseline"]:
         others = f"{option('rounds')} or {option('model')}"
         cause = f"The columns may say little about the label; or try other {others}."
-        if budget.epsilon is not None:
-            cause = "The noise hides whole clients, so it takes hundreds of them in a round."
+        if budget.protect == "rows":
+            cause = f"The noise may be too much for so few rows at this {option('epsilon')}."
+        elif budget.epsilon is not None:
+            cause = "The noise hides whole clients, so it takes hundreds of them in a round. "
+            cause += f"For a few large clients, see {option('protect', 'rows')}."
         warn(f"The model is no better than the baseline, as far as these rows can tell. {cause}")

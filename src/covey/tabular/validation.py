@@ -9,12 +9,12 @@ from covey.data import ClientData
 from covey.data.built_ins import view
 from covey.data.remote import RemoteClients
 from covey.data.split import _Subset
-from covey.tabular.options import Budget, Recipe
+from covey.tabular.options import Protection, Recipe
 
 _MOST = 100
 
 
-def checked(recipe: Recipe, budget: Budget, data: object) -> Recipe:
+def checked(recipe: Recipe, budget: Protection, data: object) -> Recipe:
     """The recipe, holding no rows out. What cannot be done is refused before any file is read."""
     flag = option("leave_one_out").rstrip("=")
     if budget.epsilon is not None:

@@ -1,8 +1,5 @@
 """Reads the cells of a column as categories or as numbers, and tells which are missing."""
 
-import functools
-import re
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,20 +9,7 @@ import pyarrow.compute as pc
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Column
 from covey.data.readers.tables import cells
-
-# Not "none" or "-", which are missing among numbers but make good categories.
-_MISSING = frozenset(("?", "n/a", "n.a.", "#n/a", "na", "<na>", "nan", "null", "\\n"))
-_WHOLE = re.compile(r"(-?\d+)[.,]00?")
-
-
-@functools.lru_cache(maxsize=2**16)
-def category(value: str) -> str:
-    """One name for `1`, `1.0` and ` 1`, or for `TRUE` and `true`. Missing values are ""."""
-    text = " ".join(unicodedata.normalize("NFKC", value).split())
-    if (lower := text.lower()) in _MISSING:
-        return ""
-    whole = _WHOLE.fullmatch(text)
-    return whole[1] if whole else lower if lower in ("true", "false") else text
+from covey.data.readers.tables.names import category
 
 
 def categories(column: Column) -> tuple[list[str], np.ndarray]:

@@ -62,12 +62,12 @@ def is_missing(cells: pa.Array, spellings: Sequence[str], decimal: str | None = 
     """Words match in any case, and numbers by value: 1.234 only once `decimal` is known."""
     known = pc.ascii_lower(pa.array(spellings, cells.type))
     absent = mask(pc.is_in(pc.ascii_lower(cells), known))
-    if codes := _codes(tuple(spellings)):
+    if numbers := codes(tuple(spellings)):
         kinds = _kinds(cells, absent)
         for mark, certain in _CERTAIN.items():
             doubtful = (Kind.POINT_3, Kind.COMMA_3) if mark == decimal else ()
             at = np.flatnonzero(np.isin(kinds, certain + doubtful))
-            absent[at] = np.isin(_parsed(cells.take(at), pa.float64(), mark).to_numpy(), codes)
+            absent[at] = np.isin(_parsed(cells.take(at), pa.float64(), mark).to_numpy(), numbers)
     return absent
 
 
@@ -85,17 +85,17 @@ def to_numbers(cells: pa.Array, dtype: np.dtype, decimal: str, missing: Sequence
 
 def without(numbers: pa.Array, missing: Sequence[str]) -> pa.Array:
     """Stored numbers, with nulls for those that stand for a missing value."""
-    codes, floating = pa.array(_codes(tuple(missing))), pa.types.is_floating(numbers.type)
-    if not len(codes) or not (floating or pa.types.is_integer(numbers.type)):
+    coded, floating = pa.array(codes(tuple(missing))), pa.types.is_floating(numbers.type)
+    if not len(coded) or not (floating or pa.types.is_integer(numbers.type)):
         return numbers
     if floating:  # -99.9 is another number in float32
-        codes = codes.cast(numbers.type)
-    absent = np.isin(numbers.to_numpy(zero_copy_only=False), codes.to_numpy())
+        coded = coded.cast(numbers.type)
+    absent = np.isin(numbers.to_numpy(zero_copy_only=False), coded.to_numpy())
     return pc.if_else(absent, None, numbers)
 
 
 @functools.lru_cache(maxsize=64)
-def _codes(spellings: tuple[str, ...]) -> tuple[float, ...]:
+def codes(spellings: tuple[str, ...]) -> tuple[float, ...]:
     """The numbers among these spellings. 9,999 is ambiguous, and so matches only as text."""
     cells = pa.array(spellings, pa.large_string())
     kinds = _kinds(cells, np.zeros(len(cells), bool))

@@ -1,6 +1,7 @@
 """Finds a table's files, scans them once, and makes clients of them in memory or on disk."""
 
 import codecs
+import dataclasses
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -12,7 +13,9 @@ import numpy as np
 from covey.core.errors import InputError, InputTypeError, MissingFileError, option, warn
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory
+from covey.data.readers.tables.agreed import Agreed, as_written, warn_of_strangers
 from covey.data.readers.tables.client_column import Owners
+from covey.data.readers.tables.codebook import Codebook
 from covey.data.readers.tables.delimited import Delimited
 from covey.data.readers.tables.labelled import READERS, Labelled
 from covey.data.readers.tables.names import key, listed
@@ -38,14 +41,15 @@ _NOT_DATA = re.compile(
 MEMORY_BUDGET = 2**30  # bytes of cells; converting them takes about three times as much
 
 
-def load(table: Any, options: Options, in_memory: bool | None) -> ClientData:
+def load(table: Any, options: Options, in_memory: bool | None, book: Codebook | None) -> ClientData:
+    written = as_written(options, book) if book else options
     if isinstance(table, str | os.PathLike):
         paths = _table_files(Path(table).expanduser())
         if options.client is None:
             _require_distinct_ids(paths)
-        sources = {_open_source(p, options): _split(p)[0] for p in paths}
+        sources = {_open_source(p, written): _split(p)[0] for p in paths}
     elif isinstance(table, Mapping) or hasattr(table, "__arrow_c_stream__"):
-        sources = _frames(table, options)
+        sources = _frames(table, written)
         in_memory = True
     else:
         raise InputTypeError(
@@ -53,6 +57,10 @@ def load(table: Any, options: Options, in_memory: bool | None) -> ClientData:
             f"{type(table).__name__}."
         )
     _require_use(options, sources)
+    if book:
+        sources = {Agreed(source, name, book, options): name for source, name in sources.items()}
+        text = [name for name, variable in book.variables.items() if variable.type != "number"]
+        options = dataclasses.replace(options, ignore=(), declared=text)
     budget = {None: MEMORY_BUDGET, True: np.inf, False: -1}[in_memory]
     schema = Schema(options)
     owners = Owners(schema, options.client, sources)
@@ -65,6 +73,8 @@ def load(table: Any, options: Options, in_memory: bool | None) -> ClientData:
             if budget < 0:
                 held.clear()
     schema.settle()
+    if book:
+        warn_of_strangers(book, [source for source in sources if isinstance(source, Agreed)])
     owners.warn_of_lookalikes()
     if not held:
         return (FilePerClient if options.client is None else SortedCopy)(schema, owners)

@@ -1,4 +1,4 @@
-"""Matches column names, whatever their letter case, spaces and underscores."""
+"""Matches the spellings of columns' names, and those of categories."""
 
 import functools
 import re
@@ -8,6 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from covey.core.errors import InputError
+
+# Not "none" or "-", which are missing among numbers but make good categories.
+_MISSING = frozenset(("?", "n/a", "n.a.", "#n/a", "na", "<na>", "nan", "null", "\\n"))
+_WHOLE = re.compile(r"(-?\d+)[.,]00?")
 
 
 class NoColumnError(InputError):
@@ -20,6 +24,16 @@ class NoColumnError(InputError):
 def key(name: str) -> str:
     """What two spellings of one name have in common."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+@functools.lru_cache(maxsize=2**16)
+def category(value: str) -> str:
+    """One name for `1`, `1.0` and ` 1`, or for `TRUE` and `true`. Missing values are ""."""
+    text = " ".join(unicodedata.normalize("NFKC", value).split())
+    if (lower := text.lower()) in _MISSING:
+        return ""
+    whole = _WHOLE.fullmatch(text)
+    return whole[1] if whole else lower if lower in ("true", "false") else text
 
 
 def listed(names: Iterable[str], most: int = 30) -> str:

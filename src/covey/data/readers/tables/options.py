@@ -22,6 +22,7 @@ class Options:
     separator: str | None
     quote: str | None  # "" if cells are never quoted
     sheet: str | None
+    declared: Sequence[str] = ()  # the columns that a schema has as text
 
     @property
     def only(self) -> list[str] | None:

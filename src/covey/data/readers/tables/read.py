@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from covey.core.checks import check_choice, check_instance
 from covey.core.errors import InputError, InputTypeError, option
 from covey.data.client_data import ClientData
+from covey.data.readers.tables.codebook import Codebook, SchemaLike
 from covey.data.readers.tables.missing import Codes, spelled_out
 from covey.data.readers.tables.options import Options
 
@@ -38,6 +39,7 @@ def read_table(
     quote: str | None = None,
     sheet: str | None = None,
     in_memory: bool | None = None,
+    schema: SchemaLike | None = None,
 ) -> ClientData:
     """Clients from a table. An element is a row: a dict from column names to values.
 
@@ -67,6 +69,8 @@ def read_table(
         sheet: The name of a workbook's sheet, if several have something in them.
         in_memory: Whether to hold all rows, or read them a cohort at a time. By default a table
             is held if it takes less than 1 GB.
+        schema: A TOML file of agreed variables, or its content as a dict. The table then has only
+            those, with their names, levels and units, which the other options refer to.
 
     >>> clients = read_table({"site": ["007", "7", "007"], "age": [61, 45, 50]}, client="site")
     >>> clients.client_ids, clients.dataset("007").columns()
@@ -94,8 +98,10 @@ def read_table(
         *_dialect(separator, quote),
         sheet,
     )
-    clients = load(table, options, in_memory)
+    book = None if schema is None else Codebook.of(schema)
+    clients = load(table, options, in_memory, book)
     clients._read_with = {"client": client, "columns": options.columns, "missing": missing.written}
+    clients._read_with |= {"schema": book.stored} if book else {}  # type: ignore[operator]
     return clients
 
 

@@ -15,7 +15,7 @@ from covey.core.errors import InputError, option, warn
 from covey.core.types import StructType
 from covey.data.readers.tables import arrays
 from covey.data.readers.tables.inference import Column, decimal_marks
-from covey.data.readers.tables.names import NoColumnError, Spellings, listed
+from covey.data.readers.tables.names import NoColumnError, Spellings, key, listed
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.source import Chunk, Source
 
@@ -31,6 +31,7 @@ class Schema:
         self._selected = set(self._select or ())
         self._text = set(spellings.resolve(options.text))
         self._numbers = set(spellings.resolve(options.numbers))
+        self._declared = set(map(key, options.declared))
         self._named = [spellings.resolve([name])[0] for name in options.named]
         self._ignore = dict.fromkeys(spellings.resolve([name])[0] for name in options.ignore)
         if both := self._text & self._numbers:
@@ -164,11 +165,13 @@ class Schema:
                 forced = "text"
             codes = self._options.missing
             missing = (codes.only_in if forced == "text" else codes.of)(name, header)
+            forced = forced or ("text" if key(name) in self._declared else None)
             self._columns[name] = Column(name, forced, missing)
         return self._columns[name]
 
     def _lacks(self, source: Source, name: str) -> InputError:
         present = listed(self._headers[source])
-        error = NoColumnError(f"{source.name} has no column {name!r}. Its columns are {present}.")
+        which = "Of the schema's variables it has" if source.is_agreed else "Its columns are"
+        error = NoColumnError(f"{source.name} has no column {name!r}. {which} {present}.")
         error.header = list(self._headers[source])
         return error

@@ -1,0 +1,94 @@
+"""A model as one safetensors file, which holds only what prediction needs.
+
+docs/prediction.md has the format.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from covey import program
+from covey.core.errors import ExistingFileError, RunError
+from covey.data.readers.tables.names import key
+from covey.program.store import files, layout, tensor_file
+from covey.tabular import features, networks
+from covey.tabular.preprocessing import Json, Preprocessing
+
+_FORMAT, _VERSION = "covey exported model", 1
+_READING = ("model", "client", "columns", "missing")  # the flags that a later table is read by
+
+
+def write(path: Path, run: program.Run, steps: Preprocessing, notes: Mapping[str, Json]) -> None:
+    if run.privacy and not steps.private:
+        raise RunError(
+            "The guarantee of this run covers only its weights, and not the classes, levels and "
+            "means that go with them. Train it again in a new folder."
+        )
+    if path.exists() and not _is_export(path):
+        raise ExistingFileError(f"{path} exists, and is no exported model. Choose another name.")
+    flags = {name: steps.flags[name] for name in _READING} | {"test_fraction": 0, "seed": 0}
+    if schema := steps.flags.get("schema"):
+        flags["schema"] = _only(schema, {key(each.name) for each in (steps.label, *steps.features)})
+    header = {"format": _FORMAT, "version": _VERSION, "rounds": run.weights_round}
+    header |= {"tree": layout.describe(run.weights), "privacy": run.settings.get("exported")}
+    if run.privacy:  # what was spent, to the last digit, would tell the number of clients
+        budget = {name: steps.flags[name] for name in ("epsilon", "delta")}
+        header["privacy"] = budget | {"neighbours": run.privacy.neighbours}
+        steps = dataclasses.replace(steps, private=budget)
+    elif not steps.private:
+        header["notes"] = {name: notes[name] for name in ("classes", "ranges")}
+    header["model"] = dataclasses.replace(steps, flags=flags).to_json()
+    files.write(path, tensor_file.dump(layout.Layout(run.weights).take_apart(run.weights), header))
+
+
+def read(path: Path) -> tuple[program.Run, Mapping[str, Json]]:
+    """A run that has only weights and settings, and the notes."""
+    try:
+        values, header = tensor_file.load(path.read_bytes())
+        version = {_FORMAT: header["version"]}[header["format"]]
+    except (ValueError, KeyError, TypeError):
+        raise RunError(f"{path} is neither a run's folder nor a file of `covey export`.") from None
+    if version != _VERSION:
+        raise RunError(f"The model in {path} has version {version}. Upgrade covey.")
+    try:
+        run = program.Run(
+            weights=layout.fill(header["tree"], values),
+            weights_round=header["rounds"],
+            settings={"custom": header["model"], "exported": header["privacy"]},
+            history=[],
+            **dict.fromkeys(("state", "stopped", "privacy", "directory")),  # type: ignore[arg-type]
+        )
+        _try_out(Preprocessing.of(run), run.weights)
+    except (ValueError, LookupError, TypeError, AttributeError, RunError) as error:
+        raise RunError(f"The model in {path} is damaged. Export it again.") from error
+    return run, header.get("notes", {})
+
+
+def _try_out(steps: Preprocessing, weights: Any) -> None:
+    """Predicts for a row of missing values, which fails unless the parts fit together."""
+    blank = {features.Number: np.full(1, np.nan), features.Category: pa.array([""])}
+    row = {feature.name: blank[type(feature)] for feature in steps.features}
+    inputs = features.encode(steps.features, row, steps.binned)
+    networks.output(weights, inputs, steps.label).reshape(1, steps.label.width)
+
+
+def _is_export(path: Path) -> bool:
+    try:
+        return bool(read(path))
+    except RunError:
+        return False
+
+
+def _only(schema: Json, used: set[str]) -> Json:
+    """The schema of these variables, and of the dates that they lie between."""
+    kept = {name: entry for name, entry in schema["variables"].items() if key(name) in used}
+    kept |= {end: schema["variables"][end] for v in kept.values() for end in v.get("between", ())}
+    sites = schema.get("sites", {}).items()
+    own = {
+        site: {name: entries[name] for name in kept if name in entries} for site, entries in sites
+    }
+    return schema | {"variables": kept, "sites": own}
