@@ -6,6 +6,7 @@ The noise and the cohorts come from the system's entropy, so the figures vary a 
 """
 
 import argparse
+from functools import partial
 
 import numpy as np
 import optax
@@ -17,9 +18,8 @@ from softmax import MODEL, accuracy
 import covey
 from covey import aggregators, privacy
 
-CLIENTS, RATE, DELTA = 3000, 0.05, 1e-5
+CLIENTS, PERIOD, DELTA = 3000, 20, 1e-5  # a client takes part in one round of 20
 EPSILONS = (0.25, 0.5, 1, 2, 4, 8)
-CLIPS = {"fixed clip of 0.3": 0.3, "clip adapts to the median": aggregators.Quantile(0.5)}
 
 
 def main():
@@ -30,29 +30,42 @@ def main():
     options = parser.parse_args()
 
     clients = covey.data.partition_iid(load("train"), CLIENTS).preprocess(lambda ds: ds.batch(20))
-    test = load("test")
+    test, rounds, ids = load("test"), options.rounds, list(clients.client_ids)
+    turns = privacy.HandPicked(-(-rounds // PERIOD), separation=PERIOD)
+    in_turn = turns, {"cohorts": lambda number: ids[number % PERIOD :: PERIOD]}
+    sampled = privacy.Poisson(1 / PERIOD), {"sampling_rate": 1 / PERIOD}
+    plain = partial(aggregators.private_mean, clip_norm=0.3)
+    adaptive = partial(aggregators.private_mean, clip_norm=aggregators.Quantile(0.5))
+    tree = partial(aggregators.private_tree_mean, clip_norm=0.3)
+    buffered = partial(
+        aggregators.private_buffered_mean, clip_norm=0.3, rounds=rounds, participation=turns
+    )
+    methods = {
+        "secret samples, independent noise": (plain, privacy.Gaussian, *sampled),
+        "the same, with a clip that adapts": (adaptive, privacy.Gaussian, *sampled),
+        "public turns, buffered noise": (buffered, privacy.Buffered, *in_turn),
+        "public turns, tree noise": (tree, privacy.Tree, *in_turn),
+        "public turns, independent noise": (plain, privacy.Gaussian, *in_turn),
+    }
 
-    def scores(aggregator, **budget):
+    def scores(aggregator, **settings):
         process = covey.learning.build_fed_avg(MODEL, optax.sgd(0.1), aggregator=aggregator)
-        settings = {"rounds": options.rounds, "sampling_rate": RATE, "progress": False, **budget}
-        runs = [covey.program.train(process, clients, **settings) for _ in range(options.repeats)]
+        train = partial(covey.program.train, process, clients, rounds=rounds, progress=False)
+        runs = [train(**settings) for _ in range(options.repeats)]
         return [accuracy(run.weights, test) for run in runs], runs[0].privacy
 
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    plain = np.mean(scores(aggregators.mean())[0])
-    print(f"no privacy: {plain:.1%}")
-    axes.axhline(plain, color="k", linestyle="--", label="no clip, no noise")
-    for label, clip_norm in CLIPS.items():
+    exact = np.mean(scores(aggregators.mean(), **sampled[1])[0])
+    print(f"no privacy: {exact:.1%}")
+    axes.axhline(exact, color="k", linestyle="--", label="no clip, no noise")
+    for label, (build, mechanism, sampling, cohorts) in methods.items():
         spent, found = [], []
         for epsilon in EPSILONS:
-            noise = privacy.noise_multiplier(
-                epsilon=epsilon, delta=DELTA, sampling_rate=RATE, rounds=options.rounds
-            )
-            aggregator = aggregators.private_mean(
-                noise_multiplier=noise, clip_norm=clip_norm, clients_per_round=CLIENTS * RATE
-            )
-            accuracies, guarantee = scores(aggregator, epsilon=epsilon, delta=DELTA)
+            budget = {"epsilon": epsilon, "delta": DELTA}
+            noise = privacy.noise_for(sampling, rounds=rounds, mechanism=mechanism, **budget)
+            aggregator = build(noise_multiplier=noise, clients_per_round=CLIENTS / PERIOD)
+            accuracies, guarantee = scores(aggregator, **cohorts, **budget)
             spent.append(guarantee.epsilon)  # what the run itself accounted for
             found.append(accuracies)
             print(f"{label}, epsilon {spent[-1]:.2f}, noise {noise:.2f}: {np.mean(found[-1]):.1%}")
@@ -61,7 +74,7 @@ def main():
     axes.set(xscale="log", xlabel=f"epsilon, at delta {DELTA:g}", ylabel="test accuracy")
     axes.set_xticks(EPSILONS, map(str, EPSILONS))
     axes.minorticks_off()
-    axes.set_title(f"Fashion-MNIST after {options.rounds} rounds: mean and range of the repeats")
+    axes.set_title(f"Fashion-MNIST after {rounds} rounds: mean and range of the repeats")
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.legend(loc="lower right")
     figure.savefig(options.out, dpi=110)
