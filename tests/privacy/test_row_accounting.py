@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -42,6 +43,22 @@ def test_epsilon_counts_the_steps_of_the_client_that_took_most(process, expected
     assert "the number of each client's rows" in run.privacy.unprotected
     cohorts = [["c0"], ["c1"], ["c2", "c0"], []]
     assert train(process, clients(3), rounds=4, cohorts=cohorts).privacy.epsilon == expected(6)
+
+
+@pytest.mark.parametrize("cohorts", [{"clients_per_round": 2}, {"sampling_rate": 0.2}])
+def test_random_cohorts_count_as_they_were_drawn_also_after_a_resume(cohorts, expected, tmp_path):
+    process, joined, most = dp_sgd(linear(2), client_results=True, **SETTINGS), Counter(), []
+
+    def count(record):
+        joined.update(record.get("client_ids", ()))
+        most.append(max(joined.values(), default=0))
+
+    for rounds in (3, 8):
+        options = {"seed": 1, "directory": tmp_path, "callback": count, **cohorts}
+        run = train(process, clients(10), rounds=rounds, **options)
+    assert 1 < most[-1] < 8
+    assert run.history[4]["epsilon"] == expected(3 * most[4])
+    assert run.privacy.epsilon == open_run(tmp_path).privacy.epsilon == expected(3 * most[-1])
 
 
 def test_the_noise_for_an_epsilon_lasts_exactly_its_rounds(expected):

@@ -184,7 +184,7 @@ class Journal:
         if untrained := self.untrained(progress.state):
             note["untrained"] = untrained
         if self.accountant:
-            spent = self.accountant.spent(progress.round, self.repeated)
+            spent = self.accountant.spent(progress.round, self.repeated, progress.key)
             note["privacy"] = records.strict(dataclasses.asdict(spent))
             note["budget"] = records.strict(self.accountant.budget)
         self.folder.write_note("status", note)

@@ -54,7 +54,7 @@ class Loop:
             while not (stopped := self._reason_to_stop(progress)):
                 number = progress.round + 1
                 invited = self.sampler.cohort(progress.key, number)
-                if (spent := self._spending(number)) is None:
+                if (spent := self._spending(number, progress.key)) is None:
                     stopped = "privacy budget"
                     break
                 after, record, clients = self._round(progress, invited, spent)
@@ -83,11 +83,12 @@ class Loop:
             return "early stopping"
         return "rounds" if progress.round == self.rounds else None
 
-    def _spending(self, number: int) -> Record | None:
+    def _spending(self, number: int, key: bytes) -> Record | None:
         """What to log of the privacy spent by the end of this round, or None if it is too much."""
         if self.accountant is None:
             return {}
-        epsilon, budget = float(self.accountant.spent(number).epsilon), self.accountant.budget
+        epsilon = float(self.accountant.spent(number, key=key).epsilon)
+        budget = self.accountant.budget
         if budget is None or epsilon <= budget:
             return {"epsilon": epsilon}
         if number == 1:

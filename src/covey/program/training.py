@@ -194,7 +194,7 @@ def train(
         weights=weights,
         weights_round=weights_round,
         stopped=stopped,
-        privacy=accountant.spent(reached.round, repeated) if accountant else None,
+        privacy=accountant.spent(reached.round, repeated, reached.key) if accountant else None,
         settings=described,
         directory=journal.folder.path if journal else None,
         weights_state=reached.state if weights_round == reached.round else reached.best.state,
