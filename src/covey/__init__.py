@@ -60,6 +60,7 @@ if TYPE_CHECKING:
         privacy,
         program,
         sites,
+        stats,
         tabular,
         templates,
     )
@@ -115,6 +116,7 @@ __all__ = [
     "sequence_reduce",
     "sequence_sum",
     "sites",
+    "stats",
     "tabular",
     "templates",
     "tf_computation",

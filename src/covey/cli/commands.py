@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from covey import tabular
-from covey.cli import output, report_command, study_commands
+from covey.cli import output, report_command, stats_commands, study_commands
 from covey.cli.flags import Json, flag, names, switch, with_flags
 from covey.cli.study_commands import also_at_sites
 from covey.tabular.display import Page
@@ -237,6 +237,8 @@ def export(
         Page().say(f"Wrote {path}")
 
 
+for command in stats_commands.COMMANDS:
+    app.command()(command)
 app.command()(report_command.report)
 app.command()(study_commands.keygen)
 app.add_typer(study_commands.study, name="study")

@@ -12,20 +12,27 @@ from covey.tabular.display import Page
 
 def report(
     run: Annotated[
-        Path, typer.Argument(metavar="RUN", help="The folder that `covey train` wrote.")
+        list[Path],
+        typer.Argument(metavar="FOLDER...", help="Runs, or folders of analyses: what --out named."),
     ],
     out: Annotated[
-        Path | None, flag("The file to write.", "FILE", show_default="RUN/report.html")
+        Path | None, flag("The file to write.", "FILE", show_default="FOLDER/report.html, or comparison.html")
     ] = None,
+    title: Annotated[str, flag("The report's heading.", "TEXT", show_default=False)] = "",
+    csv: Annotated[Path | None, flag("Write a study's tables here too.", "FOLDER")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a run's curves, results by client and settings as one HTML file.
+    """Write one HTML file: of a run, of several runs, or of a study's analyses and models.
 
-    Example: `covey report run`
+    Example: `covey report results run --csv tables`
     """
-    from covey import program
+    from covey import program, stats
+    from covey.stats.results import stored
 
-    path = program.report(run, out)
+    if csv is None and not any(map(stored, run)):
+        path = program.report(run, out, title=title)
+    else:
+        path = stats.report(*run, out=out, title=title, csv=csv)
     if as_json:
         output.print_json({"report": str(path)})
     else:

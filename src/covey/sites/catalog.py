@@ -23,7 +23,15 @@ from covey.sites.messages import checked, parse, quoted
 from covey.sites.study import PROGRAM, Study
 from covey.templates import IterativeProcess
 
-_WITH_BUILT_INS = ("analytics", "tabular.describing", "tabular.model", "tabular.training")
+_WITH_BUILT_INS = (
+    "analytics",
+    "stats.baseline",
+    "stats.hazards",
+    "stats.linear",
+    "tabular.describing",
+    "tabular.model",
+    "tabular.training",
+)
 _NAMES = (
     {"program": str},
     {"program": str, "with": str},

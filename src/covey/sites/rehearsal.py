@@ -18,6 +18,7 @@ from covey.core import structs
 from covey.core.computation import Computation
 from covey.core.errors import CoveyError
 from covey.core.types import STRING, SequenceType, StructType, Type, unplaced, varies_by_client
+from covey.data.remote import MIN_ROWS
 from covey.learning import LearningProcess
 from covey.learning.evaluation import Evaluation
 from covey.sites.coordinator import Sites
@@ -28,6 +29,7 @@ from covey.sites.runtime import SiteRuntime
 from covey.sites.site import working
 from covey.sites.study import read_study
 from covey.sites.work import Work
+from covey.stats import example
 from covey.tabular.options import Format, with_keywords
 from covey.templates import IterativeProcess
 
@@ -48,8 +50,8 @@ def rehearse(
     unprotected: Sequence[str] = (),
     form: Format,
 ) -> list[dict[str, Any]]:
-    """Runs each of the program's computations once, and `inspect` and `stats` if the study allows
-    built-in questions. This imports the program, so review it first. With `approve`, it
+    """Runs each of the program's computations once, and examples of the built-in questions if the
+    study allows them. This imports the program, so review it first. With `approve`, it
     imports only the study of that digest.
 
     For each it gives the `name`, the `uploads` with their `kind`, `type`, first `values` and
@@ -59,11 +61,13 @@ def rehearse(
     found = read_study(study) if approve is None else read_study(study).approved(approve)
     own, results = found.key_of(key, coordinator=False), []
     with (
+        contextlib.ExitStack() as afterwards,
         tempfile.TemporaryDirectory() as state,
         working(found, own, data, state, min_rows, form) as work,
         warnings.catch_warnings(action="ignore"),
     ):
         work.state.ledger.set_budget(epsilon, delta, unprotected)
+        afterwards.callback(MIN_ROWS.set, MIN_ROWS.get())  # or later simulations would withhold
         uploads: list[dict[str, Any]] = []
         runtime = SiteRuntime(work.catalog, functools.partial(_Alone, work, uploads))  # type: ignore[arg-type]
         runtime.rules = found.rules._replace(quorum=1)
@@ -100,6 +104,8 @@ def _trials(sites: Sites, work: Work) -> Iterator[tuple[str, Callable[[], object
     if sites.study.rules.questions:
         yield "covey inspect", lambda: tabular.inspect(sites)
         yield "covey stats", lambda: tabular.stats(sites)
+        with contextlib.suppress(Exception):  # the first trial has said why
+            yield from example.trials(sites)
 
 
 def _evaluate(evaluation: Evaluation, sites: Sites, defined: Mapping[str, Any]) -> object:

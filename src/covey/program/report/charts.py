@@ -70,7 +70,7 @@ def fitting(low: float, high: float, *, whole: bool = False) -> Scale:
     return Scale(10.0**first, 10.0**last, [10.0**power for power in powers], logarithmic=True)
 
 
-def _figure(
+def figure(
     title: str, x: Scale, y: Scale, x_name: str, marks: Any, *, key: Any = None, remark: str = ""
 ) -> Markup:
     frame = []
@@ -91,6 +91,10 @@ def _figure(
         tag("svg", frame, marks, viewBox=box, role="img", aria_label=title),
         tag("p", remark, class_="note") if remark else None,
     )
+
+
+def points(across: Any, down: Any) -> str:
+    return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(across, down, strict=True))
 
 
 def curves(title: str, series: Mapping[str, Series], marked: int | None = None) -> Markup | None:
@@ -115,7 +119,7 @@ def curves(title: str, series: Mapping[str, Series], marked: int | None = None) 
     if not drawable.all():
         remarks.append(f"Left out as not finite: {counted(int((~drawable).sum()), 'value')}.")
     key = legend(colours.items()) if any(colours) else None
-    return _figure(title, x, y, "round", marks, key=key, remark=" ".join(remarks))
+    return figure(title, x, y, "round", marks, key=key, remark=" ".join(remarks))
 
 
 def _curve(points: np.ndarray, x: Scale, y: Scale, colour: str) -> Markup:
@@ -189,4 +193,4 @@ def histogram(title: str, x_name: str, values: Sequence[float], remark: str = ""
             left, right = float(x.x(start)) + 0.5, float(x.x(stop)) - 0.5
             box = {"x": left, "y": BOTTOM - height, "width": right - left, "height": height}
             bars.append(tag("rect", tip, **box))
-    return _figure(title, x, y, x_name, tag("g", bars, class_="c0"), remark=remark)
+    return figure(title, x, y, x_name, tag("g", bars, class_="c0"), remark=remark)

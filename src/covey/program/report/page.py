@@ -10,7 +10,7 @@ from typing import Any
 from covey.core.errors import InputError
 from covey.data import records
 from covey.program.comparison import compare, runs_in
-from covey.program.report import client_sections, round_sections
+from covey.program.report import client_sections, model_sections, round_sections
 from covey.program.report.markup import Markup, counted, join, note, number, section, tag, tiles
 from covey.program.run import Run, open_run
 from covey.program.store import files
@@ -59,6 +59,7 @@ def report(
         title or f"Run {folder.path.resolve().name}",
         _summary(run, records.lenient(evaluation.get("overall", {}))),
         note(f"Withheld: {withheld}") if withheld else None,
+        section("Prediction", model_sections.prediction(model_sections.results_of(folder, run))),
         round_sections.learning(series, run.weights_round if _kept_best(run) else None),
         round_sections.costs(series),
         round_sections.attack(run.settings.get("attack"), series),
