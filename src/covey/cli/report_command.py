@@ -16,7 +16,8 @@ def report(
         typer.Argument(metavar="FOLDER...", help="Runs, or folders of analyses: what --out named."),
     ],
     out: Annotated[
-        Path | None, flag("The file to write.", "FILE", show_default="FOLDER/report.html, or comparison.html")
+        Path | None,
+        flag("The file to write.", "FILE", show_default="FOLDER/report.html, or comparison.html"),
     ] = None,
     title: Annotated[str, flag("The report's heading.", "TEXT", show_default=False)] = "",
     csv: Annotated[Path | None, flag("Write a study's tables here too.", "FOLDER")] = None,

@@ -18,7 +18,7 @@ from covey.data import ClientData
 from covey.data.built_ins import Measure, check_size, view
 from covey.data.remote import MIN_ROWS
 from covey.program.store.logs import PathLike
-from covey.stats.cohort import DIGITS, Cohort, in_order
+from covey.stats.cohort import DIGITS, SITE, Cohort, in_order
 from covey.stats.design import Design
 from covey.stats.questions import total
 from covey.stats.results import TableOne
@@ -47,7 +47,12 @@ def table_one(
     result for a report.
     """
     needed = [name for name in _read_for(by) if name != client] if by and columns.select else []
-    clients = reading.read(data, client, form, columns, needed=needed)
+    try:
+        clients = reading.read(data, client, form, columns, needed=needed)
+    except InputError:
+        if by not in SITE or not needed:
+            raise
+        clients = reading.read(data, client, form, columns)
     cohort = Cohort(clients, client, "1", {"by": by}, source=data)
     if cohort.sites and cohort.design.by_site:
         raise Refusal(_NOT_BY_SITE)

@@ -27,6 +27,7 @@ from covey.tabular.options import Columns, Format
 
 MOST_LEVELS = 1000
 DIGITS = list("0123456789")
+SITE = ("site", "client")  # these names stand for the client, unless a column has one
 _FEWEST_SITES = 3
 _REASONS = (
     "a missing value",
@@ -65,7 +66,7 @@ class Cohort:
         self.spec: dict[str, Any] = {
             "formula": formula,
             "roles": {role: text for role, text in roles.items() if text is not None},
-            "sites": ["site", "client", *[ids] * isinstance(ids, str)],
+            "sites": [*SITE, *[ids] * isinstance(ids, str)],
             "titles": self.labels,
             "categorical": list(self._orders),
         }

@@ -10,7 +10,7 @@ from covey.program.store.logs import PathLike
 from covey.stats import events
 from covey.stats import grid as grids
 from covey.stats.cohort import Cohort
-from covey.stats.results import Z, Curves
+from covey.stats.results import Curves, Z
 from covey.tabular import reading
 from covey.tabular.options import Columns, Format, with_keywords
 

@@ -96,20 +96,20 @@ class Design:
 
     def cases(self, dataset: Dataset) -> Cases:
         columns, size = dataset.columns(), dataset.num_examples
-        kept, missing, left_out = np.ones(size, bool), [], []
+        kept, missing, left_out = np.ones(size, bool), list[int](), list[int]()
 
         def keep(these: Any) -> None:
             before = np.count_nonzero(kept)
             np.logical_and(kept, these, out=kept)
-            left_out.append(before - np.count_nonzero(kept))
+            left_out.append(int(before - np.count_nonzero(kept)))
 
         complete = np.ones(size, bool)
         for name in self.reads:
             complete &= (known := _known(columns[name]))
-            missing.append(size - np.count_nonzero(known))
+            missing.append(size - int(np.count_nonzero(known)))
         keep(complete)
         found = {name: self._values(name, dataset, columns) for name in self.variables}
-        invalid = [np.count_nonzero(kept & self._invalid(n, found[n], columns)) for n in found]
+        invalid = [int(np.sum(kept & self._invalid(n, found[n], columns))) for n in found]
         keep(np.all([found[f"`{role}"] != 0 for role in _POSITIVE if role in self.roles], axis=0))
         sites = [name for name, each in self.categories.items() if each.site]
         keep(np.all([found[name] >= 0 for name in self.categories if name not in sites], axis=0))

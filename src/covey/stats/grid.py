@@ -35,7 +35,7 @@ def agree(cohort: Cohort, grid: Grid, width: int) -> tuple[np.ndarray, bool]:
         each = analytics.ask(cohort.clients, lambda d: apply("times", own, "float64[?]", d), list)
         times = np.unique(np.concatenate(each))
         cohort.sent["Its exact times, which a real site never sends"] = False
-    elif np.ndim(grid):
+    elif grid is not None and np.ndim(grid):
         times = np.array([check_number(option("grid"), t, "[0, inf)") for t in grid])  # type: ignore[union-attr]
         if not 0 < len(times) <= _MOST_TIMES or (np.diff(times) <= 0).any():
             raise InputError(f"{option('grid')} is a step, or up to {_MOST_TIMES:,} rising times.")

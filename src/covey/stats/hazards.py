@@ -202,12 +202,12 @@ def _across(
 ) -> tuple[Any, ...]:
     at = {"times": times, "beta": beta, **model.scaling}
     odd, sums = model.cohort.ask(_by_time, **at)
+    if odd:
+        return (odd,)
     # A grid makes so many ties that Breslow's residuals would be too small.
     strata = [_RiskSets(own, model.kind == "efron" and (on_grid or not robust)) for own in sums]
-    hazards = np.array([sets.hazards for sets in strata])
-    odd, hazards, explained = (
-        maskable(hazards, sum(sets.explained() for sets in strata)) if not odd else (odd, 0, 0)
-    )
+    explained = sum(sets.explained() for sets in strata)
+    odd, hazards, explained = maskable([sets.hazards for sets in strata], explained)
     if odd:
         return (odd,)
     means = [sets.means() for sets in strata] if robust else []

@@ -1,6 +1,7 @@
 """The sums that an analysis asks the clients for."""
 
 import functools
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ def total(name: str, what: str, additive: bool = True) -> Callable[[Build], Tota
         @functools.wraps(build)
         def ask(clients: ClientData, design: dict[str, Any], **keywords: Any) -> Any:
             if isinstance(clients, RemoteClients):
-                plain = {key: np.asarray(value).tolist() for key, value in keywords.items()}
+                plain = json.loads(json.dumps(keywords, default=lambda array: array.tolist()))
                 asked = at_sites(element=str(clients.element_type), design=design, **plain)
             else:
                 asked = computation(clients.element_type, design, keywords)

@@ -38,11 +38,10 @@ class Analysis(Result, dict[str, Any]):
     def of(cls, asked: Row, found: Row, out: PathLike | None, also: object = None) -> Self:
         """Its `name` follows from what was `asked`, so that asking again replaces the file."""
         question = records.to_json(records.plain([asked, found.get("robust"), also]))
-        words = re.findall(
-            r"[a-z0-9]+", f"{asked['kind']} {asked.get('formula', asked.get('by', ''))}".lower()
-        )
-        name = f"{'-'.join(words)[:40].rstrip('-')}-{hashlib.sha256(question.encode()).hexdigest()[:6]}"
-        result = cls(
+        about = f"{asked['kind']} {asked.get('formula', asked.get('by', ''))}"
+        words = "-".join(re.findall(r"[a-z0-9]+", about.lower()))[:40].rstrip("-")
+        name = f"{words}-{hashlib.sha256(question.encode()).hexdigest()[:6]}"
+        result = cls(  # type: ignore[abstract]
             records.plain({"format": FORMAT, "version": VERSION, "name": name} | asked | found)
         )
         if out is not None:
@@ -74,7 +73,7 @@ class Analysis(Result, dict[str, Any]):
 
     def sheets(self) -> dict[str, list[Row]]:
         """The tables to export, by the end of their files' names."""
-        return {"": list(self._records())}
+        return {"": list(map(dict, self._records()))}
 
     def to_csv(self, path: PathLike) -> None:
         """Writes the main table."""
@@ -83,9 +82,8 @@ class Analysis(Result, dict[str, Any]):
     def show(self, page: Page) -> None:
         flow = self["flow"]
         page.say(self.title, "bold")
-        page.say(
-            f"{flow['analysed']:,} of {counted(flow['rows'], 'row')}, at {counted(flow['contributing'], 'client')}."
-        )
+        rows, clients = counted(flow["rows"], "row"), counted(flow["contributing"], "client")
+        page.say(f"{flow['analysed']:,} of {rows}, at {clients}.")
         for line in self.exclusions():
             page.say(line)
         page.say()

@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import re
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,8 @@ def write(path: Path, rows: list[Row]) -> None:
     if path.suffix.lower() != ".csv":
         raise InputError(f"The name of a table ends in .csv, but got {path}.")
     header = list(dict.fromkeys(itertools.chain(*rows)))
-    lines = [header, *([row.get(name) for name in header] for row in rows)]
-    csv.writer(text := io.StringIO()).writerows(map(_cell, line) for line in lines)
+    lines: list[list[Any]] = [header, *([row.get(name) for name in header] for row in rows)]
+    csv.writer(text := io.StringIO()).writerows(list(map(_cell, line)) for line in lines)
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))
 

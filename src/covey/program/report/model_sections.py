@@ -48,7 +48,9 @@ def prediction(results: Json) -> Markup | None:
         tag("p", f"The model was tested on {SCORED[results['scored']]}: {counted(rows, 'row')}."),
         None
         if results["better_than_baseline"]
-        else tag("p", tag("b", "As far as these rows can tell, it is no better than one answer for all.")),
+        else tag(
+            "p", tag("b", "As far as these rows can tell, it is no better than one answer for all.")
+        ),
         grid([_roc(results), _calibration(results)]),
         table(["measure", "estimate (95% CI)"], lines),
         note(
@@ -93,7 +95,7 @@ def _calibration(results: Json) -> Markup | None:
         scale,
         "predicted chance" if chances else f"predicted {results['label']}",
         [_diagonal(scale), tag("g", marks, class_="c0 spans")],
-        remark="What was observed (95% CI) in groups of like predictions. The dashed line is ideal.",
+        remark="Observed (95% CI), in groups of like predictions. The dashed line is ideal.",
     )
 
 
