@@ -54,6 +54,12 @@ def test_the_ends():
     assert spent(Gaussian(0.0), FixedSize(1, 2), 1, 1e-5).epsilon == math.inf
 
 
+@pytest.mark.parametrize("noise", [1e-25, 1e-160, 1e-300])
+def test_next_to_no_noise_is_never_taken_for_perfect_privacy(noise):
+    for sampling in (Poisson(0.5), Poisson(1.0), FixedSize(1, 2), HandPicked(1)):
+        assert spent(Gaussian(noise), sampling, 1, 1e-5).epsilon > 1e40
+
+
 def test_orders_that_are_left_out_are_not_logged(caplog):
     privacy.epsilon(noise_multiplier=1.01, sampling_rate=0.3, delta=1e-5)
     assert not caplog.records

@@ -94,7 +94,7 @@ def test_a_ledger_counts_before_it_has_a_budget_and_a_refusal_costs_nothing(tmp_
     Ledger(tmp_path).charge([RowNoise(2.0, 0.25, 4)])
     Ledger(tmp_path).allow_exact("counts")
     Ledger(tmp_path).set_budget(after(5), None, ())
-    for use in (RowNoise(2.0, 0.25, 2), RowNoise(0.0, 1e-9, 1), RowNoise(0.5, 0.1, 1)):
+    for use in (RowNoise(2.0, 0.25, 2), RowNoise(0.0, 1e-9, 1), RowNoise(1e-160, 0.5, 1)):
         with pytest.raises(Refusal, match="past its budget"):
             Ledger(tmp_path).charge([use])
     with pytest.raises(Refusal, match="without noise"):

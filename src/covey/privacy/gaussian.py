@@ -11,6 +11,8 @@ import numpy as np
 from covey.core.checks import check_choice, check_integer, check_number, require
 from covey.core.errors import InputError
 
+_LEAST = 1e-30  # less noise counts as none, before the library's arithmetic overflows
+
 
 def epsilon(
     *,
@@ -72,7 +74,7 @@ def epsilon_without_replacement(
 ) -> float:
     """Like `epsilon`, for uniform cohorts of a fixed size. Neighbours replace one client, and
     `noise` is relative to the change that this can make."""
-    if noise == 0 or rounds == 0:
+    if noise < _LEAST or rounds == 0:
         return math.inf if rounds else 0.0
     sampled = _renyi_without_replacement(noise, size, population)
     return _from_renyi(rounds * np.fmin(sampled, _renyi(noise, 1.0)), delta)
@@ -167,6 +169,7 @@ def _library() -> Any:
 @functools.lru_cache(maxsize=256)
 def _renyi(noise: float, rate: float) -> np.ndarray:
     dp = _library()
+    noise = min(noise, 1e30) * (noise >= _LEAST)  # with less noise it is still a bound
     event = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
     log = logging.getLogger("absl")
     log.addFilter(_worth_logging)
@@ -190,5 +193,6 @@ def _renyi_without_replacement(noise: float, size: int, population: int) -> np.n
 
 
 def _from_renyi(divergences: np.ndarray, delta: float) -> float:
-    rdp = _library().rdp
-    return float(rdp.compute_epsilon(rdp.RdpAccountant().orders, divergences, delta)[0])
+    """The library would turn one that is NaN, or negative by rounding, into an epsilon of 0."""
+    rdp, safe = _library().rdp, np.where(np.isnan(divergences), np.inf, np.abs(divergences))
+    return float(rdp.compute_epsilon(rdp.RdpAccountant().orders, safe, delta)[0])
