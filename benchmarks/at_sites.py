@@ -64,7 +64,16 @@ def running(count, size):
     hub, *keys = map(covey.sites.keygen, ["hub", *(f"site{n}" for n in range(count))])
     public = [pair[1] for pair in keys]
     study = covey.sites.new_study("study", key=hub[0], url=url, sites=public, program="rounds.py")
-    command = [sys.executable, "-m", "covey", "site", "study", "--data=.", "--approve", study.digest]
+    command = [
+        sys.executable,
+        "-m",
+        "covey",
+        "site",
+        "study",
+        "--data=.",
+        "--approve",
+        study.digest,
+    ]
     with contextlib.ExitStack() as stack:
         ids = []
         for private, _ in keys:

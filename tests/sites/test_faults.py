@@ -93,11 +93,14 @@ def assert_trained(world, weights):
 
 def once(world, sender, step, nth, action, index=0):
     """Has `action(forward)` handle a site's nth answer in this step. Returns whether it has."""
-    count, happened = itertools.count(1), []
+    requests, happened = set(), []
 
     def meddle(header, forward):
         which = header["sender"], header["step"], header["index"]
-        if which != (sender, step, index) or next(count) != nth:
+        if which != (sender, step, index) or header["request"] in requests:  # as in a retry
+            return forward()
+        requests.add(header["request"])
+        if len(requests) != nth:
             return forward()
         happened.append(header)
         return action(forward)
@@ -139,7 +142,7 @@ def test_a_site_is_killed_in_a_round(world, sites, step, arrives):
     assert_trained(world, covey.program.train(sites.program.process, sites, rounds=6).weights)
     request = killed[0]["request"]
     uploads = [e for e in audit(world.study, "south", "upload") if e["request"] == request]
-    assert len(uploads) == (not arrives)
+    assert len(uploads) == (step == "sums")  # or else the call began anew
     if step == "sums":  # after the restart it sent the very same bytes
         sent = [h for h in map(header_of, world.proxy.sent) if h["request"] == request]
         hashes = [h["hash"] for h in sent if (h["sender"], h["step"]) == ("south", "sums")]
@@ -156,7 +159,7 @@ def test_a_site_is_killed_within_an_upload_and_so_between_stages(world, sites):
 def test_the_coordinator_is_killed_and_no_state_advances_twice(world):
     for step in ("sums", "order", None):
         with subprocess.Popen([sys.executable, "-c", TRAIN], cwd=world.folder) as hub:
-            killed = once(world, "east", step, 3, lambda forward: (forward(), hub.kill())[0])
+            killed = once(world, "east", step, 4, lambda forward: (forward(), hub.kill())[0])
         assert bool(killed) == bool(hub.returncode) == bool(step)
     run = covey.program.open_run(world.folder / "run")
     assert_trained(world, run.weights)

@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from covey.backends.jax import control_flow
+
 _scopes: list[None] = []  # not a context variable: workers' threads compile too
 _PLAIN = (0, 1, -1)  # these stay, since the compiler drops operations with them
 
@@ -41,7 +43,7 @@ def shared(fn: Callable[..., Any], jit: Callable[[Any], Any]) -> Callable[..., A
             numbers = _Numbers(closed)
 
             def run(values: Any, *leaves: Any) -> Any:
-                found = numbers.evaluate(closed, values, *leaves)
+                found = numbers.evaluate(values, closed, leaves)
                 return jax.tree.unflatten(jax.tree.structure(result), found)
 
             built[key] = functools.partial(jit(run), numbers.values())
@@ -83,8 +85,8 @@ class _Numbers:
         own.append(value)
         return True
 
-    def evaluate(self, closed: core.ClosedJaxpr, values: Any, *args: Any) -> list[Any]:
-        jaxpr = closed.jaxpr
+    def evaluate(self, values: Any, closed: Any, args: Sequence[Any]) -> list[Any]:
+        jaxpr, run = closed.jaxpr, functools.partial(self.evaluate, values)
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
 
         def read(atom: Any) -> Any:
@@ -93,56 +95,26 @@ class _Numbers:
             return atom.val if isinstance(atom, core.Literal) else known[atom]
 
         for each in jaxpr.eqns:
-            operands = list(map(read, each.invars))
-            if id(each) in self._holders:
-                bodies = [functools.partial(self.evaluate, body, values) for body in _bodies(each)]
-                results = _again(each, bodies, operands)
-            else:
+            name, operands = each.primitive.name, list(map(read, each.invars))
+            if id(each) not in self._holders:
                 results = _alone(each, jaxpr, operands)
+            elif name == "jit":
+                results = run(each.params["jaxpr"], operands)
+            else:
+                results = control_flow.replayed(name, each.params, operands, run)
             known.update(zip(each.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
 
 def _bodies(equation: core.JaxprEqn) -> Sequence[core.ClosedJaxpr]:
     """JAX's own functions get a user's numbers as arguments, and so are left as they are."""
-    match equation.primitive.name, equation.params:
-        case "while", {"cond_jaxpr": cond, "body_jaxpr": body}:
-            return cond, body
-        case "scan", {"jaxpr": body, "num_consts": _, "num_carry": _}:
-            return (body,)
-        case "cond", {"branches": branches} if "branches_platforms" not in equation.params:
-            return branches
-        case "jit", {"jaxpr": body} if jax.__path__[0] not in str(
-            body.jaxpr.debug_info.func_src_info
-        ):
-            return (body,)
-    return ()
-
-
-def _again(equation: core.JaxprEqn, bodies: list[Any], operands: list[Any]) -> Sequence[Any]:
-    """The equation with other bodies."""
-    given = equation.params
-    match equation.primitive.name:
-        case "while":
-            a, b = given["cond_nconsts"], given["cond_nconsts"] + given["body_nconsts"]
-            return lax.while_loop(
-                lambda carry: bodies[0](*operands[:a], *carry)[0],
-                lambda carry: bodies[1](*operands[a:b], *carry),
-                operands[b:],
-            )
-        case "scan":
-            a, b = given["num_consts"], given["num_consts"] + given["num_carry"]
-
-            def step(carry: list[Any], items: list[Any]) -> Any:
-                found = bodies[0](*operands[:a], *carry, *items)
-                return found[: b - a], found[b - a :]
-
-            options = {name: given[name] for name in ("length", "reverse", "unroll")}
-            carry, stacked = lax.scan(step, operands[a:b], operands[b:], **options)
-            return [*carry, *stacked]
-        case "cond":
-            return lax.switch(operands[0], bodies, *operands[1:])
-    return bodies[0](*operands)
+    name, params = equation.primitive.name, equation.params
+    if name == "jit":
+        source = params["jaxpr"].jaxpr.debug_info.func_src_info or ""
+        return [] if jax.__path__[0] in source else [params["jaxpr"]]
+    if name not in control_flow.NAMES or "branches_platforms" in params:
+        return []
+    return params.get("branches") or [params[key] for key in params if key.endswith("jaxpr")]
 
 
 def _alone(equation: core.JaxprEqn, jaxpr: core.Jaxpr, operands: list[Any]) -> Sequence[Any]:

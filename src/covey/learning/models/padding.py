@@ -24,6 +24,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
+from covey.backends.jax import control_flow
 from covey.backends.jax.xla import equations
 from covey.core import structs
 from covey.core.types import Type
@@ -147,7 +148,7 @@ def _check(equation: core.JaxprEqn) -> None:
     variables = [*equation.invars, *equation.outvars]
     for size in (size for variable in variables for size in _row_sizes(variable)):
         _per_row(size)
-    if name in (*_CALLS, "scan", "while", "cond"):
+    if name in (*_CALLS, *control_flow.NAMES):
         fits = not jax.export.is_symbolic_dim(params.get("length", 0))
     elif not any(map(_row_axes, variables)):
         inner = (e for each in core.jaxprs_in_params(params) for e in equations(each))
@@ -235,8 +236,8 @@ class _Replay:
             if params.get("differentiated"):  # a checkpoint, which XLA must not see through
                 operands = lax.optimization_barrier(operands)
             return self.run(params.get("jaxpr") or params["call_jaxpr"], operands)
-        if name in ("scan", "while", "cond"):
-            return self._control(name, params, operands)
+        if name in control_flow.NAMES:
+            return control_flow.replayed(name, params, operands, self.run)
         if name == "dim_as_value":
             size = _at(params["dim"], self.count)
             return [lax.convert_element_type(size, result.aval.dtype)]
@@ -269,28 +270,6 @@ class _Replay:
                     jnp.take(x, self._sources(x.shape[axis]), axis, mode="clip") for x in found
                 ]
         return found
-
-    def _control(self, name: str, params: dict[str, Any], operands: list[Any]) -> Sequence[Any]:
-        if name == "cond":
-            branches = [functools.partial(self.run, branch) for branch in params["branches"]]
-            return lax.switch(operands[0], branches, operands[1:])
-        if name == "while":
-            tested, held = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            return lax.while_loop(
-                lambda state: self.run(params["cond_jaxpr"], operands[:tested] + state)[0],
-                lambda state: self.run(params["body_jaxpr"], operands[tested:held] + state),
-                operands[held:],
-            )
-        groups = params["ft_in"].unpack() if "ft_in" in params else None  # from JAX 0.12
-        held, kept = map(len, groups[:2]) if groups else (params["num_consts"], params["num_carry"])
-
-        def body(state: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            found = self.run(params["jaxpr"], operands[:held] + state + slices)
-            return found[:kept], found[kept:]
-
-        options = {key: params[key] for key in ("length", "reverse", "unroll")}
-        state, stacked = lax.scan(body, operands[held:][:kept], operands[held + kept :], **options)
-        return state + stacked
 
     def _fixed(self, value: Any) -> Any:
         """A parameter, with `width` for the number of rows."""
