@@ -3,6 +3,7 @@ the same to the compiler, and is found in the cache on disk."""
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -35,18 +36,24 @@ def shared(fn: Callable[..., Any], jit: Callable[[Any], Any]) -> Callable[..., A
     """Like `jit(fn)`, for arguments that are all arrays."""
     built: dict[Any, Callable[..., Any]] = {}
 
+    lock = threading.Lock()
+
+    def build(*args: Any) -> Callable[..., Any]:
+        closed, result = jax.make_jaxpr(fn, return_shape=True)(*args)
+        numbers = _Numbers(closed)
+
+        def run(values: Any, *leaves: Any) -> Any:
+            found = numbers.evaluate(values, closed, leaves)
+            return jax.tree.unflatten(jax.tree.structure(result), found)
+
+        return functools.partial(jit(run), numbers.values())
+
     def call(*args: Any) -> Any:
         leaves, outline = jax.tree.flatten(args)
         key = outline, *map(jax.typeof, leaves)
-        if key not in built:
-            closed, result = jax.make_jaxpr(fn, return_shape=True)(*args)
-            numbers = _Numbers(closed)
-
-            def run(values: Any, *leaves: Any) -> Any:
-                found = numbers.evaluate(values, closed, leaves)
-                return jax.tree.unflatten(jax.tree.structure(result), found)
-
-            built[key] = functools.partial(jit(run), numbers.values())
+        with lock:
+            if key not in built:
+                built[key] = build(*args)
         return built[key](*leaves)
 
     return call
