@@ -11,6 +11,7 @@ from sites.helpers import make_study
 
 import covey
 from covey.cli import main
+from covey.sites.state import State
 
 NEW = "study new s --key hub.key --url https://127.0.0.1:1 --site a.pub --site b.pub"
 TELLS = "import pathlib\npathlib.Path('imported').touch()\n"
@@ -144,3 +145,15 @@ def test_version_1_opens_and_a_newer_one_asks_for_an_upgrade(tmp_path):
     settings.write_text(settings.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(covey.InputError, match="Upgrade covey"):
         covey.sites.read_study(tmp_path / "study")
+
+
+def test_a_sites_state_of_version_1_opens_whole(tmp_path):
+    shutil.copytree(Path(__file__).with_name("v1") / "state", tmp_path, dirs_exist_ok=True)
+    with State(tmp_path, "north") as state:
+        weights, count = state.kept("cd" * 16, covey.to_type("<w=float32[2],n=int32>"))
+        assert (weights.tolist(), count, state.ledger.epsilon) == ([1.5, -2], 7, 5)
+        state.bind("ab" * 32, ["east", "north", "south"])
+        with pytest.raises(covey.CoveyError, match="for another cohort"):
+            state.bind("ab" * 32, ["north", "south", "west"])
+    exact = covey.privacy.epsilon(noise_multiplier=2, rounds=4, delta=1e-5, accountant="pld")
+    assert covey.sites.read_ledger(tmp_path).epsilon == pytest.approx(exact, rel=1e-2)
