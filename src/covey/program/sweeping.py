@@ -56,7 +56,7 @@ def sweep(
     progress: bool = True,
     **common: Any,
 ) -> Comparison:
-    """Calls `train(**common, **trial(seed=seed, **point))` for each point of the grid and each seed.
+    """Calls `train(**common, **trial(seed=seed, **point))` for each point and each seed.
 
     `grid` has a list of numbers or texts for each setting, or a dict from labels to any objects.
     A list of grids is their union. `seeds` is a list, or how many from 0 up. The seed goes to
