@@ -19,13 +19,13 @@ import covey
 from covey import aggregators, privacy
 
 CLIENTS, PERIOD, DELTA = 3000, 20, 1e-5  # a client takes part in one round of 20
-EPSILONS = (0.25, 0.5, 1, 2, 4, 8)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--epsilons", type=float, nargs="+", default=[0.25, 0.5, 1, 2, 4, 8])
     parser.add_argument("--out", default="privacy_tradeoff.png")
     options = parser.parse_args()
 
@@ -61,7 +61,7 @@ def main():
     axes.axhline(exact, color="k", linestyle="--", label="no clip, no noise")
     for label, (build, mechanism, sampling, cohorts) in methods.items():
         spent, found = [], []
-        for epsilon in EPSILONS:
+        for epsilon in options.epsilons:
             budget = {"epsilon": epsilon, "delta": DELTA}
             noise = privacy.noise_for(sampling, rounds=rounds, mechanism=mechanism, **budget)
             aggregator = build(noise_multiplier=noise, clients_per_round=CLIENTS / PERIOD)
@@ -72,7 +72,7 @@ def main():
         axes.plot(spent, np.mean(found, axis=1), "o-", label=label)
         axes.fill_between(spent, np.min(found, axis=1), np.max(found, axis=1), alpha=0.2)
     axes.set(xscale="log", xlabel=f"epsilon, at delta {DELTA:g}", ylabel="test accuracy")
-    axes.set_xticks(EPSILONS, map(str, EPSILONS))
+    axes.set_xticks(options.epsilons, [f"{epsilon:g}" for epsilon in options.epsilons])
     axes.minorticks_off()
     axes.set_title(f"Fashion-MNIST after {rounds} rounds: mean and range of the repeats")
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

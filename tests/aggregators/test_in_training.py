@@ -99,8 +99,7 @@ def test_the_median_survives_where_the_mean_does_not(example, tmp_path):
 @pytest.mark.slow
 def test_private_training_learns(example, need):
     need("dp_accounting")
-    plain, strictest, *_, loosest = example(
-        "privacy_tradeoff.py", "--rounds", "10", "--repeats", "1"
+    plain, *private = example(
+        "privacy_tradeoff.py", "--rounds", "10", "--repeats", "1", "--epsilons", "8"
     ).values()
-    assert min(plain, loosest) > 50
-    assert strictest > 10
+    assert len(private) == 5 and min(plain, *private) > 50

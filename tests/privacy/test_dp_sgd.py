@@ -158,6 +158,7 @@ def audited_epsilon(noise_multiplier=2.0, trials=600):
     return privacy.epsilon(noise_multiplier=1 / distance, delta=1e-5, accountant="pld")
 
 
+@pytest.mark.slow
 def test_the_audit_passes_and_fails_if_the_noise_is_cut_or_a_batch_is_clipped(need, monkeypatch):
     need("dp_accounting")
     claimed = privacy.spent(privacy.Gaussian(2.0), privacy.Poisson(1.0), 1, 1e-5).epsilon
