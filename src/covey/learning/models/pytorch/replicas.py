@@ -161,7 +161,7 @@ def _channels_last(_: torch.nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...
     return given[0].to(memory_format=torch.channels_last), *given[1:]
 
 
-def _gradient_channels_last(_: torch.nn.Module, given: object, result: object) -> None:
+def _gradient_channels_last(_: torch.nn.Module, given: object, result: Any) -> None:
     """A `flatten` sends its gradient back in the usual layout. Pooling would then convert its own,
     which is larger, there and back."""
     last = torch.channels_last
