@@ -1,8 +1,7 @@
 """Times `covey.stats` against statsmodels on the pooled table: stats.py [ROWS] [MODEL...].
 
 Both start from one data frame of 1,000,000 rows at 20 sites and a formula of 50 terms, and end with
-estimates and standard errors. statsmodels needs about 8 GB. Its Cox model takes time in proportion
-to rows times distinct times, so there are 100 of those.
+estimates and standard errors. statsmodels needs several GB, and many minutes for Cox's model.
 """
 
 import sys
@@ -17,7 +16,9 @@ from covey.stats import cox, glm
 
 SITES, NUMBERS, LEVELS = 20, 45, 6
 TERMS = " + ".join([*(f"x{at}" for at in range(NUMBERS)), "C(grade)"])
-FAMILIES = {name: getattr(sm.families, name.title()) for name in ("gaussian", "binomial", "poisson")}
+FAMILIES = {
+    name: getattr(sm.families, name.title()) for name in ("gaussian", "binomial", "poisson")
+}
 
 
 def table(size):

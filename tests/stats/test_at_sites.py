@@ -44,13 +44,16 @@ def test_regressions_equal_the_simulation_and_send_only_masked_sums(sites, study
     assert "masked" in kinds and kinds <= {"masked", "masked scale", "description"}
 
 
-def test_an_unstratified_model_uses_a_grid_and_says_so(sites, folder, trial):
-    found = cox(sites, "age", stratify=False, **ROLES)
-    assert_same(found, cox(folder, "age", stratify=False, grid=found["grid"], **ROLES))
+def test_an_unstratified_model_uses_a_grid_and_says_so(sites, study, trial):
+    found = cox(sites, "age + rx", stratify=False, **ROLES)
     assert "rounded up to a grid" in str(found)
-    for died in (0, 1):
-        counts = np.bincount(np.searchsorted(found["grid"], trial.time[trial.died == died]))
-        assert ((counts == 0) | (counts >= 5)).all()
+    asked = json.loads(audit(study, "tiny", "request")[-2]["name"]["arguments"])
+    places = np.searchsorted(found["grid"], trial.time)
+    moved = trial.assign(time=np.array(asked["moves"])[0, places, 1 - trial.died])
+    assert moved.groupby(["time", "died"]).size().min() >= 5
+    options = {"client": "site", "stratify": False, **ROLES}
+    assert_same(found, cox(moved, "age + rx", **options))
+    assert found.params == pytest.approx(cox(trial, "age + rx", **options).params, rel=0.03)
 
 
 def test_each_point_of_a_curve_rests_on_enough_events(sites, folder):
@@ -111,6 +114,12 @@ def test_results_by_site_leave_out_a_small_site(folder, trial):
     assert own == pytest.approx(wanted)
     rest = glm(trial[trial.site != "tiny"], "cost ~ age + C(site)", client="site")
     assert adjusted.params == pytest.approx(rest.params)
+
+
+def test_a_study_without_limits_can_have_exact_times(folder):
+    with in_process(paths(folder), min_rows=1) as sites:
+        found = cox(sites, "age", stratify=False, grid=1, **ROLES)
+    assert_same(found, cox(folder, "age", stratify=False, **ROLES))
 
 
 def test_a_small_site_can_rehearse(study, folder, trial):

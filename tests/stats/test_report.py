@@ -59,7 +59,7 @@ def test_from_files_to_the_report_and_its_tables(covey, folder, trial, tmp_path)
         "Who was included",
         "The cohort",
         "Survival by rx",
-        "Cox regression: bmi+rx",
+        "Cox regression, stratified by site: bmi+rx",
         "Prediction of ill (linear)",
         "Differences between sites",
         "What left the sites",

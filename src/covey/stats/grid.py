@@ -53,26 +53,30 @@ def round_step(least: float) -> float:
     return next(power * m for m in (1, 2, 2.5, 5, 10) if power * m >= least)
 
 
-def coarsened(cohort: Cohort, times: np.ndarray) -> np.ndarray:
-    """Joins intervals until each has enough events and enough censored rows, or none of them."""
+def joined(cohort: Cohort, times: np.ndarray) -> np.ndarray:
+    """The place to which each cell of `counts` moves, so that no sum is of too few rows.
 
-    def safe(found: np.ndarray) -> bool:
-        return not ((found > 0) & (found < cohort.least)).any()
-
-    sums = np.cumsum(cohort.ask(counts, times=times), axis=1)
-    ends: list[int] = []
-    done = np.zeros_like(sums[:, 0])
-    for at in range(len(times) - 1):
-        own = sums[:, at] - done
-        if own[:, 0].any() and safe(own) and safe(sums[:, -1] - sums[:, at]):
-            ends.append(at)
-            done = sums[:, at]
-    if not safe(sums[:, -1] - done):
-        raise Refusal(
-            f"A stratum has fewer than {cohort.least} events or censored rows. Stratify by site, "
-            "which needs no sums by time."
-        )
-    return times[[*ends, -1]]
+    Neighbouring intervals are joined at their median, and events apart from censored rows. To round
+    both up to one coarser grid would keep the censored at risk for too long.
+    """
+    found, least = cohort.ask(counts, times=times).cumsum(axis=1), cohort.least
+    moves = np.empty_like(found)
+    for stratum, kind in np.ndindex(len(found), 2):
+        so_far, start, done = found[stratum, :, kind], 0, 0
+        if 0 < so_far[-1] < least:
+            raise Refusal(
+                f"A stratum has fewer than {least} events or censored rows. Stratify by site, "
+                "which needs no sums by time."
+            )
+        while start < len(times):
+            end = int(np.searchsorted(so_far, done + least))
+            if end == len(times) or so_far[-1] - so_far[end] < least:
+                end = len(times) - 1
+            moves[stratum, start : end + 1, kind] = np.searchsorted(
+                so_far, (done + so_far[end]) / 2
+            )
+            start, done = end + 1, so_far[end]
+    return moves
 
 
 def groups(design: Design) -> int:

@@ -74,8 +74,8 @@ def cox(
     evaluate = None
     if not stratify:
         times, on_grid = grids.agree(cohort, grid, 2 * len(model.scale) + 4)
-        times = grids.coarsened(cohort, times) if cohort.least > 1 else times
-        evaluate = functools.partial(_across, model, times, on_grid)
+        moves = grids.joined(cohort, times) if cohort.least > 1 else []
+        evaluate = functools.partial(_across, model, {"times": times, "moves": moves}, on_grid)
         found = {"grid": times.tolist()} if on_grid else {}
     found |= model.fit(0, by_site, evaluate)
     if "grid" in found:  # follow-up ends with it
@@ -159,9 +159,16 @@ class _RiskSets:
 
 
 def _strata(
-    design: Design, cases: Cases, times: np.ndarray | None, centre: Any, scale: Any, beta: Any
+    design: Design,
+    cases: Cases,
+    times: np.ndarray | None,
+    centre: Any,
+    scale: Any,
+    beta: Any,
+    moves: Any = (),
 ) -> Iterator[tuple[_Rows, int]]:
-    """Each stratum's rows and its number of times: these `times`, or else its own."""
+    """Each stratum's rows and its number of times: these `times`, or else its own. `moves` is
+    what `grid.joined` gives, if anything."""
     for stratum in range(count := grids.groups(design)):
         own = cases.part(cases.values["`strata"] == stratum) if count > 1 else cases
         x = design.matrix(own, centre, scale)
@@ -173,7 +180,10 @@ def _strata(
             rows = _Rows(x, design.weights(own), eta - eta.max(initial=-np.inf), places, event)
             yield rows, len(at) + 1
         else:
-            yield _Rows(x, design.weights(own), eta, *grids.placed(own, times)[1:]), len(times)
+            _, places, event = grids.placed(own, times)
+            if len(moves):
+                places = np.clip(moves[stratum], 0, len(times) - 1)[places, 1 - event]
+            yield _Rows(x, design.weights(own), eta, places, event), len(times)
 
 
 def _meat(scores: list[np.ndarray], robust: bool | str) -> np.ndarray:
@@ -198,9 +208,9 @@ def _within(
 
 @np.errstate(all="ignore")
 def _across(
-    model: regression.Regression, times: np.ndarray, on_grid: bool, beta: Any, robust: bool | str
+    model: regression.Regression, when: dict[str, Any], on_grid: bool, beta: Any, robust: bool | str
 ) -> tuple[Any, ...]:
-    at = {"times": times, "beta": beta, **model.scaling}
+    at = {**when, "beta": beta, **model.scaling}
     odd, sums = model.cohort.ask(_by_time, **at)
     if odd:
         return (odd,)

@@ -247,7 +247,7 @@ def _own_fit(
         if cases.size < max(least, 1) * len(beta):
             return found | {"reason": "too few rows for the terms"}
         if least > 1 and (checked & ((n := _cell_sizes(made, cases)) > 0) & (n < least)).any():
-            return found | {"reason": "too few rows in a cell, or too few events"}
+            return found | {"reason": "too few rows in a cell, or with either outcome"}
         free = np.arange(len(beta))
 
         def evaluate(some: np.ndarray, robust: bool | str) -> tuple[Any, ...]:

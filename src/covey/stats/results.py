@@ -150,7 +150,10 @@ class Fit(Analysis):
     @property
     def title(self) -> str:
         kinds = {"gaussian": "Linear", "binomial": "Logistic", "poisson": "Poisson"}
-        return f"{kinds.get(self.get('family', ''), 'Cox')} regression: {self['formula']}"
+        if "family" in self:
+            return f"{kinds[self['family']]} regression: {self['formula']}"
+        how = f"stratified by {' and '.join(self.strata)}" if self.strata else "not stratified"
+        return f"Cox regression, {how}: {self['formula']}"
 
     def effect(self, estimate: float, se: float) -> tuple[float, ...]:
         """On the scale of the `measure`, with its 95% interval."""
@@ -198,16 +201,16 @@ class Fit(Analysis):
         found = [f"Outcome: {self['outcome']}."]
         if "events" in self:
             found = [f"Event: {self['outcome']}, in {counted(self['events'], 'row')}."]
-        if self["kind"] == "cox":
-            strata = " and ".join(self.strata)
-            found.append(f"Stratified by {strata}." if strata else "Not stratified.")
         roles = {"offset": "Offset", "weights": "Weights", "freq_weights": "Frequencies"}
         found += [f"{text}: {self[role]}." for role, text in roles.items() if role in self]
         if self["robust"]:
             found.append(f"Robust errors{', clustered by site' * (self['robust'] == 'client')}.")
         if self["robust"] == "client" and self["flow"]["contributing"] < 30:
             found.append("With so few sites, clustered errors tend to be too small.")
-        return [" ".join(found), *self._on_grid()]
+        found = [" ".join(found), *self._on_grid()]
+        if "grid" in self and (least := self.get("study", {}).get("min_rows", 0)) > 1:
+            found.append(f"Fewer than {least} events or censored rows are joined with neighbours.")
+        return found
 
     def show(self, page: Page) -> None:
         super().show(page)
