@@ -46,6 +46,6 @@ def main(rounds, seeds, out, grid):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=50)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--out", default="attacks.html")
     print(main(**vars(parser.parse_args()), grid={"attack": ATTACKS, "aggregator": AGGREGATORS}))

@@ -56,7 +56,8 @@ def _runs(bindings: Bindings, may_join: Callable[..., bool]) -> Iterator[Binding
 
 def _step(plan: Plan, run: Bindings) -> Step:
     if len(run) == 1:
-        return partial(_assign, run[0][0], *prepared(plan, run[0][1]))
+        (code,) = prepared(plan, run[0][1])
+        return partial(_assign, run[0][0], code)
     from covey.backends.jax.values import on_cpu
     from covey.backends.jax.xla import tuned_jit
 

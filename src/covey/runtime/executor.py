@@ -29,10 +29,10 @@ def serve(plan: Plan, inputs: Iterable[Any], run: Callable[[Stage, Names], Itera
     given = zip(plan.inputs, inputs, strict=False)
     server: Names = {r.name: leaf for r, leaf in given if not varies_by_client(r.type_signature)}
     for stage in plan.stages:
-        _bind(plan, stage.server, server)
+        run_server(plan, stage.server, server)
         for aggregation, state in zip(stage.aggregations, run(stage, server), strict=True):
             server[aggregation.state.name] = state
-    _bind(plan, plan.server, server)
+    run_server(plan, plan.server, server)
     outputs = zip(plan.outputs, prepared(plan, *plan.outputs), strict=True)
     return tuple(None if plan.is_kept(node) else owned(code(server)) for node, code in outputs)
 
@@ -84,10 +84,6 @@ class PlanRuntime(Runtime):
     @abc.abstractmethod
     def _run(self, stage: Stage, task: Task) -> Partial:
         """Runs a stage on a cohort that is not empty."""
-
-
-def _bind(plan: Plan, bindings: Bindings, names: Names) -> None:
-    run_server(plan, bindings, names)
 
 
 def _client_ids(inputs: list[Sequence[Any]]) -> Ids | None:

@@ -126,7 +126,7 @@ def _bodies(equation: core.JaxprEqn) -> Sequence[core.ClosedJaxpr]:
 
 def _alone(equation: core.JaxprEqn, jaxpr: core.Jaxpr, operands: list[Any]) -> Sequence[Any]:
     """JAX knows how to apply each kind of equation, as a jaxpr of its own."""
-    inputs = [core.Var(atom.aval) for atom in equation.invars]
+    inputs: list[Any] = [core.Var(atom.aval) for atom in equation.invars]
     outputs = [core.Var(each.aval) for each in equation.outvars]
     steps = [equation.replace(invars=inputs, outvars=outputs)]
     own = core.Jaxpr(

@@ -162,9 +162,7 @@ def bands(
         band = tag("polygon", points=" ".join(low + high[::-1]))
         line = tag("polyline", points=" ".join(mean + mean[-1:]), stroke_linecap="round")
         marks.append(tag("g", tag("title", name), band, line, class_=colours[name]))
-    return figure(
-        title, x, y, x_name, marks, key=legend(colours.items()) if any(colours) else None
-    )
+    return figure(title, x, y, x_name, marks, key=legend(colours.items()) if any(colours) else None)
 
 
 def histogram(title: str, x_name: str, values: Sequence[float], remark: str = "") -> Markup | None:

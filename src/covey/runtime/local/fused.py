@@ -184,7 +184,8 @@ class FusedStage:
         if self.room > 1:
             stacks, tree = jax.tree.flatten(states)
             stacks = list(map(np.asarray, stacks))
-            folded = [tree.unflatten([x[i, ...] for x in stacks]) for i in range(len(edges) - 1)]
+            parts = ([x[i, ...] for x in stacks] for i in range(len(edges) - 1))
+            folded = [jax.tree.unflatten(tree, part) for part in parts]
         else:
             folded = [jax.block_until_ready(states)]
         if not any(part.parts for part in self.gives):
