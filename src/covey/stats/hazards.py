@@ -74,7 +74,7 @@ def cox(
     evaluate = None
     if not stratify:
         times, on_grid = grids.agree(cohort, grid, 2 * len(model.scale) + 4)
-        moves = grids.joined(cohort, times) if cohort.least > 1 else []
+        moves: Any = grids.joined(cohort, times) if cohort.least > 1 else []
         evaluate = functools.partial(_across, model, {"times": times, "moves": moves}, on_grid)
         found = {"grid": times.tolist()} if on_grid else {}
     found |= model.fit(0, by_site, evaluate)

@@ -12,7 +12,7 @@ from covey.core.errors import InputError, Refusal, option
 from covey.data.built_ins import Measure, by_client, check_size
 from covey.data.remote import MIN_ROWS
 from covey.stats import meta, newton
-from covey.stats.cohort import Cohort
+from covey.stats.cohort import Cohort, in_order
 from covey.stats.design import Cases, Design
 from covey.stats.newton import NoEstimate, Point
 from covey.stats.questions import maskable, total
@@ -93,6 +93,7 @@ class Regression:
         about = {"kind": self.kind, "robust": self.robust is True}
         arrays = {name: own.tolist() for name, own in (self.scaling | {"beta": beta}).items()}
         sites = _own_fit(self.cohort.clients, design=self.cohort.spec, **about, **arrays)
+        sites = {name: sites[name] for name in in_order(set(sites))}
         summaries = {
             name: meta.random_effects(*zip(*own, strict=True))
             for name in self.design.names

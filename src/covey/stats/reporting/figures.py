@@ -65,8 +65,8 @@ def _ratios(low: float, high: float) -> Scale:
         ticks = [1 + step * n for n in range(-7, 8) if low - step < 1 + step * n < high + step]
         ticks = [tick for tick in ticks if tick > low / 2]
     else:
-        wide = high > 40 * low
-        every = [m * 10.0**n for n in range(-3, 4) for m in ((1,) if wide else (1, 2, 5))]
+        wide, powers = high > 40 * low, range(-3, 4, 3 if high > 2e4 * low else 1)
+        every = [m * 10.0**n for n in powers for m in ((1,) if wide else (1, 2, 5))]
         ticks = [tick for tick in every if low / 1.5 <= tick <= high * 1.5]
     return Scale(min(low, ticks[0]) / 1.001, max(high, ticks[-1]) * 1.001, ticks, logarithmic=True)
 
