@@ -115,10 +115,12 @@ def test_a_private_run_spends_its_budget_and_names_the_rest(covey, train, need, 
         "seed": None,
     }
     noise = float(settings["process"]["aggregator"].partition("=")[2].partition(",")[0])
-    plan = {"sampling_rate": 0.25, "rounds": 20, "delta": 5e-6, "accountant": "pld"}
-    assert found["privacy"]["preprocessing"] == {"epsilon": 2, "delta": 5e-6}
-    assert privacy.epsilon(noise_multiplier=noise, **plan) == pytest.approx(2, rel=1e-3)
-    assert 3.99 < found["privacy"]["epsilon"] <= 4 and found["privacy"]["delta"] == 1e-5
+    plan = {"sampling_rate": 0.25, "rounds": 20, "delta": 6e-6, "accountant": "pld"}
+    assert found["privacy"]["preprocessing"] == pytest.approx({"epsilon": 1.6, "delta": 4e-6})
+    assert privacy.epsilon(noise_multiplier=noise, **plan) == pytest.approx(2.4, rel=1e-3)
+    assert 3.99 < found["privacy"]["epsilon"] <= 4 and found["privacy"]["delta"] == pytest.approx(
+        1e-5
+    )
     assert found["rounds"] == 20 and found["overall"]["accuracy"] > 0.85
     covey("report", tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text("utf-8")

@@ -254,4 +254,6 @@ def test_the_four_hospitals_give_the_simulations_results(shared, tmp_path):
     expected = tabular.train(folder, rounds=10, **label, **options)
     assert_same_model(model, expected)
     assert_coarser_roc(model.results, expected.results)
-    assert not differences(model.results, expected.results)
+    few = "/client_intervals/processed.switzerland"  # it has three test rows without the disease
+    lacking = {path.rpartition("/")[0] for path in differences(model.results, expected.results)}
+    assert lacking == {f"{few}/sensitivity", f"{few}/ppv"}

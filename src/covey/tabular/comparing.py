@@ -14,7 +14,8 @@ from covey.data.built_ins import Measure, by_client, check_size, summed
 from covey.data.readers.tables.names import listed
 from covey.data.remote import MIN_ROWS
 from covey.tabular import reading, values
-from covey.tabular.profile import Profile
+from covey.tabular.label import Classes
+from covey.tabular.profile import Profile, of_label
 
 Json = dict[str, Any]
 
@@ -146,9 +147,11 @@ def _own_flags(element: Type, *, usual: Json) -> Measure:
     return lambda rows: measure(rows).tolist()
 
 
-def check_one_vs_rest(clients: ClientData, label: Profile, value: str) -> None:
-    """Stops if some client never has the `value`, and seems to write it another way. There is no
-    need for it where a schema has the label's levels."""
+def check_one_vs_rest(clients: ClientData, classes: Classes) -> None:
+    """Stops if some client never has the first class, and seems to write it another way."""
+    if classes.name in reading.levels(clients):  # the schema allows no other way
+        return
+    label, value = of_label(clients, classes.name), classes.classes[0]
     if label.distinct > 10 and label.kind != "text":
         return
     names = list(label.categories)[:_MOST_LEVELS]

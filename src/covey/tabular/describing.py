@@ -60,8 +60,8 @@ def inspect(
         missing = {n: [c for c in codes.of(n, names) if "=" not in c] for n in names}
         classes = {name: labels} if name and labels and chosen and chosen.classes else {}
         drafting.write(draft, profiles, classes, left_out, disagreements, missing)
-    if labels and isinstance(chosen, Classes) and chosen.rest and name not in levels:
-        comparing.check_one_vs_rest(clients, labels, chosen.classes[0])
+    if isinstance(chosen, Classes) and chosen.rest:
+        comparing.check_one_vs_rest(clients, chosen)
     each = preprocessing.held(clients, chosen)
     result = Inspection(rows=rows)
     if len(sizes := [own["rows"] for own in each.values() if "rows" in own]) == len(each):

@@ -13,7 +13,7 @@ from covey.data import ClientData, split_within_clients
 from covey.data.built_ins import view
 from covey.data.readers.tables.names import listed
 from covey.program.store.folder import Folder
-from covey.tabular import comparing, exporting, features, profile, reading, scoring
+from covey.tabular import comparing, exporting, features, reading, scoring
 from covey.tabular.label import Classes
 from covey.tabular.options import Decision, Format, as_names, with_keywords
 from covey.tabular.predictions import Predictions
@@ -98,10 +98,8 @@ class Model:
         steps.warn_of_labels(counts.unlabelled, counts, rows)
         if isinstance(label, Classes):
             label.warn_if_all_are_the_rest(counts.classes)
-            checked = label.name in reading.levels(clients)
-            if label.rest and counts.classes[label.classes[0]] and not checked:
-                column = profile.of_label(clients, label.name)
-                comparing.check_one_vs_rest(clients, column, label.classes[0])
+            if label.rest and counts.classes[label.classes[0]]:
+                comparing.check_one_vs_rest(clients, label)
         steps = steps.knowing(counts)
         features.warn_of_unseen(steps.features, counts.gaps, rows)
         return Evaluation(

@@ -129,10 +129,7 @@ def train(
                     notes["classes"] = found.label.spelling(
                         column, _label_type(data, clients, name)
                     )
-            predicted, inputs, leveled = found.label, found.features, reading.levels(clients)
-            if isinstance(predicted, label.Classes) and predicted.rest and name not in leveled:
-                column = profile.of_label(clients, name)
-                comparing.check_one_vs_rest(clients, column, predicted.classes[0])
+            predicted, inputs = found.label, found.features
             positive = scoring.positive_of(predicted, rule)
             used = [name, *(feature.name for feature in inputs)]
             own_codes = _own_codes(clients, codes, used)
@@ -154,8 +151,8 @@ def train(
             )
         unlabelled = counts.unlabelled + test_counts.unlabelled
         steps.warn_of_labels(unlabelled, test_counts, test_rows or train_rows)
-        if steps.private and isinstance(predicted, label.Classes):
-            _check_private_classes(predicted, counts)
+        if isinstance(predicted, label.Classes):
+            _check_classes(clients, predicted, counts, covered)
         notes["trained_rows"] = {"clients": _marks(data, steps, train_data)}
         fit = _Fit(steps, recipe, budget, counts, train_data, len(clients))
         models = validation.without_each(train_data, fit.weights) if leave_one_out else []
@@ -393,14 +390,18 @@ def _label_type(data: reading.Data, clients: ClientData, name: str) -> np.dtype:
     return reading.column_types(clients)[name].dtype
 
 
-def _check_private_classes(classes: label.Classes, counts: Counts) -> None:
-    """They were chosen without a close look at the rows."""
+def _check_classes(
+    clients: ClientData, classes: label.Classes, counts: Counts, covered: bool
+) -> None:
+    """Those that privacy has `covered` were chosen without a close look at the rows."""
     if classes.rest and not counts.classes[classes.classes[0]]:
         raise InputError(
             f"{option('one_vs_rest')} names {classes.classes[0]!r}, which the label "
             f"{classes.name!r} never is in the training rows."
         )
-    if counts.unknown_class:
+    if classes.rest:
+        comparing.check_one_vs_rest(clients, classes)
+    if covered and counts.unknown_class:
         warn(
             f"Training rows of classes that are too rare to be named in private, from which the "
             f"model learns nothing: {counts.unknown_class:,}. A {option('schema')} can list them."

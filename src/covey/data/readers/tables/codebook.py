@@ -4,8 +4,10 @@ docs/variables.md has the format.
 """
 
 import dataclasses
+import datetime
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -165,12 +167,20 @@ def _checked(variable: Variable, place: str) -> Variable:
     levels, limits = list(map(category, variable.levels)), variable.range
     odd = [to for to in variable.codes.values() if category(to) not in levels]
     absent = {category(code).casefold() for code in variable.missing}
+    # NA and its like are all one category, and so count as they are written.
+    coded = {(category(code) or code, category(to)) for code, to in variable.codes.items()}
+    twice = len(dict(coded)) < len(coded) or absent & {code.casefold() for code, _ in coded}
     for wrong, rule in (
         (variable.type == "category" and not levels, "needs its levels"),
         (len(set(levels)) < len(levels), "has a level twice"),
         ("" in levels, "has a level that stands for a missing value, such as NA. Rename it"),
         (absent & {n.casefold() for n in levels}, "has a value both as a level and as missing"),
         (odd, f"has a code for {listed(odd)}, which is none of its levels"),
+        (twice, "has a code with two meanings"),
+        (
+            variable.format and not _is_date_format(variable.format),
+            'needs a `format` with the year, month and day, such as "%d/%m/%Y"',
+        ),
         (limits and (len(limits) != 2 or limits[0] >= limits[1]), "needs a range of [low, high]"),
         (variable.outside not in ("stop", "missing"), "has an `outside` of 'stop' or 'missing'"),
         (not variable.scale, "cannot have a scale of 0"),
@@ -180,6 +190,14 @@ def _checked(variable: Variable, place: str) -> Variable:
         if wrong:
             raise InputError(f"{place} {rule}")
     return variable
+
+
+def _is_date_format(format: str) -> bool:
+    day = datetime.datetime(2001, 2, 3, tzinfo=datetime.UTC)
+    try:
+        return datetime.datetime.strptime(day.strftime(format), format).date() == day.date()
+    except (ValueError, re.error):
+        return False
 
 
 def _only(table: Mapping[str, Any], allowed: Collection[str], place: str) -> None:
