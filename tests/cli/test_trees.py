@@ -72,7 +72,7 @@ def test_the_first_split_is_a_newton_step():
     model = tabular.train(columns, **TREES, rounds=1, test_fraction=0)
     start = np.log(48.5 / 72.5)
     p = 1 / (1 + np.exp(-start))
-    steps = [(own - p).sum() / (len(own) * p * (1 - p) + 5) for own in (y[:80], y[:80], y[80:])]
+    steps = [(own - p).sum() / (len(own) * p * (1 - p) + 2) for own in (y[:80], y[:80], y[80:])]
     chances = model.predict_proba({"x": [1, 2, 3]})
     assert np.log(chances[:, 1] / chances[:, 0]) == pytest.approx(
         start + 0.3 * np.array(steps), abs=1e-3
@@ -89,7 +89,7 @@ def test_they_predict_as_well_as_scikit_learns(need, task):
     if task == "numbers":
         train["y"], test["y"] = 50 + 10 * (np.array([signal, truth]) + noise)
     elif task == "three classes":
-        train["y"], test["y"] = np.array(list("xyz"))[np.digitize(noise + [signal, truth], [-1, 1])]
+        train["y"], test["y"] = np.array(list("xyz"))[np.digitize(np.add(noise, [signal, truth]), [-1, 1])]
     model = tabular.train(train, **TREES, test_fraction=0)
     kind = "Regressor" if task == "numbers" else "Classifier"
     method = "predict" if task == "numbers" else "predict_proba"

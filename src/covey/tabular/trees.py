@@ -31,7 +31,7 @@ TYPE = {
 }
 _BLOCK = 1 << 16  # so many rows' gradients and curvatures add up within the halves of an int64
 _UNIT = {True: 2**14, False: 2**10}  # what stands for 1, for classes and for numbers
-_RIDGE, _CATEGORY_RIDGE, _LEAF = 5.0, 10.0, 10
+_RIDGE, _CATEGORY_RIDGE, _LEAF = 2.0, 10.0, 5
 
 
 def output(trees: Trees, x: np.ndarray, classes: bool) -> np.ndarray:
@@ -98,9 +98,8 @@ def _histograms(*, element: str, classes: int, nodes: int, bins: int) -> covey.C
         for first in range(0, len(rows), _BLOCK):
             block = slice(first, first + _BLOCK)
             slope, curve, losses = _derivatives(own.sums[:, block], cells["y"][block], classes)
-            packed = (np.rint(slope * unit).astype(np.int64) << 32) + np.ceil(curve * unit).astype(
-                np.int64
-            )
+            packed = np.rint(slope * unit).astype(np.int64) << 32
+            packed += np.ceil(curve * unit).astype(np.int64)
             sums, starts = np.zeros_like(found[0]), own.node[block] * bins
             places = np.empty_like(starts)
             for at, column in enumerate(own.columns[:, block]):
@@ -194,7 +193,7 @@ class Boosting:
         left = np.concatenate([below, below[:, :, gaps] - below[:, :, gaps, :, :1]], 2)
         right = np.concatenate([total, total[:, :, gaps]], 2) - left
         gain = (left[0] ** 2 / (left[1] + _RIDGE) + right[0] ** 2 / (right[1] + _RIDGE)).sum(0)
-        most = 1 if not self.classes else 0.25 if self.classes == 2 else 1  # curvature of a row
+        most = 0.25 if self.classes == 2 else 1  # the curvature of one row
         lightest = max(self.least, _LEAF) * most
         gain *= np.minimum(left[1].sum(0), right[1].sum(0)) >= lightest
         way, cut = np.divmod(gain.swapaxes(0, 1).reshape(nodes, -1).argmax(1), bins)
