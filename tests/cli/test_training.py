@@ -124,6 +124,7 @@ def test_a_private_run_spends_its_budget_and_names_the_rest(covey, train, need, 
     assert found["rounds"] == 20 and found["overall"]["accuracy"] > 0.85
     covey("report", tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text("utf-8")
+    assert "took a further" not in page and "epsilon, at delta 1e-05" in page
     for text in (str(found["privacy"]), page, train(x, x[:, 0] > 0, 400, flags).out):
         assert "writes the model without them" in " ".join(text.split())
     train(x, x[:, 0] > 0, 400, f"{flags} --rounds 40").refuses("--rounds was 20")

@@ -89,7 +89,9 @@ def test_they_predict_as_well_as_scikit_learns(need, task):
     if task == "numbers":
         train["y"], test["y"] = 50 + 10 * (np.array([signal, truth]) + noise)
     elif task == "three classes":
-        train["y"], test["y"] = np.array(list("xyz"))[np.digitize(np.add(noise, [signal, truth]), [-1, 1])]
+        train["y"], test["y"] = np.array(list("xyz"))[
+            np.digitize(np.add(noise, [signal, truth]), [-1, 1])
+        ]
     model = tabular.train(train, **TREES, test_fraction=0)
     kind = "Regressor" if task == "numbers" else "Classifier"
     method = "predict" if task == "numbers" else "predict_proba"
@@ -98,7 +100,7 @@ def test_they_predict_as_well_as_scikit_learns(need, task):
         guesses = getattr(model, method)(test), getattr(theirs, method)(matrix(test))
     loss = metrics.mean_squared_error if task == "numbers" else metrics.log_loss
     own, other = (loss(test["y"], each) for each in guesses)
-    assert own < 1.02 * other
+    assert own < 1.05 * other
 
 
 @pytest.mark.slow

@@ -60,6 +60,7 @@ def test_sites_that_differ_by_chance_alone_agree():
     assert tabular.inspect({name: site(name, 30) for name in range(12)})["disagreements"] == []
 
 
+@pytest.mark.filterwarnings("ignore:In the column")
 def test_one_vs_rest_stops_at_another_spelling_but_not_at_a_site_without_cases(covey, folder):
     flags = "--label outcome --one-vs-rest yes"
     for command in (["inspect"], ["train --out", folder.with_name("run")]):

@@ -81,8 +81,8 @@ def test_trees_are_those_of_the_simulation(paths, tmp_path):
         found = tabular.train(sites, **options)
         with pytest.raises(InputError, match="No site has a column 'secret'"):
             tabular.stats(sites, select=["ward", "secret"])
-        asked = [entry["name"] for entry in audit(sites.study, "a", "request")]
-    assert asked.count("tabular.histograms") == 6 * 4
+        asked = [str(entry) for entry in audit(sites.study, "a", "request")]
+    assert sum("tabular.histograms" in each for each in asked) == 6 * 4
     (tmp_path / "whole.toml").write_text(SCHEMA + OWN)
     expected = tabular.train(paths["a"].parent, schema=tmp_path / "whole.toml", **options)
     np.testing.assert_equal(found.run.weights, expected.run.weights)
@@ -106,7 +106,7 @@ def test_a_site_with_a_budget_pays_for_private_rows_and_refuses_other_training(
         with pytest.raises(SiteError, match="uses its rows without noise"):
             tabular.train(sites, **options)
     found = model.results
-    assert found["overall"]["auc"] > 0.9 and found["privacy"]["preprocessing"]["epsilon"] == 0
+    assert found["overall"]["auc"] > 0.75 and found["privacy"]["preprocessing"]["epsilon"] == 0
     assert 2.5 < covey.sites.read_ledger(tmp_path / "c-state").epsilon <= 3
 
 

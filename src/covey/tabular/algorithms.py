@@ -89,7 +89,7 @@ def boosting(
         start=[logs[1] - logs[0]] if len(logs) == 2 else logs,
         widths=[feature.bins for feature in model.features],
         unordered=[at for at, f in enumerate(model.features) if isinstance(f, Category)],
-        depth=recipe.depth or min(max(round(math.log2(counts.rows / 75)), 3), 8),
+        depth=recipe.depth or min(max(round(math.log2(counts.rows / 40)), 3), 8),
         learning_rate=recipe.learning_rate or 0.3,
         least=reading.fewest_rows(examples),
     )

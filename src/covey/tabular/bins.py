@@ -7,7 +7,7 @@ from covey.data import ClientData
 from covey.data.built_ins import check_size, given, question
 from covey.tabular import reading
 
-_MARKS, _PASSES, _FEWEST = 1024, 3, 3
+_MARKS, _PASSES, _FEWEST = 1024, 3, 5
 _FIRST = np.sinh(np.linspace(-10, 10, _MARKS // 2)) / 8  # deviations from the mean
 _SAMPLE = 200_000  # about so many rows are counted
 

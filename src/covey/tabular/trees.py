@@ -31,7 +31,8 @@ TYPE = {
 }
 _BLOCK = 1 << 16  # so many rows' gradients and curvatures add up within the halves of an int64
 _UNIT = {True: 2**14, False: 2**10}  # what stands for 1, for classes and for numbers
-_RIDGE, _CATEGORY_RIDGE, _LEAF = 2.0, 10.0, 5
+_RIDGE, _CATEGORY_RIDGE = 2.0, 10.0
+_LEAF = {True: 5, False: 20}  # rows of the greatest curvature, for classes and for numbers
 
 
 def output(trees: Trees, x: np.ndarray, classes: bool) -> np.ndarray:
@@ -194,7 +195,7 @@ class Boosting:
         right = np.concatenate([total, total[:, :, gaps]], 2) - left
         gain = (left[0] ** 2 / (left[1] + _RIDGE) + right[0] ** 2 / (right[1] + _RIDGE)).sum(0)
         most = 0.25 if self.classes == 2 else 1  # the curvature of one row
-        lightest = max(self.least, _LEAF) * most
+        lightest = max(self.least, _LEAF[bool(self.classes)]) * most
         gain *= np.minimum(left[1].sum(0), right[1].sum(0)) >= lightest
         way, cut = np.divmod(gain.swapaxes(0, 1).reshape(nodes, -1).argmax(1), bins)
         each, column = np.arange(nodes), np.append(np.arange(columns), gaps)[way]

@@ -1,5 +1,6 @@
 """Puts the report's sections together."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -53,13 +54,19 @@ def report(
         evaluation = {}
     series = round_sections.series_of(run.history)
     budget = folder.read_note("status").get("budget")
+    results = model_sections.results_of(folder, run)
+    whole = results.get("privacy") or {}
+    if run.privacy and (more := whole.get("preprocessing")):  # it spent more than its rounds did
+        stated = {name: whole[name] for name in ("epsilon", "delta", "unprotected")}
+        run = dataclasses.replace(run, privacy=dataclasses.replace(run.privacy, **stated))
+        budget = budget and float(budget) + more["epsilon"]
     withheld = folder.read_note("sites").get("withheld")
     return save(
         path,
         title or f"Run {folder.path.resolve().name}",
         _summary(run, records.lenient(evaluation.get("overall", {}))),
         note(f"Withheld: {withheld}") if withheld else None,
-        section("Prediction", model_sections.prediction(model_sections.results_of(folder, run))),
+        section("Prediction", model_sections.prediction(results)),
         round_sections.learning(series, run.weights_round if _kept_best(run) else None),
         round_sections.costs(series),
         round_sections.attack(run.settings.get("attack"), series),
