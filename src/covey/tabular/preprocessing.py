@@ -125,7 +125,8 @@ class Preprocessing:
         """The schema with these columns as they are, and with the column that names the sites.
         A site's own file, which has only its entries, adds to the schema of training."""
         given, trained = content(schema), self.flags.get("schema")
-        if trained and "variables" not in given and len(sites := given.get("sites", ())) == 1:
+        sites = given.get("sites")
+        if trained and "variables" not in given and isinstance(sites, dict) and len(sites) == 1:
             schema = at_site(trained, schema, *sites)
         whole = Codebook.of(schema).stored
         known = set(map(key, whole["variables"]))

@@ -121,7 +121,9 @@ def at_site(agreed: Mapping[str, Any] | None, own: SchemaLike | None, site: str)
 
 def _of_this_version(stored: dict[str, Any], source: object) -> dict[str, Any]:
     if (version := stored.get("version", VERSION)) != VERSION:
-        raise InputError(f"{source} has version {version!r}, not {VERSION}. Upgrade covey.")
+        raise InputError(
+            f"{source} has version {version!r}, not {VERSION}. Correct that, or upgrade."
+        )
     return stored
 
 
