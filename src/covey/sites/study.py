@@ -195,7 +195,7 @@ def new_study(
         "program": given[0].name if given else None,
     }
     _check(settings)
-    names = {site["name"] for site in settings["sites"]}  # type: ignore[index, union-attr]
+    names = {site["name"] for site in settings["sites"]}  # type: ignore[attr-defined]
     if schema is not None and (others := codebook.Codebook.of(schema).sites.keys() - names):
         raise InputError(f"{schema} has entries for {listed(sorted(others))}, which is no site.")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -34,8 +34,7 @@ def edges(
     Each pass divides the crowded cells further. No edge is a value of the data, but by chance.
     """
     least = max(reading.fewest_rows(clients), _FEWEST)
-    about = {"columns": list(scales), "step": -(-rows // _SAMPLE)}
-    ask = _counts(element=str(clients.element_type), **about)
+    ask = _counts(element=str(clients.element_type), columns=list(scales), step=-(-rows // _SAMPLE))
     marks = [np.unique(mean + deviation * _FIRST) for mean, deviation in scales.values()]
     for later in range(_PASSES - 1, -1, -1):
         padded = np.array([np.pad(own, (0, _MARKS - len(own)), "edge") for own in marks])
@@ -54,7 +53,7 @@ def _finer(marks: np.ndarray, counts: np.ndarray, least: int) -> np.ndarray:
     kept = marks[(counts[:-1] > 0) | (counts[1:] > 0)] if counts.any() else marks
     parts = crowded * (_MARKS - len(kept)) // max(crowded.sum(), 1)
     parts = np.minimum(parts, crowded // least)  # no finer than need be, or values would show
-    more = (np.linspace(*marks[at : at + 2], parts[at] + 2) for at in np.flatnonzero(parts))
+    more = (np.linspace(marks[at], marks[at + 1], parts[at] + 2) for at in np.flatnonzero(parts))
     return np.unique(np.concatenate([kept, *more]))
 
 

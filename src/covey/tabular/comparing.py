@@ -44,14 +44,17 @@ def disagreements(clients: ClientData, profiles: Sequence[Profile]) -> list[Json
     }
     if len(clients) > _MOST_CLIENTS or not levels:
         return []
-    totals = zip(levels.items(), *_survey(clients, levels=levels), strict=True)
-    usual = {name: _usual(names, *sums, len(clients)) for (name, names), *sums in totals}
+    used, sums, sizes = _survey(clients, levels=levels)
+    usual = {
+        name: _usual(names, used[at], sums[at], sizes[at], len(clients))
+        for at, (name, names) in enumerate(levels.items())
+    }
     each: dict[str, list[list[int]]] = {}
     if reading.by_client_allowed(clients):
         counts = np.sum(list((each := _own_flags(clients, usual=usual)).values()), 0)
     else:
         counts = _flags(clients, usual=usual)
-    found: dict[tuple[Any, ...], list[str]] = {}
+    found: dict[tuple[str, str, int, Any], list[str]] = {}
     for column, at in np.argwhere(counts).tolist():
         name, who = list(usual)[column], tuple(c for c, own in each.items() if own[column][at])
         place = name, list(_SAID)[min(at, 4)], int(counts[column, at]), who

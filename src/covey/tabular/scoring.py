@@ -17,7 +17,7 @@ from covey.core.errors import InputError, option
 from covey.data import ClientData, records
 from covey.data.built_ins import given, question
 from covey.data.readers.tables.names import listed
-from covey.data.remote import MIN_ROWS
+from covey.data.remote import MIN_ROWS, columns_of
 from covey.tabular import networks, reading, values
 from covey.tabular.bins import cuts
 from covey.tabular.features import Number
@@ -80,13 +80,14 @@ def coefficients(layers: networks.Layers, steps: Preprocessing, positive: int) -
     """A linear model's terms in the columns' own units: for a number, or against the first level.
     Those of classes are log odds, of the `positive` one or else of each against the first."""
     label, w, b = steps.label, *(np.asarray(layers[0][name], np.float64) for name in "wb")
+    names: list[str | None]
     if isinstance(label, Amount):
         names, w, b = [None], w * label.deviation, b * label.deviation + label.mean
     else:
         base = 1 - positive if label.width == 2 else 0
         names = [name for name in label.classes if name != label.classes[base]]
         w, b = (np.delete(x - x[..., base, None], base, -1) for x in (w, b))
-    terms, rows = [], iter(w)
+    terms, rows = list[tuple[str, str | None, Any]](), iter(w)
     for feature in steps.features:
         own = np.array(list(itertools.islice(rows, feature.width)))
         if isinstance(feature, Number):
@@ -131,7 +132,7 @@ def _scores(
         return sums if kind == "trees" else sums | {"reliance": networks.reliance(weights, x)}
 
     empty = measure(np.zeros((0, target.width)), np.zeros(0, np.int32))
-    empty |= {} if kind == "trees" else {"reliance": np.zeros(row["x"].shape)}
+    empty |= {} if kind == "trees" else {"reliance": np.zeros(columns_of(row)["x"].dims)}
     gives = None if by_client else empty
     return given(scores, networks.weights_type(kind), row, gives, own=bool(own))
 

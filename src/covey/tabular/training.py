@@ -246,8 +246,9 @@ class _Fit:
         if isinstance(plan, private_rows.Plan):  # no round is evaluated: that would be exact
             how = algorithms.sampling(plan, budget, len(train_data))
             how["data"] = networks.batched(_with_quorum(train_data))
-            keywords = {"network": network, "plan": vars(plan), "rounds": recipe.rounds}
-            how["process"] = private_rows.process(**keywords)
+            how["process"] = private_rows.process(
+                network=network, plan=vars(plan), rounds=recipe.rounds
+            )
         elif isinstance(plan, algorithms.Plan):
             how = algorithms.sampling(plan, budget, len(train_data))
             how["data"] = networks.batched(_with_quorum(train_data), size=plan.batch_size)

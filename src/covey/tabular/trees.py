@@ -17,6 +17,7 @@ import covey
 from covey.core.checks import check_integer
 from covey.core.errors import InputError, option
 from covey.data.built_ins import MOST_NUMBERS, check_size, given, question
+from covey.data.remote import columns_of
 
 Trees = dict[str, np.ndarray]
 
@@ -84,7 +85,7 @@ def _histograms(*, element: str, classes: int, nodes: int, bins: int) -> covey.C
     outputs = classes if check_integer("classes", classes) > 2 else 1
     shape = (
         outputs,
-        *row["x"].dims,
+        *columns_of(row)["x"].dims,
         check_integer("nodes", nodes, 1),
         check_integer("bins", bins, 1),
     )

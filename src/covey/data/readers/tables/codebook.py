@@ -147,7 +147,7 @@ def _variable(name: str, entry: Any) -> Variable:
         raise InputError(f"{place} needs a type, which is one of {listed(_AGREED)}")
     own = () if "between" in entry else ("column", "missing", *_OWN.get(kind, ()))
     _only(entry, ("type", "description", *_AGREED[kind], *own), place)
-    return _checked(Variable(**{"column": name} | _fields(entry, place)), place)
+    return _checked(Variable(**_fields({"column": name} | entry, place)), place)
 
 
 def _fields(entry: Mapping[str, Any], place: str) -> dict[str, Any]:
