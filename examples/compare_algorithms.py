@@ -1,12 +1,12 @@
 """Compares eight algorithms on Fashion-MNIST, where each client holds about two labels. One seed
-and half of the test set choose each learning rate. Three other seeds and the other half score it.
+and the loss on half of the test set choose each rate. Other seeds and the other half score it.
 """
 
 import argparse
 
 import optax
 from fashion_mnist import load
-from softmax import MODEL, accuracy, plot
+from softmax import MODEL, plot, scores
 
 import covey
 from covey import learning
@@ -30,7 +30,7 @@ def trial(seed, algorithm, rate):
     return {
         "process": ALGORITHMS[algorithm](rate),
         "data": clients.preprocess(lambda rows: rows.batch(20)),
-        "evaluate": lambda weights: {"accuracy": accuracy(weights, HALVES[seed > 0])},
+        "evaluate": lambda weights: scores(weights, HALVES[seed > 0]),
     }
 
 
@@ -41,10 +41,11 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--out", default="compare_algorithms.png")
     flags = parser.parse_args()
-    rates = flags.rates or [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100]
+    rates = flags.rates or [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3]
     common = {"rounds": flags.rounds, "clients_per_round": 10, "evaluate_every": 4}
     grid = {"algorithm": list(ALGORITHMS), "rate": rates}
-    best = covey.program.sweep(trial, grid, seeds=[0], **common).best("rate", last=5)
+    tried = covey.program.sweep(trial, grid, seeds=[0], **common)
+    best = tried.best("rate", metric="eval/loss", last=5)
     winners = [{name: row[name] for name in grid} for row in best.table().rows]
     scored = covey.program.sweep(trial, winners, seeds=flags.seeds, **common)
     print(scored.table(last=5, target=0.75))

@@ -17,6 +17,12 @@ def accuracy(weights, rows):
     return float(np.mean((rows["x"] @ weights["w"] + weights["b"]).argmax(axis=1) == rows["y"]))
 
 
+def scores(weights, rows):
+    logits = rows["x"] @ weights["w"] + weights["b"]
+    losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), rows["y"]]
+    return {"accuracy": accuracy(weights, rows), "loss": losses.mean()}
+
+
 def plot(runs, title, limits, path):
     """Draws the mean accuracy of each group in a sweep."""
     from matplotlib.figure import Figure

@@ -73,7 +73,6 @@ def test_an_attack_works_where_clients_keep_state_and_resumes(tmp_path):
 
 
 def test_a_private_run_keeps_its_guarantee_unless_attackers_see_the_others():
-    pytest.importorskip("dp_accounting")
     mean = covey.aggregators.private_mean(noise_multiplier=1, clip_norm=1, clients_per_round=8)
     private = learning.build_fed_avg(linear(), optax.sgd(0.05), aggregator=mean)
     train = functools.partial(program.train, private, batched(), rounds=1, delta=1e-5)
@@ -106,6 +105,14 @@ def test_only_the_attackers_labels_are_flipped(form, labels, new):
     flipped = digits(lambda x, y: form(x, np.int32(new)[y]))
     np.testing.assert_equal(list(seen[0]), list(digits(form).dataset("c0")))
     np.testing.assert_equal(list(seen[1]), list(flipped.dataset("c1")))
+
+
+def test_a_bad_trigger_and_a_label_beyond_the_data_are_refused():
+    with pytest.raises(ValueError, match="must return the batch"):
+        attacks.backdoor(BAD, lambda x: None, 1).poison(digits().dataset("c0"))
+    for attack in attacks.flip_labels(BAD, 10), attacks.backdoor(BAD, lambda x: x, 3):
+        with pytest.raises(ValueError, match="all clients' labels are lower"):
+            program.train(chain(), digits(), rounds=1, attack=attack)
 
 
 def test_a_backdoor_is_learnt_and_its_success_is_measured_and_reported(tmp_path):
@@ -141,11 +148,11 @@ def test_a_backdoor_is_learnt_and_its_success_is_measured_and_reported(tmp_path)
     ("attack", "message"),
     [
         (lambda: attacks.scale_update("c1"), "a list of ids"),
-        (lambda: attacks.scale_update(3), "share of the clients"),
+        (lambda: attacks.scale_update(1), "share of the clients"),
         (lambda: attacks.scale_update(0.01), "no attacker"),
         (lambda: attacks.scale_update(["nobody"]), "nobody"),
         (lambda: attacks.flip_labels(0.5, 10), "whole numbers"),
-        (lambda: attacks.backdoor(0.5, lambda x: None, 1), "must return the batch"),
+        (lambda: attacks.Attack("a", 0.5, forge=lambda _, known: known.mean), "informed=True"),
         (lambda: attacks.Attack("a", 0.5, forge=lambda u, _: u["w"]), "must keep the form"),
     ],
 )

@@ -84,6 +84,14 @@ def test_a_round_lasts_as_long_as_its_slowest_client_and_trains_as_without_a_clo
     assert np.array_equal(flat(run.weights), flat(plain.weights))
 
 
+def test_the_clock_charges_what_an_algorithm_really_goes_through():
+    noise = {"noise_multiplier": 1, "clip_norm": 1, "sampling_rate": 0.5, "steps": 3}
+    private = learning.build_dp_sgd(linear(), optax.sgd(0.1), **noise)
+    for process, seconds in (private, 18), (learning.build_mime_lite(linear(), optax.sgd(0.1)), 24):
+        run = program.train(process, batched(), rounds=1, devices=SLOW)
+        assert run.history[0]["clock"]["seconds"] == seconds
+
+
 def names(rounds=6, **options):
     run = program.train(chain(), batched(), rounds=rounds, **options)
     return [record.get("names", "").split() for record in run.history], run.history

@@ -82,6 +82,27 @@ def test_a_run_that_diverged_is_never_the_best_and_shows_as_such():
         assert found.best("rate").table().rows[0]["rate"] == 2
 
 
+def test_runs_that_differ_in_more_than_the_seed_are_named(tmp_path):
+    program.sweep(made_up, {"rate": [1, 2]}, seeds=1, rounds=2, directory=tmp_path)
+    program.sweep(made_up, {"rate": 2}, seeds=[1], rounds=3, dropout=0.1, directory=tmp_path)
+    with pytest.warns(UserWarning, match="of rate 2"):
+        table = program.compare(tmp_path).table()
+    assert [row["rounds"] for row in table.rows] == [2, 2.5]
+    assert "unequal rounds: 2, 3" in table.note and "dropout was 0.0 and is now 0.1" in table.note
+    assert "They do not vary" in program.sweep(made_up, {"rate": 1}, rounds=1).table().note
+    assert "They vary" not in program.sweep(made_up, {"rate": 1}, rounds=1).table().note
+
+
+def test_a_metric_that_one_run_lacks_is_blank(tmp_path):
+    program.train(chain(), batched(), rounds=2, directory=tmp_path / "a")
+    program.train(**made_up(0, 1), rounds=2, directory=tmp_path / "b")
+    runs = program.compare(tmp_path)
+    np.testing.assert_equal([row["eval/accuracy"] for row in runs.table().rows], [np.nan, 0.2])
+    assert "0.200" in program.report(tmp_path).read_text("utf-8")
+    with pytest.raises(ValueError, match="No run has eval/auc"):
+        runs.table("eval/auc")
+
+
 def test_runs_outside_a_sweep_are_compared_by_their_folders(tmp_path):
     folders = [tmp_path / name for name in ("slow", "fast")]
     for folder, speed in zip(folders, (1, 2), strict=True):

@@ -37,7 +37,7 @@ class Devices:
         for name, limits in (_LIMITS | {"spread": "[0, 10]", "period": "(0, inf)"}).items():
             value = getattr(self, name)
             if isinstance(value, Mapping) and name in _LIMITS:
-                value = {c: check_number(f"The {name} of {c!r}", value[c], limits) for c in value}
+                value = {str(c): check_number(f"{name}[{c!r}]", value[c], limits) for c in value}
             else:
                 value = check_number(name, value, limits)
             object.__setattr__(self, name, value)

@@ -131,8 +131,12 @@ def _train(trial: Callable[..., Any], common: dict[str, Any], job: Job, folder: 
     try:
         with sharing():
             own = trial(seed=job.seed, **job.values)
-            wanted = "a dict of train's arguments, such as dict(process=..., data=...)"
-            given = common | dict(check_instance("What trial returns", own, Mapping, wanted))
+            if not isinstance(own, Mapping):
+                raise InputTypeError(
+                    "trial must return a dict of train's arguments, such as dict(process=..., "
+                    f"data=...), not a {type(own).__name__}."
+                )
+            given = common | dict(own)
             if taken := [name for name in _OWN if name in (given if name in _OWN[:2] else common)]:
                 raise InputError(f"Each run of a sweep has its own {taken[0]}. Leave that out.")
             given["settings"] = {**given.get("settings", {}), LABELS: as_json(job.labels)}

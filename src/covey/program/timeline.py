@@ -142,14 +142,14 @@ class Timeline:
         allowed = min(device.time_left(now), self.deadline or math.inf)
         return Task(now + min(seconds, allowed), client_id, number, stays and seconds <= allowed)
 
-    def _rows(self, client_id: str, number: int) -> int:
-        """How many a client goes through: as its epochs or steps say, or else each one once."""
+    def _rows(self, client_id: str, number: int) -> float:
+        """How many a client goes through: as its algorithm says, or else each one once."""
         data = self.data.in_round(number).dataset(client_id)
-        work = getattr(self.process, "_work", LocalWork()).but(self._given(client_id, number))
-        if work.steps is None:
-            return count_rows(data) * (work.epochs or 1)
-        passes, rest = divmod(work.steps, len(data) or 1)
-        return passes * count_rows(data) + count_rows(data.take(rest))
+        work, workload = getattr(self.process, "_work", (LocalWork(), None))
+        work, rows = work.but(self._given(client_id, number)), count_rows(data)
+        passes, rest = divmod(work.steps, len(data) or 1) if work.steps else (work.epochs or 1, 0)
+        trained = passes * rows + count_rows(data.take(rest))
+        return float(workload(rows, trained)) if workload else trained
 
     def _given(self, client_id: str, number: int) -> dict[str, Any]:
         given = getattr(self.process, "given", None)

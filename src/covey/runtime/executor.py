@@ -13,7 +13,7 @@ import numpy as np
 
 from covey.backends.evaluate import Names, prepared
 from covey.backends.server import run_server
-from covey.compiler.plan import INDEX, Bindings, Plan, Stage
+from covey.compiler.plan import INDEX, Plan, Stage
 from covey.compiler.staging import plan_of
 from covey.core import structs, values
 from covey.core.computation import Computation

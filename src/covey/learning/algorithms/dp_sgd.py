@@ -57,6 +57,7 @@ def build_dp_sgd(
         "dp_sgd",
         private,
         Client.train,
+        workload=lambda rows, _: steps * sampling_rate * rows,
         client_optimizer=client_optimizer,
         server_optimizer=server_optimizer,
         steps=steps,

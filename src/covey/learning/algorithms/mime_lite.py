@@ -58,6 +58,7 @@ def build_mime_lite(
         client_step,
         server_step,
         shared=lambda x: optimizer_for_round(base_optimizer).init(x),
+        workload=lambda rows, trained: rows + trained,
         client_optimizer=base_optimizer,
         server_optimizer=server_optimizer,
         epochs=epochs,

@@ -39,6 +39,7 @@ def build_algorithm(
     num_clients: int | None = None,
     settings: Mapping[str, Any] | None = None,
     given: Mapping[str, Any] | None = None,
+    workload: Callable[[int, int], float] | None = None,
     epochs: Amount | None = None,
     steps: Amount | None = None,
     shuffle: bool = False,
@@ -56,7 +57,9 @@ def build_algorithm(
     `local` names layers that stay at the clients, as for `build_fed_per`. More than `num_clients`
     clients with a state are refused. `settings` is JSON of the algorithm's own numbers, which a
     resumed run compares. `given` has the names and defaults of `client.given`, which the call
-    `process.next(state, cohort, name=[...])` sets for each client. The other options are FedAvg's.
+    `process.next(state, cohort, name=[...])` sets for each client. A simulated clock charges a
+    client for `workload(its rows, the rows in its epochs or steps)`, by default the latter. The
+    other options are FedAvg's.
     """
     require_model(model)
     if not isinstance(aggregator, Aggregator | None):
@@ -100,13 +103,13 @@ def build_algorithm(
             "noise, so the trained model would not be private. Use LayerNorm or GroupNorm "
             "instead, or keep those layers local with build_fed_per."
         )
-    return _process(name, rounds, own)
+    return _process(name, rounds, own, frozen(workload))
 
 
-def _process(name: str, rounds: Rounds, settings: dict[str, Any]) -> LearningProcess:
+def _process(name: str, rounds: Rounds, settings: dict[str, Any], workload: Any) -> LearningProcess:
     def intercepted(given: Mapping[str, Any], intercept: Intercept) -> LearningProcess:
         changed = dataclasses.replace(rounds, given={**rounds.given, **given}, intercept=intercept)
-        return _process(name, changed, settings)
+        return _process(name, changed, settings, workload)
 
     initialize = federated_computation(rounds.initialize)
     next_ = federated_computation(
@@ -132,7 +135,7 @@ def _process(name: str, rounds: Rounds, settings: dict[str, Any]) -> LearningPro
         given=rounds.given,
     )
     # Not fields, so that a copy with another round has neither.
-    vars(process).update(_work=rounds.work, _intercepted=intercepted)
+    vars(process).update(_work=(rounds.work, workload), _intercepted=intercepted)
     return process
 
 

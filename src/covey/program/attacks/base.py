@@ -11,7 +11,7 @@ import numpy as np
 
 from covey.core.checks import check_instance, check_number
 from covey.core.datasets.dataset import Dataset
-from covey.core.errors import InputError, InputTypeError
+from covey.core.errors import InputError, InputTypeError, add_context
 from covey.core.freezing import frozen
 from covey.core.operators import federated_broadcast, federated_map, federated_sum
 from covey.core.tracing import Value
@@ -58,12 +58,19 @@ class Attack:
         clients: Any = self.clients
         if isinstance(clients, str):
             raise InputTypeError(f"The attackers are a list of ids. Write [{clients!r}].")
+        if isinstance(clients, int | np.integer) and clients:
+            raise InputTypeError(
+                f"The attackers are a share of the clients, such as 0.2, or ids, not {clients}."
+            )
         if isinstance(clients, Iterable):
             clients = tuple(clients)
         else:
             clients = check_number("The attackers' share of the clients", clients, "[0, 1]")
         code = {name: getattr(self, name) for name in ("poison", "forge", "triggered")}
         vars(self).update(frozen(code), clients=clients)
+
+    def _check(self, data: ClientData) -> None:
+        """Refuses data that the attack does not suit."""
 
 
 class Mounted:
@@ -78,6 +85,7 @@ class Mounted:
                 raise InputError(f"{share:g} of {len(data)} clients is no attacker. Name some.")
         else:
             chosen = list(data._ids.checked(attack.clients))  # type: ignore[arg-type]
+        attack._check(data)
         self.ids, self._key = frozenset(chosen), key
 
     def describe(self) -> dict[str, Any]:
@@ -122,8 +130,13 @@ def _intercept(
 ) -> tuple[Any, dict[str, Value]]:
     def forged(update: Tree, role: Tree, weight: Array, *known: Tree) -> Tree:
         key = jax.random.wrap_key_data(role["words"], impl="threefry2x32")
-        sent = forge(update, Knowledge(key, *(known[0] if known else ())))
-        require_shapes("What an attacker sends", sent, update)
+        try:
+            sent = forge(update, Knowledge(key, *(known[0] if known else ())))
+            require_shapes("What an attacker sends", sent, update)
+        except (TypeError, ValueError) as error:
+            if not informed:
+                add_context(error, "Without informed=True, an attacker knows only its `key`.")
+            raise
         sent = jax.tree.map(lambda new, old: new.astype(old.dtype), sent, update)
         return select(role["attacks"] & (weight > 0), sent, update)
 

@@ -4,6 +4,8 @@ Baruch, Baruch and Goldberg, "A little is enough: circumventing defenses for dis
 2019; Bagdasaryan et al., "How to backdoor federated learning", 2020.
 """
 
+import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,11 +16,27 @@ import numpy as np
 from covey.core.checks import check_integer, check_number
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError
+from covey.data.client_data import ClientData
 from covey.learning.models.batches import roles, with_roles
 from covey.learning.trees import Batch, Tree
 from covey.program.attacks.base import Attack, Attackers, Knowledge
 
 _FINITE = "(-inf, inf)"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Relabelling(Attack):
+    """Its labels go up to `highest`. One that the model lacks would only spoil the loss."""
+
+    highest: int
+
+    def _check(self, data: ClientData) -> None:
+        batches = itertools.chain.from_iterable(data.in_round(1).datasets())
+        if not any(_classes(roles(batch).y).max(initial=0) >= self.highest for batch in batches):
+            raise InputError(
+                f"{self.name} uses the label {self.highest}, but all clients' labels are lower. "
+                "Name only classes that the data has."
+            )
 
 
 def flip_labels(clients: Attackers, labels: int | Mapping[int, int]) -> Attack:
@@ -40,7 +58,8 @@ def flip_labels(clients: Attackers, labels: int | Mapping[int, int]) -> Attack:
         new = np.reshape([swaps.get(label, label) for label in old.ravel().tolist()], old.shape)
         return with_roles(batch, y=_labels(new, like=y))
 
-    return Attack(f"flip_labels({labels})", clients, poison=lambda data: data.map(flip))
+    name, highest = f"flip_labels({labels})", max(swaps.values(), default=0)
+    return _Relabelling(name, clients, poison=lambda data: data.map(flip), highest=highest)
 
 
 def scale_update(clients: Attackers, factor: float = -1.0) -> Attack:
@@ -120,12 +139,13 @@ def backdoor(
 
         return data.flat_map(others)
 
-    return Attack(
+    return _Relabelling(
         f"backdoor(target={target}, share={share}, boost={boost})",
         clients,
         poison=poison,
         forge=None if boost == 1 else _scaling(boost),
         triggered=triggered,
+        highest=target,
     )
 
 

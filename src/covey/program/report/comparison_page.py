@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.program.comparison import Comparison
+from covey.program.comparison import USUAL_METRICS, Comparison
 from covey.program.report import charts, markup, page
 from covey.program.report.markup import counted, note, section, tag
 
@@ -12,8 +12,11 @@ _MOST_CURVES, _MOST_METRICS = 10, 4
 
 
 def write(runs: Comparison, path: Path, title: str) -> Path:
-    first, shared = runs._metric(None), runs._shared()
-    measured = (n for n in shared if n.startswith(("eval/", "backdoor/")) and "/num_" not in n)
+    shared = runs._metrics
+    first = next(filter(shared.__contains__, [*USUAL_METRICS, "epsilon"]), "round")
+    measured = (
+        n for n in shared if n.startswith(("eval/", "backdoor/", "attack/")) and "/num_" not in n
+    )
     also = filter(shared.__contains__, ["train/loss", "epsilon"])
     metrics = list(dict.fromkeys([first, *measured, *also]))
     table = runs.table(*metrics)
@@ -32,7 +35,11 @@ def write(runs: Comparison, path: Path, title: str) -> Path:
         path,
         title or "Comparison of runs",
         tag("p", f"{counted(len(runs.directories), 'run')} of {counted(len(rows), 'setting')}."),
-        section("Results", markup.table(head, rows), note(f"Last measurements. {table.note}")),
+        section(
+            "Results",
+            markup.table(head, rows),
+            note(f"At the weights that each run kept. {table.note}"),
+        ),
         section(
             "Curves",
             markup.grid(figures),

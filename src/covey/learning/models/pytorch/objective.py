@@ -50,6 +50,8 @@ class Objective(Holder):
         metrics: Mapping[str, Any] | None,
         order: Order,
     ) -> None:
+        if isinstance(loss, type):
+            raise InputTypeError(f"The loss is a class. Make one of it: loss={loss.__name__}().")
         self.loss = None if loss is None else order.of_loss(loss)
         self._own_loss = getattr(loss, "__module__", "").startswith("torch.")
         self._wants_module = "module" in parameters(loss)
