@@ -39,7 +39,7 @@ def trial(seed, attack, aggregator):
 def main(rounds, seeds, out, grid):
     options = {"rounds": rounds, "clients_per_round": 50, "evaluate_every": 10}
     runs = covey.program.sweep(trial, grid, seeds=seeds, **options)
-    runs.report(out)
+    covey.program.report(runs, out)
     return runs.table()
 
 

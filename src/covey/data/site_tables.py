@@ -57,7 +57,8 @@ def read(
         types = _first(sites, _own_columns, **options)._types()
     except SiteError as error:
         cures = f"{option('text')}, {option('missing')} or {option('ignore')}"
-        add_context(error, f"If a site has a word among a column's numbers, see {cures}.")
+        if "code or its data failed" in str(error):
+            add_context(error, f"If a site has a word among a column's numbers, see {cures}.")
         raise
     found = columns_of(common_type(types))
     for name in [*select, *text, *numbers, *(() if select else ignore)]:

@@ -151,12 +151,6 @@ class Comparison:
             found[label_of(group[0].labels)] = np.array(x, float), np.array(y, float)
         return found
 
-    def report(self, output: PathLike, *, title: str = "") -> Path:
-        """Writes the table and the comparison charts as one HTML file, and returns its path."""
-        from covey.program.report.comparison_page import write
-
-        return write(self, Path(output), title)
-
     @property
     def _names(self) -> list[str]:
         return list(dict.fromkeys(name for group in self._groups for name in group[0].labels))

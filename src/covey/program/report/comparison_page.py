@@ -1,17 +1,15 @@
 """The report on several runs: their table, and their curves on one chart for each metric."""
 
-from pathlib import Path
-
 import numpy as np
 
 from covey.program.comparison import USUAL_METRICS, Comparison
-from covey.program.report import charts, markup, page
-from covey.program.report.markup import counted, note, section, tag
+from covey.program.report import charts, markup
+from covey.program.report.markup import Markup, counted, note, section, tag
 
 _MOST_CURVES, _MOST_METRICS = 10, 4
 
 
-def write(runs: Comparison, path: Path, title: str) -> Path:
+def sections(runs: Comparison) -> Markup:
     shared = runs._metrics
     first = next(filter(shared.__contains__, [*USUAL_METRICS, "epsilon"]), "round")
     measured = (
@@ -24,16 +22,14 @@ def write(runs: Comparison, path: Path, title: str) -> Path:
     ends = np.array([row[first] for row in table.rows]) * (1 if first.endswith("loss") else -1)
     shown = sorted(np.argsort(ends, kind="stable")[:_MOST_CURVES])
 
-    def figure(metric: str, against: str) -> markup.Markup | None:
+    def figure(metric: str, against: str) -> Markup | None:
         every = list(runs.curves(metric, against).items())
         return charts.bands(metric, against.removeprefix("clock/"), dict(every[i] for i in shown))
 
     figures = [figure(metric, "round") for metric in metrics[:_MOST_METRICS]]
     figures += [figure(first, name) for name in charts.COSTS if name in shared]
     best = f" These are the {len(shown)} best settings by {first}." * (len(shown) < len(rows))
-    return page.save(
-        path,
-        title or "Comparison of runs",
+    return markup.join(
         tag("p", f"{counted(len(runs.directories), 'run')} of {counted(len(rows), 'setting')}."),
         section(
             "Results",

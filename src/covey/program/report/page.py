@@ -10,8 +10,8 @@ from typing import Any
 
 from covey.core.errors import InputError
 from covey.data import records
-from covey.program.comparison import compare, runs_in
-from covey.program.report import client_sections, model_sections, round_sections
+from covey.program.comparison import Comparison, compare, runs_in
+from covey.program.report import client_sections, comparison_page, model_sections, round_sections
 from covey.program.report.markup import Markup, counted, join, note, number, section, tag, tiles
 from covey.program.run import Run, open_run
 from covey.program.store import files
@@ -33,20 +33,26 @@ _MOST_TILES, _MOST_SETTINGS, _SHORT, _LONGEST = 6, 100, 120, 5000
 
 
 def report(
-    directory: PathLike | Iterable[PathLike], output: PathLike | None = None, *, title: str = ""
+    directory: PathLike | Iterable[PathLike] | Comparison,
+    output: PathLike | None = None,
+    *,
+    title: str = "",
 ) -> Path:
     """Writes a run as one HTML file that needs no scripts and no network, and returns its path.
 
     `output` is report.html in the run's folder unless given. For the sections about clients, see
-    `Run.attach_evaluation` and `Run.attach_data_summary`. Several runs, or the folder of a sweep,
+    `Run.attach_evaluation` and `Run.attach_data_summary`. Several runs, a sweep or its folder
     give a comparison, by default in that folder or else in comparison.html.
     """
+    if isinstance(directory, Comparison):
+        content = comparison_page.sections(directory)
+        return save(Path(output or "comparison.html"), title or "Comparison of runs", content)
     if not isinstance(directory, str | os.PathLike):
         if len(several := list(directory)) != 1:
-            return compare(several).report(output or "comparison.html", title=title)
+            return report(compare(several), output, title=title)
         (directory,) = several
     if runs_in(Path(directory)):
-        return compare(directory).report(output or Path(directory, "report.html"), title=title)
+        return report(compare(directory), output or Path(directory, "report.html"), title=title)
     run, folder = open_run(directory), Folder(directory)
     path = folder.path / "report.html" if output is None else Path(output)
     evaluation, data = folder.read_note("evaluation"), folder.read_note("data")
