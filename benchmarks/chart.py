@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 
 def main(source, target):
     results = json.loads(Path(source).read_text())
-    figure, panels = plt.subplots(2, -(-len(results) // 2), figsize=(11, 4.6), layout="constrained")
+    figure, panels = plt.subplots(-(-len(results) // 3), 3, figsize=(11, 4.6), layout="constrained")
     for panel, (workload, contenders) in zip(panels.flat, results.items(), strict=False):
         shown = {
             n: 1000 * c["round_s"] for n, c in contenders.items() if not n.startswith("covey ")
