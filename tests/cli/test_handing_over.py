@@ -61,6 +61,20 @@ def test_an_export_predicts_as_its_run_and_has_no_clients_in_it(covey, write, vi
             tabular.load(file)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_an_export_takes_a_sites_own_entries_for_variables_that_it_does_not_use(tmp_path):
+    x, variables = np.linspace(1, 2, 40), {name: {"type": "number"} for name in "xy"}
+    schema = {"variables": variables | {"day": {"type": "date"}}}
+    rows = {"x": x, "y": 3 * x, "day": ["2024-01-31"] * 40}
+    model = tabular.train({"a": rows}, label="y", schema=schema, model="trees", rounds=3)
+    own = {"x": {"scale": 0.5}, "day": {"format": "%d/%m/%Y"}}
+    loaded = tabular.load(model.export(tmp_path / "m"))
+    found = loaded.predict({"x": 2 * x}, schema={"sites": {"b": own}})
+    assert np.array_equal(found, model.predict(rows))
+    with pytest.raises(ValueError, match="cannot have 'xx'"):
+        loaded.predict({"x": x}, schema={"sites": {"b": {"xx": own["x"]}}})
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("schema", [SCHEMA, None], ids=["schema", "learned"])

@@ -56,6 +56,14 @@ def test_inspect_says_where_the_sites_disagree(covey, folder):
     assert "--missing chol=0" in covey("inspect", folder).out
 
 
+def test_a_code_for_no_value_is_named_and_does_not_hide_a_unit():
+    weights = np.random.default_rng(0).normal(75, 12, (3, 60)).round(1) * [[1], [1], [2.2]]
+    weights[2, :10] = -9
+    found = tabular.inspect({name: {"weight": w} for name, w in zip("abc", weights, strict=True)})
+    kinds = {(each["kind"], *each["clients"]) for each in found["disagreements"]}
+    assert kinds == {("larger", "c"), ("codes", "c")}
+
+
 def test_sites_that_differ_by_chance_alone_agree():
     assert tabular.inspect({name: site(name, 30) for name in range(12)})["disagreements"] == []
 

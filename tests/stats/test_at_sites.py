@@ -64,6 +64,8 @@ def test_each_point_of_a_curve_rests_on_enough_events(sites, folder):
         whole = dict(zip(*map(expected["groups"][name].get, ("time", "survival")), strict=True))
         assert own["survival"] == [whole[time] for time in own["time"]]
         assert min(own["died"]) >= 5 and len(own["time"]) < len(whole)
+    short = kaplan_meier(sites, grid=found["grid"][:3], **ROLES)
+    assert f"over {short['groups']['all']['end']:g}" in str(short) and "reached" not in str(short)
 
 
 def test_the_table_withholds_small_counts(sites, trial, tmp_path):

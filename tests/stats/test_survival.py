@@ -80,7 +80,7 @@ def test_a_grid_rounds_times_up_and_ends_follow_up(trial):
     time, died = np.ceil(trial.time / 10).clip(upper=4) * 10, trial.died * (trial.time <= 40)
     assert_same(found, pooled("age", trial.assign(time=time, died=died)))
     assert found["events"] == died.sum()
-    assert "grid of 4 (10, 20, 30, 40)" in str(found)
+    assert "grid in steps of 10, up to 40" in str(found)
 
 
 def test_events_coded_1_and_2_are_understood_with_a_warning(trial):

@@ -71,6 +71,15 @@ class Cohort:
             "categorical": list(self._orders),
         }
         self.change(baseline=baseline, levels={}, events=None, rows=0)
+        for variable in self.design.variables.values():
+            own = self.agreed.get(variable.column or "")
+            if own and own.type == "date":
+                raise InputError(
+                    f"{variable.title!r} is a date. Add the time `between` two dates to the schema "
+                    "as a number, and use that."
+                )
+            if own and own.type == "id":
+                raise InputError(f"{variable.title!r} is a record number. Leave it out.")
         if self.design.by_site:
             self.allow_by_site("The site as a variable")
         for role, variable in self.design.roles.items():

@@ -92,14 +92,20 @@ class Analysis(Result, dict[str, Any]):
         for remark in self.remarks():
             page.say(remark)
 
-    def _on_grid(self) -> list[str]:
-        if not (grid := self.get("grid")):
-            return []
+    def _grid(self) -> str:
+        grid = self["grid"]
+        if len(grid) > 2 and all(math.isclose(t, n * grid[0]) for n, t in enumerate(grid, 1)):
+            return f"a grid in steps of {grid[0]:g}, up to {grid[-1]:g}"
         listed = [f"{time:g}" for time in grid]
         listed = listed if len(grid) <= 16 else [*listed[:3], "...", listed[-1]]
+        return f"a grid of {len(grid):,} times ({', '.join(listed)})"
+
+    def _on_grid(self) -> list[str]:
+        if not self.get("grid"):
+            return []
         return [
-            f"Times are rounded up to a grid of {len(grid):,} ({', '.join(listed)}), and follow-up "
-            "ends at its last. The results can differ from those for exact times."
+            f"Times are rounded up to {self._grid()}, where follow-up ends. The results can differ "
+            "from those for exact times."
         ]
 
 
@@ -273,9 +279,10 @@ class Curves(Analysis):
     def table(self) -> Table:
         rows = []
         for name, own in self["groups"].items():
-            median, low, high = (
-                "not reached" if math.isnan(x) else f"{x:.6g}" for x in own["median"]
-            )
+            # At sites a curve's tail is withheld, and the median may lie there.
+            cut = self.get("study", {}).get("min_rows", 0) > 1
+            beyond = f"over {own['end']:.6g}" if cut else "not reached"
+            median, low, high = (beyond if math.isnan(x) else f"{x:.6g}" for x in own["median"])
             text = WITHHELD if math.isnan(own["events"]) else f"{median} ({low} to {high})"
             rows.append([str(name), count(own["rows"]), count(own["events"]), text])
         return Table(
@@ -299,8 +306,8 @@ class Curves(Analysis):
         found += self._on_grid()
         if (least := self.get("study", {}).get("min_rows", 0)) > 1:
             found.append(
-                f"Each point of a curve rests on at least {least} more events. {WITHHELD} is a "
-                "smaller count, which is withheld."
+                f"Each point of a curve rests on at least {least} more events, so a median may lie "
+                f"between two. {WITHHELD} is a smaller count, which is withheld."
             )
         return found
 

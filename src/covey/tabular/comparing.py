@@ -30,8 +30,12 @@ _SAID = {
     "value, pass {cure}.",
     "larger": "is several times as large at {who} as elsewhere. It may be in another unit.",
     "smaller": "is several times as small at {who} as elsewhere. It may be in another unit.",
+    "codes": "has a number such as -9 or 999 at {who}, far from its other values. If it stands for "
+    "no value, say so with {missing}.",
     "levels": "has {levels} only at {who}.",
 }
+_KINDS = len(_SAID) - 1  # those before the levels
+_NO_VALUE = (-9, -99, -999, -9999, 999, 9999, 99999)
 
 
 def disagreements(clients: ClientData, profiles: Sequence[Profile]) -> list[Json]:
@@ -57,14 +61,16 @@ def disagreements(clients: ClientData, profiles: Sequence[Profile]) -> list[Json
     found: dict[tuple[str, str, int, Any], list[str]] = {}
     for column, at in np.argwhere(counts).tolist():
         name, who = list(usual)[column], tuple(c for c, own in each.items() if own[column][at])
-        place = name, list(_SAID)[min(at, 4)], int(counts[column, at]), who
-        found.setdefault(place, []).extend([levels[name][at - 4]] if at >= 4 else [])
+        place = name, list(_SAID)[min(at, _KINDS)], int(counts[column, at]), who
+        found.setdefault(place, []).extend([levels[name][at - _KINDS]] if at >= _KINDS else [])
     return [_entry(*place, named, len(clients)) for place, named in found.items()]
 
 
 def _entry(name: str, kind: str, count: int, who: Any, levels: list[str], total: int) -> Json:
     words = {"who": listed(who, 5) or f"{count} of {total} sites", "levels": listed(levels, 8)}
-    text = _SAID[kind].format(**words, cure=option("missing", [f"{name}=0"]))
+    text = _SAID[kind].format(
+        **words, missing=option("missing"), cure=option("missing", [f"{name}=0"])
+    )
     found = {"column": name, "kind": kind, "count": count, "clients": list(who), "levels": levels}
     return found | {"text": f"The column {name!r} {text}"}
 
@@ -87,9 +93,9 @@ def _usual(
     }
 
 
-def _read(rows: Dataset, levels: Json) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For each column: the counts of its levels and then of all others, its numbers but 0, and
-    the logarithms of their magnitudes."""
+def _read(rows: Dataset, levels: Json) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, int]]:
+    """For each column: the counts of its levels and then of all others, its numbers but 0 and
+    likely codes for no value, the logarithms of their magnitudes, and the count of the codes."""
     columns = rows.columns()
     for name, names in levels.items():
         numbers, places = np.zeros(0), {level: at for at, level in enumerate(names)}
@@ -101,7 +107,10 @@ def _read(rows: Dataset, levels: Json) -> Iterator[tuple[np.ndarray, np.ndarray,
             own, codes = values.categories(column)
             codes = np.array([places.get(n, len(places)) if n else -1 for n in own])[codes]
         counts = np.bincount(codes[codes >= 0].astype(int), minlength=_MOST_LEVELS + 1)
-        yield counts, numbers, np.log(abs(numbers))
+        rest = numbers[~(odd := np.isin(numbers, _NO_VALUE))]
+        if len(rest):
+            odd &= np.where(numbers < 0, rest.min() > 0, numbers > 2 * rest.max())
+        yield counts, numbers[~odd], np.log(abs(numbers[~odd])), int(odd.sum())
 
 
 @summed("tabular.survey")
@@ -110,7 +119,7 @@ def _survey(element: Type, *, levels: Json) -> Measure:
 
     def measure(rows: Dataset) -> tuple[Any, ...]:
         used, sums, sizes = [], [], np.zeros((len(levels), _SIZES), np.int64)
-        for at, (counts, numbers, logs) in enumerate(_read(rows, levels)):
+        for at, (counts, numbers, logs, _) in enumerate(_read(rows, levels)):
             used.append(np.column_stack([counts > 0, counts.sum() * (counts == 0)]))
             spread = logs.var() * len(logs) if len(logs) else 0
             sums.append([len(numbers), numbers.sum(), numbers @ numbers, spread])
@@ -123,19 +132,25 @@ def _survey(element: Type, *, levels: Json) -> Measure:
 
 
 def _judge(element: Type, *, usual: Json) -> Measure:
-    """For each column, a 1 for each of the first four in `_SAID`, and then for each odd level."""
+    """For each column, a 1 for each of the first kinds in `_SAID`, and then for each odd level."""
     check_size(len(usual), _MOST_LEVELS)
 
     def measure(rows: Dataset) -> np.ndarray:
-        flags, least = np.zeros((len(usual), 4 + _MOST_LEVELS), np.int64), MIN_ROWS.get()
+        flags, least = np.zeros((len(usual), _KINDS + _MOST_LEVELS), np.int64), MIN_ROWS.get()
         found = _read(rows, {name: own["levels"] for name, own in usual.items()})
-        for row, own, (counts, numbers, logs) in zip(flags, usual.values(), found, strict=True):
+        for row, own, (counts, numbers, logs, odd) in zip(
+            flags, usual.values(), found, strict=True
+        ):
             row[0], enough = not counts.any() and len(rows) >= least, max(least, _FEWEST)
-            row[1] = own["zeros"] and counts.sum() - len(numbers) >= max(enough, counts.sum() / 50)
+            zeros = counts.sum() - len(numbers) - odd
+            row[1] = own["zeros"] and zeros >= max(enough, counts.sum() / 50)
+            row[4] = own["size"] is not None and odd >= max(least, 1) and len(logs) >= enough
             if own["size"] is not None and len(logs) >= enough:
                 row[2:4] = np.array([1, -1]) * (logs.mean() - own["size"]) > own["slack"]
             for at, elsewhere in enumerate(own["levels"].values()):  # not what chance explains
-                row[4 + at] = counts[at] >= enough and counts[at] * elsewhere >= 8 * counts.sum()
+                row[_KINDS + at] = (
+                    counts[at] >= enough and counts[at] * elsewhere >= 8 * counts.sum()
+                )
         return flags
 
     return measure

@@ -127,7 +127,10 @@ class Preprocessing:
         given, trained = content(schema), self.flags.get("schema")
         sites = given.get("sites")
         if trained and "variables" not in given and isinstance(sites, dict) and len(sites) == 1:
-            schema = at_site(trained, schema, *sites)
+            ((site, own),) = sites.items()
+            if isinstance(own, dict):  # an export has only the variables that its model uses
+                own = {name: own[name] for name in own if name not in self.flags.get("unused", ())}
+            schema = at_site(trained, given | {"sites": {site: own}}, site)
         whole = Codebook.of(schema).stored
         known = set(map(key, whole["variables"]))
         more = {name: {"type": "text"} for name in kept if key(name) not in known}

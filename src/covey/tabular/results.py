@@ -242,6 +242,8 @@ class Training(Evaluation):
                 for t in terms
             )
             page.table(("column", "level", "estimate"), lines)
+            if more := len(self["coefficients"]) - len(terms):
+                page.say(f"The model has {more:,} more. results.json has them all.")
 
 
 def gap_notes(counts: Json) -> list[tuple[str, str]]:

@@ -24,7 +24,7 @@ def checked(recipe: Recipe, budget: Protection, data: object) -> Recipe:
     if isinstance(data, RemoteClients) and "updates" not in data._link.rules.clear:
         raise Refusal(
             f"{flag} needs the study's leave for 'updates': totals with and without a site show "
-            "that site's own."
+            "that site's own. A study gives it with --clear updates."
         )
     return dataclasses.replace(recipe, test_fraction=0.0)
 

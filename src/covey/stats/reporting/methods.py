@@ -60,7 +60,7 @@ def _of_curves(curves: Curves) -> list[str]:
     if "log_rank" in curves:
         found.append(f"The groups of {curves['by']} were compared by the log-rank test.")
     if "grid" in curves:
-        found.append(f"For the curves, times were rounded up to a grid of {len(curves['grid'])}.")
+        found.append(f"For the curves, times were rounded up to {curves._grid()}.")
     return found
 
 
@@ -69,7 +69,7 @@ def _of_fit(fit: Fit) -> list[str]:
         model = f"A Cox model of the time to the event ({fit['outcome']}) on {fit['formula']}"
         how = f" with {fit['ties'].title()}'s method for ties"
         how += f", stratified by {' and '.join(fit.strata)}" if fit.strata else ", unstratified"
-        how += f", on a grid of {len(fit['grid'])} times" if "grid" in fit else ""
+        how += f", on {fit._grid()}" if "grid" in fit else ""
     else:
         model = f"A {_FAMILIES[fit['family']]} regression ({fit['formula']})"
         how = " by maximum likelihood"

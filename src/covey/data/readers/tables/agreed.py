@@ -167,9 +167,8 @@ class Agreed(Source):
         return fault
 
 
-def warn_of_strangers(book: Codebook, sources: list[Agreed]) -> None:
+def warn_of_strangers(book: Codebook, met: set[str]) -> None:
     """A site's name that is misspelt would leave its units and codes as they are."""
-    met = set().union(*(source.sites for source in sources))
     if (unused := book.sites.keys() - met) and (plain := met - book.sites.keys()):
         warn(
             f"The schema has entries for {listed(sorted(unused), 5)}, but no client has that name. "
@@ -219,7 +218,8 @@ def _translated(values: pa.Array, way: Variable, fault: Fault) -> np.ndarray:
             problem += "in the schema add it to `levels`, `codes` or `missing`."
         except (ValueError, OverflowError):
             problem = f"is no date like {way.format or '2024-12-31'}. Correct it, or say in the "
-            problem += 'schema how it is written, such as format = "%d/%m/%Y".'
+            other = "%m/%d/%Y" if way.format == "%d/%m/%Y" else "%d/%m/%Y"
+            problem += f'schema how it is written, such as format = "{other}".'
         raise fault(int(np.argmax(codes == at)), problem)
 
     found = [translate(at, text) for at, text in enumerate(texts)]

@@ -160,14 +160,20 @@ class Column:
         if not offenders:
             return True
         # One hospital's numbers must not pass for categories because a larger one wrote words.
-        a_file_has_numbers = any(
-            _count_numbers(counts) >= 10 and not counts[Kind.WORD]
-            for counts in self._counts.values()
-        )
-        if not (self.forced or self._dtypes or mostly_numbers or a_file_has_numbers):
+        with_numbers = [
+            source.name
+            for source, counts in self._counts.items()
+            if _count_numbers(counts) >= 10 and not counts[Kind.WORD]
+        ]
+        if not (self.forced or self._dtypes or mostly_numbers or with_numbers):
             return False
         cure = f"If the column is text, {_as_text()}. Else correct it"
         cure = "Correct it" if self.forced else cure
+        if with_numbers and not (self.forced or mostly_numbers):
+            raise offenders[0].error(
+                f"is not a plain number, but {with_numbers[0]} has numbers there. If they are "
+                f"codes, {_as_text()}, and agree on them in a schema. Else correct the cells."
+            )
         raise offenders[0].error(
             f"is not a plain number, in a column of numbers. {cure}, or write ? if it is missing."
         )

@@ -57,6 +57,9 @@ def load(table: Any, options: Options, in_memory: bool | None, book: Codebook | 
             f"{type(table).__name__}."
         )
     _require_use(options, sources)
+    by_row = book and (options.client or book.client)
+    if book and not by_row:  # first, since a site that is read by another's codes may fail
+        warn_of_strangers(book, {book.site or name for name in sources.values()})
     if book:
         sources = {Agreed(source, name, book, options): name for source, name in sources.items()}
         text = [name for name, variable in book.variables.items() if variable.type != "number"]
@@ -73,8 +76,8 @@ def load(table: Any, options: Options, in_memory: bool | None, book: Codebook | 
             if budget < 0:
                 held.clear()
     schema.settle()
-    if book:
-        warn_of_strangers(book, [source for source in sources if isinstance(source, Agreed)])
+    if book and by_row:
+        warn_of_strangers(book, {s for each in sources for s in getattr(each, "sites", ())})
     owners.warn_of_lookalikes()
     if not held:
         return (FilePerClient if options.client is None else SortedCopy)(schema, owners)
