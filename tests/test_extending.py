@@ -15,6 +15,9 @@ from covey import aggregators, analytics
 PACKAGE = Path(covey.__file__).parent
 SOURCES = [path for name in ("aggregators", "analytics") for path in (PACKAGE / name).rglob("*.py")]
 FOR_ALL = ("covey.core.checks", "covey.core.errors")
+# How a site is asked by name, without receiving code. That list is closed on purpose: a user's own
+# question reaches the sites in a program that they review.
+BY_NAME = ("covey.data.built_ins", "covey.data.remote", "covey.data.site_tables", "_link", "_only")
 
 
 def private_uses(source, own):
@@ -31,13 +34,13 @@ def private_uses(source, own):
             case ast.Attribute(ast.Name("covey"), name) if name not in covey.__all__:
                 yield f"covey.{name}"
             case ast.Attribute(owner, name) if name[0] == "_" and name[-2:] != "__":
-                if ast.unparse(owner) != "self" and name != "_make":  # a NamedTuple's
+                if ast.unparse(owner) != "self" and name not in ("_make", "_replace", *BY_NAME):
                     yield ast.unparse(node)
 
 
 def is_open(module, name, own):
     path = module.split(".")
-    if path[0] != "covey" or path[1:2] == [own] or module in FOR_ALL:
+    if path[0] != "covey" or path[1:2] == [own] or module in FOR_ALL + BY_NAME:
         return True
     return name in getattr(importlib.import_module(module), "__all__", ())
 

@@ -26,8 +26,7 @@ from covey.aggregators.clipping import Quantile, check_norm, first_estimate, lim
 from covey.aggregators.vectors import Vectors
 from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.errors import InputError, warn
-from covey.privacy import Buffered, Gaussian, HandPicked, Tree, buffered
-from covey.privacy.noise import fresh_normal, keyed_normal
+from covey.privacy import Buffered, Gaussian, HandPicked, Tree, fresh_normal, keyed_normal
 from covey.templates import MeasuredProcessOutput
 
 Kind = TypeVar("Kind", Gaussian, Tree, Buffered)
@@ -144,8 +143,8 @@ def private_buffered_mean(
     norm = check_norm("clip_norm", clip_norm)
     mechanism, settings = _describe(Buffered, noise_multiplier, norm, clients_per_round, seed)
     check_instance("participation", participation, HandPicked, "a privacy.HandPicked(...)")
-    rounds = check_integer("rounds", rounds, 1, buffered.MOST_ROUNDS)
-    decays, scales = buffered.best(rounds, participation.participations, participation.separation)
+    rounds = check_integer("rounds", rounds, least=1)
+    decays, scales = Buffered.best(rounds, participation.participations, participation.separation)
 
     def init(value_type: Type) -> Value:
         buffers = np.zeros((len(decays), Vectors(value_type).size + 1), np.float32)

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from covey.core.checks import check_instance, check_integer, check_number
-from covey.privacy import noise_multiplier
-from covey.privacy.noise import fresh_normal
+from covey.privacy import fresh_normal, noise_multiplier
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,9 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
-from covey.core.checks import check_number
+from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError
+from covey.privacy import buffered
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class Buffered(Mechanism):
             check_number("Each decay and scale, and the sum of the scales,", value, "[0, 1]")
         if len(self.decays) != len(self.scales):
             raise InputError("Give one scale for each decay.")
+
+    @staticmethod
+    def best(rounds: int, participations: int, separation: int) -> tuple[tuple[float, ...], ...]:
+        """The decays and scales with the least error, for cohorts as `HandPicked` describes."""
+        rounds = check_integer("rounds", rounds, 1, buffered.MOST_ROUNDS)
+        return buffered.best(rounds, participations, separation)
 
 
 class RowNoise(NamedTuple):

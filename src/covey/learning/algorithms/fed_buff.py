@@ -8,13 +8,14 @@ A round is one such step. A client that started s rounds ago trains from the wei
 """
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from covey import InputError
 from covey.aggregators import Aggregator
-from covey.core.checks import check_integer
 from covey.learning.kit import (
     Amount,
     Client,
@@ -51,7 +52,8 @@ def build_fed_buff(
     is rejected. `discount(staleness)` scales an update, by default by `1 / sqrt(1 + staleness)`.
     Buffers, such as BatchNorm's, are never stale. The other options are FedAvg's.
     """
-    most = check_integer("max_staleness", max_staleness, least=1)
+    if not isinstance(max_staleness, Integral) or (most := int(max_staleness)) < 1:
+        raise InputError(f"max_staleness is a number of rounds from 1 up, not {max_staleness!r}.")
 
     def history(weights: Weights) -> dict[str, Any]:
         """Past weights, the newest first, and the last round in which each was the server's."""
