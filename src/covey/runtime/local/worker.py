@@ -37,10 +37,11 @@ class Worker:
         self.accumulates = values(*(each.accumulate for each in stage.aggregations))
         self.merges = values(*(each.merge for each in stage.aggregations))
         if strategy not in stage.cache:
-            stage.cache.setdefault(strategy, _compile(stage, strategy))
+            stage.cache.setdefault(
+                strategy, (*_compile(stage, strategy), fusion.is_additive(stage))
+            )
         self.fused: FusedStage | None
-        head, self.fused = stage.cache[strategy]
-        self.additive = fusion.is_additive(stage)
+        head, self.fused, self.additive = stage.cache[strategy]
         self.head = head and values(head)[0]
         if self.fused:
             self.shared, self.zeros = self.fused.to_device(task.broadcast, self.zeros)
