@@ -133,5 +133,7 @@ def test_resuming_gives_the_same_weights(covey, write, trained, visits, tmp_path
     other = write(tmp_path / "t.csv", visits | {"age": visits["age"][::-1]})
     covey("train", other, FLAGS, run, "--rounds 12").refuses("other settings or data")
     assert covey("train", trained.table, FLAGS, run, "--rounds 12").json["resumed_after"] == 5
+    whole = tmp_path / "whole"  # the fixture's run may have been compiled with other options
+    covey("train", trained.table, FLAGS, whole, "--rounds 12")
     for name in ("weights.safetensors", "metrics.jsonl"):
-        assert (run / name).read_bytes() == (trained.run / name).read_bytes()
+        assert (run / name).read_bytes() == (whole / name).read_bytes()
