@@ -79,12 +79,16 @@ AGGREGATORS = {
     "sum": aggregators.sum(),
     "median": aggregators.median(),
     "trimmed_mean": aggregators.trimmed_mean(0.2),
+    "geometric_median": aggregators.geometric_median(),
     "krum": aggregators.krum(3, keep=2),
     "gathering": aggregators.gathering("greatest", lambda rows: rows.max(axis=0)),
     "clipped": aggregators.clipped(aggregators.mean(), aggregators.Quantile(0.5)),
     "zeroed": aggregators.zeroed(aggregators.mean(), 4.0),
     "private_mean": aggregators.private_mean(**PRIVATE),
     "private_tree_mean": aggregators.private_tree_mean(**PRIVATE),
+    "private_buffered_mean": aggregators.private_buffered_mean(
+        **PRIVATE, rounds=4, participation=covey.privacy.HandPicked(4)
+    ),
     "quantized_mean": aggregators.quantized_mean(4),
     "top_k_mean": aggregators.top_k_mean(0.3),
     "sample": aggregators.sample(5),
@@ -100,6 +104,16 @@ def test_every_aggregator(name, same):
     process = AGGREGATORS[name].create("float32[4,5]")
     start = process.initialize()
     same(lambda: process.next(process.next(start, values, weights).state, values, weights))
+
+
+def test_a_studys_questions(same):
+    rng = np.random.default_rng(2)
+    x = rng.normal(size=120)
+    table = {"site": np.arange(120) % 4, "x": x, "y": x + rng.normal(size=120) > 0}
+    same(lambda: covey.stats.glm(table, "y ~ x", family="binomial", client="site").params)
+    same(lambda: len(covey.tabular.inspect(table, client="site")["disagreements"]))
+    trees = {"client": "site", "label": "y", "model": "trees", "rounds": 3}
+    same(lambda: covey.tabular.train(table, **trees).run.weights)
 
 
 ALGORITHMS = {
