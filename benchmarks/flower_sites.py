@@ -37,7 +37,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 count, size, rounds = CASE
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 def packed(weights):
     return RecordDict({"weights": ArrayRecord([weights])})
