@@ -18,20 +18,8 @@ from covey.data import digest
 from covey.data.client_data import ClientData
 from covey.data.readers.tables.names import Spellings
 
-
-class _MinRows:
-    """A context variable that code may name and still be sent to Ray's workers."""
-
-    def __init__(self) -> None:
-        variable = ContextVar("covey_min_rows", default=0)
-        self.get, self.set, self.reset = variable.get, variable.set, variable.reset
-
-    def __reduce__(self) -> str:
-        return "MIN_ROWS"
-
-
 # Whatever rests on fewer rows must not leave in the clear. A site sets it for its own work.
-MIN_ROWS = _MinRows()
+MIN_ROWS = ContextVar("covey_min_rows", default=0)
 
 
 class Rules(NamedTuple):

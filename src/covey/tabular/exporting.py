@@ -32,8 +32,9 @@ def write(path: Path, run: program.Run, steps: Preprocessing, notes: Mapping[str
         raise ExistingFileError(f"{path} exists, and is no exported model. Choose another name.")
     flags = {name: steps.flags[name] for name in _READING} | {"test_fraction": 0, "seed": 0}
     if schema := steps.flags.get("schema"):
-        flags["schema"] = _only(schema, {key(each.name) for each in (steps.label, *steps.features)})
-        flags["unused"] = [n for n in schema["variables"] if n not in flags["schema"]["variables"]]
+        kept = _only(schema, {key(each.name) for each in (steps.label, *steps.features)})
+        unused = [name for name in schema["variables"] if name not in kept["variables"]]
+        flags = {**flags, "schema": kept, "unused": unused}
     header = {"format": _FORMAT, "version": _VERSION, "rounds": run.weights_round}
     header |= {"tree": layout.describe(run.weights), "privacy": run.settings.get("exported")}
     if run.privacy:  # what was spent, to the last digit, would tell the number of clients

@@ -6,12 +6,16 @@ shard would hold the population. Such objects go into Ray's store, and a `Parcel
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import operator
 import pickle
+import pkgutil
+import sys
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -127,8 +131,21 @@ class _Pickler(cloudpickle.CloudPickler):
                 cloudpickle.dumps(part)
             except (TypeError, pickle.PicklingError):  # its module holds a lock or a connection
                 return operator.getitem, ([originals[part]], 0)
+        if isinstance(part, ContextVar) and (name := _global_name(part)):
+            return pkgutil.resolve_name, (name,)
         reduced = self.reduce(part)
         return super().reducer_override(part) if reduced is NotImplemented else reduced
+
+
+@functools.cache
+def _global_name(variable: ContextVar[Any]) -> str | None:
+    """A nested function takes its globals along, as does one under `numpy.errstate`. A context
+    variable among them must be the worker's own."""
+    for name, module in sorted(sys.modules.copy().items()):
+        for key, value in list(getattr(module, "__dict__", {}).items()):
+            if value is variable and name.startswith(("covey.", "numpy.")):
+                return f"{name}:{key}"
+    return None
 
 
 def own_rows(part: Any) -> Any:
