@@ -102,7 +102,8 @@ def test_stats_lack_only_the_extremes_that_few_rows_have(sites, folder):
 def test_inspect_says_nothing_by_site_without_leave(sites, folder):
     options = {"label": "outcome", "ignore": ["cost"], "categorical": ["age"]}
     found, expected = (tabular.inspect(data, **options) for data in (sites, folder))
-    [[nameless], [named]] = (each.pop("disagreements") for each in (found, expected))
+    [[nameless, codes], [named, _]] = (each.pop("disagreements") for each in (found, expected))
+    assert (codes["kind"], codes["count"], codes["clients"]) == ("codes", 2, [])
     assert nameless["text"] == "The column 'dose' has no values at 1 of 3 sites."
     assert (nameless["clients"], named["clients"]) == ([], ["c"])
     lacking = differences(found, expected)
