@@ -1,5 +1,6 @@
 """What a model predicts: one of some classes, or a number."""
 
+import contextlib
 import json
 import math
 import re
@@ -54,8 +55,10 @@ class Classes:
 
     def spelling(self, column: Profile, dtype: np.dtype) -> dict[str, Any]:
         """How the table writes the classes, as JSON for `own_values`."""
-        if dtype != STRING:
-            return {"dtype": dtype.name}
+        spelling = {"dtype": dtype.name}
+        with contextlib.suppress(ValueError):  # a schema may have turned numbers into words
+            if dtype != STRING and len(self.own_values(spelling)):
+                return spelling
         return {"dtype": "str", "text": [column.written.get(name, name) for name in self.classes]}
 
     def own_values(self, spelling: Mapping[str, Any]) -> np.ndarray:
