@@ -27,7 +27,7 @@ _BLOCKS = 8  # arrays of falling size that hold the gathered rows
 def median() -> Aggregator:
     """The median of each coordinate. A client has one vote, or none if its weight is zero or its
     value is not finite. The server holds all values. Measures `voters` and `rejected`."""
-    return gathering("median()", lambda rows: _trim(rows, (len(rows) - 1) // 2))
+    return gathering("median()", _median)
 
 
 def trimmed_mean(fraction: float = 0.1) -> Aggregator:
@@ -37,6 +37,11 @@ def trimmed_mean(fraction: float = 0.1) -> Aggregator:
     exact = Fraction(str(fraction))  # in floats, 0.29 * 100 is less than 29
     name = f"trimmed_mean({fraction})"
     return gathering(name, lambda rows: _trim(rows, math.floor(exact * len(rows))))
+
+
+def _median(rows: np.ndarray) -> np.ndarray:
+    """Of each column, which it sorts in place."""
+    return _trim(rows, (len(rows) - 1) // 2)
 
 
 def _trim(rows: np.ndarray, cut: int) -> np.ndarray:
@@ -54,7 +59,7 @@ def _weiszfeld(rows: np.ndarray) -> np.ndarray:
     """Weiszfeld's iteration from the median of each coordinate, where no distance counts as less
     than a millionth of the usual. The point is held as a mix of the directions to the rows, so a
     step needs only their cosines."""
-    centre = _trim(rows.copy(), (len(rows) - 1) // 2)
+    centre = _median(rows.copy())
     lengths = np.array([_length(row - centre) for row in rows])
     if not (unit := np.median(lengths)):
         return centre
@@ -105,7 +110,7 @@ def _squared_distances(rows: np.ndarray) -> np.ndarray:
     products = np.zeros((len(rows), len(rows)))
     for start in range(0, rows.shape[1], _COLUMNS):
         part = rows[:, start : start + _COLUMNS]
-        centred = part - _trim(part.copy(), (len(rows) - 1) // 2)
+        centred = part - _median(part.copy())
         products += centred @ centred.T
     lengths = products.diagonal()
     distances = lengths[:, None] + lengths - 2 * products

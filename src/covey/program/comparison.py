@@ -207,16 +207,17 @@ def compare(directories: PathLike | Iterable[PathLike]) -> Comparison:
     paths: list[Path] = []
     for path in map(Path, [given] if isinstance(given, str) else given):
         paths += runs_in(path) or [path]
-    paths = list({path.resolve(): path for path in paths}.values())
-    unique = len({path.resolve().name for path in paths}) == len(paths)
+    resolved = {path.resolve(): path for path in paths}
+    unique = len({real.name for real in resolved}) == len(resolved)
+    several_sweeps = len({real.parent for real in resolved}) > 1
     groups: dict[str, list[Member]] = {}
-    for path in paths:
+    for real, path in resolved.items():
         run = open_run(path)
         custom = run.settings.get("custom")
         labels = custom.get(LABELS) if isinstance(custom, dict) else None
         if not isinstance(labels, dict):
-            labels = {"run": path.resolve().name if unique else str(path)}
-        elif len({each.resolve().parent for each in paths}) > 1:
+            labels = {"run": real.name if unique else str(path)}
+        elif several_sweeps:
             labels = {"sweep": str(path.parent)} | labels
         kept = run.weights_round if "early_stopping" in run.settings else math.inf
         history = list(map(records.numbers, run.history))

@@ -102,7 +102,7 @@ def _jobs(grids: Sequence[Grid], seeds: int | Iterable[int]) -> list[Job]:
 def _points(grid: Grid) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     def choices(name: str, values: Any) -> list[tuple[Any, Any]]:
         if not isinstance(values, Mapping):
-            values = [values] if isinstance(values, str) or np.isscalar(values) else values
+            values = [values] if np.isscalar(values) else values
             plain = (x.item() if isinstance(x, np.generic) else x for x in values)
             pairs = [(x, x) for x in plain]
         else:

@@ -71,11 +71,9 @@ class Table:
 
     def to_latex(self, path: PathLike | None = None) -> str:
         """Like `to_csv`, for a `tabular` with the rules of the package booktabs."""
-        escaped = str.maketrans(_LATEX)
-        head, *body = (
-            " & ".join(c.translate(escaped) for c in line) + r" \\" for line in self._texts()
-        )
-        begin = f"\\begin{{tabular}}{{{'l' * len(self._texts()[0])}}}"
+        escaped, texts = str.maketrans(_LATEX), self._texts()
+        head, *body = (" & ".join(c.translate(escaped) for c in line) + r" \\" for line in texts)
+        begin = f"\\begin{{tabular}}{{{'l' * len(texts[0])}}}"
         lines = [begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""]
         return _written("\n".join(lines), path)
 
@@ -88,8 +86,9 @@ class Table:
         return [list(map(text, line)) for line in _lines(self._rows)]
 
     def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self._texts(), strict=True)]
-        lines = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in self._texts())
+        texts = self._texts()
+        widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+        lines = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in texts)
         return "\n".join([*lines, self.note]).rstrip()
 
 

@@ -17,14 +17,14 @@ from covey.program.report.markup import Markup, counted, note, number, section, 
 BYTES = "aggregator/bytes_uploaded"
 _MOST_CHARTS = 12
 _SHOWN_ELSEWHERE = {"round", "epsilon", "skipped", BYTES, "eval/num_examples", *charts.COSTS}
-_ABOUT_ROUNDS: tuple[str, ...] = (
+_ABOUT_ROUNDS = (
     "cohort_size",
     "dropped",
     "rejected",
     "train/num_examples",
     "aggregator/",
+    "staleness/",
 )
-_ABOUT_ROUNDS += ("staleness/",)
 _ABOUT_ATTACKS = ("attackers", "attack/", "backdoor/")
 
 
