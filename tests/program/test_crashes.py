@@ -14,8 +14,8 @@ import pytest
 from program import runs
 from program.runs import assert_same, chain, letters
 
+from covey.formats import files
 from covey.program import EarlyStopping, RunError, open_run, train
-from covey.program.store import files
 
 
 def go(directory, process=None):

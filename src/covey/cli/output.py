@@ -31,7 +31,7 @@ def remark(kind: str, message: str) -> None:
 
 
 def print_json(result: Any) -> None:
-    from covey.data import records
+    from covey.formats import records
 
     print(records.to_json(records.plain(result.copy())))
 

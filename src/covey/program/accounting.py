@@ -12,12 +12,12 @@ from covey.core.checks import check_number
 from covey.core.computation import Computation
 from covey.core.errors import InputError, RunError, warn
 from covey.core.traversal import kernels
+from covey.formats import PathLike
 from covey.learning import LearningProcess
 from covey.privacy import flow, gaussian, guarantees
 from covey.privacy.mechanisms import Mechanism, RowNoise
 from covey.program.sampling import Sampler
 from covey.program.store.folder import Folder
-from covey.program.store.logs import PathLike
 
 _PYTHON = "its next is plain Python, through which the clients' data cannot be followed"
 

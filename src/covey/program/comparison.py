@@ -14,9 +14,8 @@ import numpy as np
 
 from covey.core.checks import check_choice, check_integer, check_number
 from covey.core.errors import InputError, RunError, warn
-from covey.data import records
+from covey.formats import PathLike, records
 from covey.program.run import open_run
-from covey.program.store.logs import PathLike
 from covey.program.store.settings import differences
 from covey.program.table import Spread, Table
 

@@ -19,7 +19,7 @@ from covey.core.computation import Computation
 from covey.core.errors import RunError, warn
 from covey.data import digest
 from covey.data.client_data import ClientData
-from covey.data.records import Record
+from covey.formats.records import Record
 from covey.program.accounting import round_of
 from covey.program.fingerprint import PACKAGE, Fingerprint, fingerprint
 from covey.program.journal import Progress

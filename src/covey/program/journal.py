@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from covey.core.checks import check_integer
 from covey.core.errors import RunError
-from covey.data import records
-from covey.data.records import Record
 from covey.data.remote import Retained
+from covey.formats import files, records
+from covey.formats.records import Record
 from covey.program.accounting import Accountant
 from covey.program.sampling import Sampler
 from covey.program.stopping import Best
-from covey.program.store import checkpoints, files, layout, logs
+from covey.program.store import checkpoints, layout, logs
 from covey.program.store.folder import Folder
 from covey.program.timeline import Clock
 

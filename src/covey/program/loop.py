@@ -11,10 +11,10 @@ from covey.core import structs
 from covey.core.containers import split
 from covey.core.errors import InputError, InputTypeError
 from covey.core.tensors import kind_of
-from covey.data import records
 from covey.data.client_data import ClientData
-from covey.data.records import Record
 from covey.data.remote import RemoteClients
+from covey.formats import records
+from covey.formats.records import Record
 from covey.learning import StateWithClients
 from covey.program import sampling, stopping
 from covey.program.accounting import Accountant

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from covey.core.errors import InputTypeError, RunError, warn
-from covey.data import records
+from covey.formats import PathLike, records
 from covey.privacy.guarantees import Guarantee
 from covey.program.store.folder import Folder
-from covey.program.store.logs import PathLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError
-from covey.data import records
+from covey.formats import records
 
 
 class Best(NamedTuple):

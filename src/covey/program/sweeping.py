@@ -18,9 +18,9 @@ from covey.backends.jax.sharing import sharing
 from covey.core.checks import check_instance, check_integer
 from covey.core.errors import InputError, InputTypeError
 from covey.data import digest
+from covey.formats import PathLike, files
 from covey.program.comparison import LABELS, Comparison, compare
-from covey.program.store import files, logs
-from covey.program.store.logs import PathLike
+from covey.program.store import logs
 from covey.program.store.settings import as_json
 from covey.program.training import train
 from covey.runtime.base import Runtime

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.program.store import files
-from covey.program.store.logs import PathLike, csv_cell
+from covey.formats import PathLike, files
+from covey.program.store.logs import csv_cell
 
 _PM, _NONE = "\N{PLUS-MINUS SIGN}", "\N{EN DASH}"
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {_PM: r"$\pm$", _NONE: "--", "[": "{[}", "*": "{*}"}

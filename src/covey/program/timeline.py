@@ -13,7 +13,7 @@ from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.errors import InputError
 from covey.core.values import type_of
 from covey.data.client_data import ClientData
-from covey.data.records import Record
+from covey.formats.records import Record
 from covey.learning.models.batches import count_rows
 from covey.learning.models.local_work import LocalWork
 from covey.program import randomness, sampling

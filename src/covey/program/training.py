@@ -15,6 +15,7 @@ from covey.core.types import StructType
 from covey.core.values import type_of
 from covey.data.client_data import ClientData
 from covey.data.remote import RemoteClients
+from covey.formats import PathLike
 from covey.learning import LearningProcess
 from covey.program import edits, evaluating, randomness, sampling
 from covey.program.accounting import accountant_for, claims_privacy, method_for, round_of
@@ -53,11 +54,11 @@ def train(
     epsilon: float | None = None,
     delta: float | None = None,
     unprotected: Sequence[str] = (),
-    directory: logs.PathLike | None = None,
+    directory: PathLike | None = None,
     checkpoint_every: int | datetime.timedelta | None = None,
     settings: Mapping[str, Any] | None = None,
-    log: logs.PathLike | Sequence[logs.PathLike] = (),
-    tensorboard: logs.PathLike | None = None,
+    log: PathLike | Sequence[PathLike] = (),
+    tensorboard: PathLike | None = None,
     callback: Callable[[dict[str, Any]], Any] | None = None,
     progress: bool = True,
 ) -> Run:

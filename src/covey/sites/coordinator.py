@@ -9,10 +9,10 @@ from typing import Self
 from covey.core.checks import check_instance, check_number
 from covey.core.errors import option
 from covey.data.remote import RemoteClients
+from covey.formats import PathLike
 from covey.sites.catalog import Catalog
 from covey.sites.exchange import Exchange
 from covey.sites.gathering import Gathering
-from covey.sites.keys import PathLike
 from covey.sites.runtime import SiteRuntime
 from covey.sites.server import serving
 from covey.sites.study import Study, read_study

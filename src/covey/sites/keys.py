@@ -20,8 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from covey.core.errors import ExistingFileError, InputError, warn
-
-PathLike = str | os.PathLike[str]
+from covey.formats import PathLike
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _PRIVATE, _PUBLIC = "covey-private-key-1", "covey-public-key-1"

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError, InputTypeError, Refusal, option
+from covey.formats import PathLike, files
 from covey.privacy.guarantees import Guarantee, spent_on_rows
 from covey.privacy.mechanisms import RowNoise
-from covey.program.store import files
-from covey.sites.keys import PathLike
 from covey.sites.messages import quoted
 
 _FORMAT, _VERSION = "covey ledger", 1

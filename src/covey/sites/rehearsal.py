@@ -19,11 +19,11 @@ from covey.core.computation import Computation
 from covey.core.errors import CoveyError
 from covey.core.types import STRING, SequenceType, StructType, Type, unplaced, varies_by_client
 from covey.data.remote import MIN_ROWS
+from covey.formats import PathLike
 from covey.learning import LearningProcess
 from covey.learning.evaluation import Evaluation
 from covey.sites.coordinator import Sites
 from covey.sites.fixed_point import Layout
-from covey.sites.keys import PathLike
 from covey.sites.protocol import Trip
 from covey.sites.runtime import SiteRuntime
 from covey.sites.site import working

@@ -15,9 +15,9 @@ from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
 from covey.core.errors import InputError, Refusal, option
+from covey.formats import PathLike
 from covey.sites import messages
 from covey.sites.exchange import Exchange, Reply
-from covey.sites.keys import PathLike
 from covey.sites.messages import Header
 from covey.sites.study import CERTIFICATE, address
 

@@ -16,10 +16,11 @@ from covey.core import codec
 from covey.core.checks import check_integer
 from covey.core.datasets.table import aligned
 from covey.core.errors import Refusal, option, warn
+from covey.formats import PathLike
 from covey.sites import messages, protocol
 from covey.sites.catalog import Catalog
 from covey.sites.dialer import Dialer, Stopped
-from covey.sites.keys import Key, PathLike, sha256
+from covey.sites.keys import Key, sha256
 from covey.sites.masks import Masks, check_cohort
 from covey.sites.messages import CHUNK, Body, Header
 from covey.sites.state import Lost, State

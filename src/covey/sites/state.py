@@ -24,8 +24,8 @@ from covey.core import codec
 from covey.core.errors import InputError, Refusal
 from covey.core.types import Type
 from covey.core.values import RuntimeValue
-from covey.program.store import files
-from covey.sites.keys import PathLike, sha256
+from covey.formats import PathLike, files
+from covey.sites.keys import sha256
 from covey.sites.ledger import Ledger
 from covey.sites.messages import CHUNK, Body, chunks
 

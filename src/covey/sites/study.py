@@ -19,9 +19,9 @@ from covey.core.errors import ExistingFileError, InputError, Refusal, option
 from covey.data.readers.tables import codebook
 from covey.data.readers.tables.names import listed
 from covey.data.remote import Rules
-from covey.program.store import files
+from covey.formats import PathLike, files
 from covey.sites.fixed_point import MOST_SITES
-from covey.sites.keys import NAME, Key, Party, PathLike, sha256
+from covey.sites.keys import NAME, Key, Party, sha256
 from covey.sites.messages import parse, quoted
 
 FEWEST_SITES = 3

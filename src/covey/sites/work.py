@@ -18,11 +18,12 @@ from covey.data import ClientData, FromTensorSlicesClientData, digest, read_tabl
 from covey.data.built_ins import CLEAR_VIEWS
 from covey.data.readers.tables import codebook
 from covey.data.remote import MIN_ROWS, OwnData
+from covey.formats import PathLike
 from covey.runtime.executor import Clients
 from covey.runtime.local.worker import Worker
 from covey.runtime.shards import Partial, Strategy, Task
 from covey.sites.catalog import Catalog
-from covey.sites.keys import Key, PathLike
+from covey.sites.keys import Key
 from covey.sites.messages import quoted
 from covey.sites.protocol import UPLOADS, Protocol, Trip, check_finite, limit_of
 from covey.sites.state import Lost, State

@@ -17,7 +17,7 @@ from covey.core.types import STRING
 from covey.data import ClientData
 from covey.data.built_ins import Measure, check_size, view
 from covey.data.remote import MIN_ROWS
-from covey.program.store.logs import PathLike
+from covey.formats import PathLike
 from covey.stats.cohort import DIGITS, SITE, Cohort, in_order
 from covey.stats.design import Design
 from covey.stats.questions import total

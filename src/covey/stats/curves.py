@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from covey.program.store.logs import PathLike
+from covey.formats import PathLike
 from covey.stats import events
 from covey.stats import grid as grids
 from covey.stats.cohort import Cohort

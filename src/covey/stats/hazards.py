@@ -15,7 +15,7 @@ from covey import Dataset
 from covey.core.checks import check_choice
 from covey.core.errors import InputError, option
 from covey.data.built_ins import Measure
-from covey.program.store.logs import PathLike
+from covey.formats import PathLike
 from covey.stats import events, regression, syntax
 from covey.stats import grid as grids
 from covey.stats.cohort import Cohort

@@ -12,10 +12,8 @@ from scipy import special
 
 from covey.core.checks import check_number
 from covey.core.errors import InputError
-from covey.data import records
+from covey.formats import PathLike, files, records
 from covey.program.report.markup import counted
-from covey.program.store import files
-from covey.program.store.logs import PathLike
 from covey.stats import sheets
 from covey.stats.sheets import Row
 from covey.stats.wording import NONE, WITHHELD, count, interval, p_value, rounded, share

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import InputError
-from covey.program.store import files
+from covey.formats import files
 from covey.program.store.logs import csv_cell
 
 Row = dict[str, Any]

@@ -14,7 +14,8 @@ import pyarrow as pa
 from covey import program
 from covey.core.errors import ExistingFileError, RunError
 from covey.data.readers.tables.names import key
-from covey.program.store import files, layout, tensor_file
+from covey.formats import files
+from covey.program.store import layout, tensor_file
 from covey.tabular import features, networks
 from covey.tabular.preprocessing import Json, Preprocessing
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from covey.core.errors import InputError, Refusal, option, warn
-from covey.data import records
 from covey.data.remote import RemoteClients
+from covey.formats import records
 from covey.program.store.logs import csv_cell
 from covey.tabular import features, networks, reading, values
 from covey.tabular.display import Page

@@ -14,10 +14,11 @@ import numpy as np
 import covey
 from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError, option
-from covey.data import ClientData, records
+from covey.data import ClientData
 from covey.data.built_ins import given, question
 from covey.data.readers.tables.names import listed
 from covey.data.remote import MIN_ROWS, columns_of
+from covey.formats import records
 from covey.tabular import networks, reading, values
 from covey.tabular.bins import cuts
 from covey.tabular.features import Number

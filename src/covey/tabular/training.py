@@ -13,11 +13,12 @@ import numpy as np
 
 from covey import Type, program, runtime
 from covey.core.errors import InputError, Refusal, RunError, option, warn
-from covey.data import ClientData, records, split_across_clients, split_within_clients
+from covey.data import ClientData, split_across_clients, split_within_clients
 from covey.data.built_ins import Measure, summed, view
 from covey.data.readers.tables.codebook import Codebook
 from covey.data.readers.tables.missing import Codes
 from covey.data.remote import RemoteClients
+from covey.formats import records
 from covey.program.accounting import method_for
 from covey.program.store import settings
 from covey.program.store.folder import Folder

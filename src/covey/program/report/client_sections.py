@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.data import records
 from covey.data.skew import skew
+from covey.formats import records
 from covey.program.report import charts, markup
 from covey.program.report.markup import Markup, counted, note, number, section, tag, tiles
 

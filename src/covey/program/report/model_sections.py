@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from covey.data import records
+from covey.formats import records
 from covey.program.report import charts
 from covey.program.report.markup import Markup, counted, grid, join, note, number, table, tag
 from covey.program.run import Run

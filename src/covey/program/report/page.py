@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import InputError
-from covey.data import records
+from covey.formats import PathLike, files, records
 from covey.program.comparison import Comparison, compare, runs_in
 from covey.program.report import client_sections, comparison_page, model_sections, round_sections
 from covey.program.report.markup import Markup, counted, join, note, number, section, tag, tiles
 from covey.program.run import Run, open_run
-from covey.program.store import files
 from covey.program.store.folder import Folder
-from covey.program.store.logs import PathLike
 from covey.program.store.settings import readable
 
 _HEAD = Markup(

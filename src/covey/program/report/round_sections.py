@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.data import records
+from covey.formats import records
 from covey.privacy.guarantees import Guarantee
 from covey.program.comparison import USUAL_METRICS
 from covey.program.report import charts, markup

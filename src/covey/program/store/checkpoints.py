@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import InputError, RunError
-from covey.program.store import files, tensor_file
+from covey.formats import files
+from covey.program.store import tensor_file
 
 VERSION = 1
 KEPT = 3

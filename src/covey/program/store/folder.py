@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import RunError
-from covey.data import records
-from covey.data.records import Record
-from covey.program.store import files, layout, settings, tensor_file
+from covey.formats import PathLike, files, records
+from covey.formats.records import Record
+from covey.program.store import layout, settings, tensor_file
 from covey.program.store.checkpoints import Checkpoints
-from covey.program.store.logs import PathLike
 
 _FORMAT, _VERSION = "covey run", 1
 _RUN, _LOCK = "run.json", "run.lock"

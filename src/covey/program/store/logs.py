@@ -14,12 +14,10 @@ from typing import Any
 
 from covey.core.checks import require
 from covey.core.errors import ExistingFileError, InputError
-from covey.data import records
-from covey.data.records import Record
-from covey.program.store import files
+from covey.formats import PathLike, files, records
+from covey.formats.records import Record
 
 Log = Callable[[Record], None]
-PathLike = str | os.PathLike[str]
 _SHOWN = ("train/loss", "eval/loss", "eval/accuracy", "epsilon")
 
 

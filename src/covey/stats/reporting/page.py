@@ -7,12 +7,11 @@ from typing import Any
 
 from covey import program, tabular
 from covey.core.errors import InputError, InputTypeError, option
-from covey.data import records
+from covey.formats import PathLike, records
 from covey.program.report import model_sections
 from covey.program.report.markup import section, tag
 from covey.program.report.page import save
 from covey.program.store.folder import Folder
-from covey.program.store.logs import PathLike
 from covey.stats import sheets
 from covey.stats.reporting import methods, sections
 from covey.stats.reporting.sections import Model

@@ -61,7 +61,7 @@ def strict(value: Any) -> Any:
     """`value` as JSON allows it: NaN becomes None, and an infinity text."""
     if isinstance(value, dict):
         return {key: strict(child) for key, child in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(strict, value))
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else json.dumps(value)

@@ -5,14 +5,19 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+PathLike = str | os.PathLike[str]
+
 UNFINISHED = ".partial"
 
 
-def write(path: Path, content: bytes) -> None:
-    """Afterwards `path` has all of its old content or all of the new, even if the power fails."""
+def write(path: Path, content: bytes, *, private: bool = False) -> None:
+    """Afterwards `path` has all of its old content or all of the new, even if the power fails.
+    Only its owner can read a `private` file."""
     partial = path.with_name(f"{path.name}.{os.getpid()}{UNFINISHED}")
     try:
         with _naming(path):
+            if private:
+                partial.touch(0o600)
             partial.write_bytes(content)
             sync(partial)
             partial.replace(path)
