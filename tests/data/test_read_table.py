@@ -17,7 +17,8 @@ import pytest
 from reading import plain
 
 from covey.data import read_table
-from covey.data.readers.tables import loading, source
+from covey.data.readers.tables import loading
+from covey.data.readers.tables.sources import base
 
 CLEAN = 'site,age,weight,note\n007,61,71.5,n/a\no\'neil,45,,"a, b"\n007,50,1234.5,é\n7,38,-2.25,?\n'
 WANT = {
@@ -250,7 +251,7 @@ def test_arrays_keep_their_shape_and_are_copied():
 
 @pytest.mark.parametrize("chunk_bytes", [1, 2**20])
 def test_json_lines_as_they_come(write, monkeypatch, chunk_bytes):
-    monkeypatch.setattr(source, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(base, "CHUNK_BYTES", chunk_bytes)
     text = (
         '{"id":1,"x":1,"s":"a"}\n{"ID":"1","X":"n/a","late":{"y":2}}\n{"id":1,"x":2.5,"s":null}\n'
     )
@@ -322,7 +323,7 @@ def test_doubts_are_warnings_at_the_callers_line(write, tmp_path):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_tables_come_back_as_they_were_written(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(source, "CHUNK_BYTES", rng.choice([500, 2**20]))
+    monkeypatch.setattr(base, "CHUNK_BYTES", rng.choice([500, 2**20]))
     monkeypatch.setattr(loading, "MEMORY_BUDGET", [2000, 2**30][seed % 2])
     separator, mark = rng.choice([",.", ";,", "\t.", "\t,", "|."])
     want = {}

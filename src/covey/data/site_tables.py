@@ -114,7 +114,7 @@ def _looks_numeric(sites: RemoteClients, name: str) -> bool:
 
 @summed("data.cell_kinds")
 def _cell_kinds(element: Type, *, column: str) -> Measure:
-    from covey.data.readers.tables.cells import Kind, classify
+    from covey.data.readers.tables.columns.cells import Kind, classify
 
     def measure(rows: Dataset) -> np.ndarray:
         kinds = np.bincount(classify(rows.columns()[column], ()), minlength=len(Kind))

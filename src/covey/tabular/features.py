@@ -16,7 +16,7 @@ from covey.core.errors import InputError, option, warn
 from covey.core.types import STRING, TensorType, Type
 from covey.data import ClientData
 from covey.data.built_ins import Measure, summed
-from covey.data.readers.tables.codebook import Variable
+from covey.data.readers.tables.codebook import Definition
 from covey.data.readers.tables.names import listed
 from covey.tabular import reading, values
 from covey.tabular.profile import Profile, of_columns
@@ -171,7 +171,7 @@ def warn_of_unseen(features: Sequence[Feature], gaps: Gaps, clients: ClientData)
 def choose(
     clients: ClientData,
     profiles: Sequence[Profile],
-    agreed: Mapping[str, Variable],
+    agreed: Mapping[str, Definition],
     wanted: set[str],
 ) -> tuple[list[Feature], dict[str, str]]:
     """The features, and why each other column is none. `wanted` were asked for by name."""
@@ -204,7 +204,7 @@ def checked(features: list[Feature], left_out: Mapping[str, str]) -> list[Featur
 def uses(
     clients: ClientData,
     profiles: Sequence[Profile],
-    agreed: Mapping[str, Variable],
+    agreed: Mapping[str, Definition],
     wanted: set[str],
 ) -> dict[str, Feature | str]:
     """For each column, its feature, or why it makes none."""
@@ -246,7 +246,7 @@ def _unlike_ids(element: Type, *, names: list[str]) -> Measure:
     return measure
 
 
-def ruled_out(name: str, leaf: TensorType, agreed: Variable | None, wanted: bool) -> str:
+def ruled_out(name: str, leaf: TensorType, agreed: Definition | None, wanted: bool) -> str:
     """Why a column makes no feature, whatever its values."""
     if leaf.shape != ():
         return "lists or bytes"

@@ -16,7 +16,7 @@ from covey import Dataset
 from covey.core.errors import InputError, option, warn
 from covey.core.types import STRING, TensorType
 from covey.data import ClientData, split_within_clients
-from covey.data.readers.tables.codebook import Variable
+from covey.data.readers.tables.codebook import Definition
 from covey.data.readers.tables.names import listed
 from covey.data.remote import RemoteClients
 from covey.privacy.guarantees import Guarantee
@@ -84,7 +84,7 @@ def unprotected(spent: dict[str, float]) -> list[str]:
 def prepare(
     rows: ClientData,
     name: str,
-    agreed: Mapping[str, Variable],
+    agreed: Mapping[str, Definition],
     wanted: set[str],
     target: Target,
     budget: Protection,
@@ -139,7 +139,7 @@ def prepare(
 
 
 def _public_classes(
-    name: str, leaf: TensorType, agreed: Variable | None, target: Target
+    name: str, leaf: TensorType, agreed: Definition | None, target: Target
 ) -> list[str]:
     """The label's classes, if the options, its type or the schema show them."""
     if leaf.shape != () or (leaf.dtype == STRING and target.task == "numbers"):

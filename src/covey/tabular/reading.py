@@ -14,8 +14,8 @@ from covey.core.errors import InputError, InputTypeError, Refusal, option, spell
 from covey.core.types import STRING, StructType, TensorType
 from covey.data import ClientData, read_table, site_tables
 from covey.data.built_ins import view
-from covey.data.readers.tables import arrays
-from covey.data.readers.tables.codebook import Codebook, Variable
+from covey.data.readers.tables.codebook import Codebook, Definition
+from covey.data.readers.tables.columns import arrays
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.read import TableLike
@@ -95,7 +95,7 @@ def schema_of(clients: ClientData) -> dict[str, Any] | None:
     return clients._read_with.get("schema")
 
 
-def variables(clients: ClientData) -> dict[str, Variable]:
+def variables(clients: ClientData) -> dict[str, Definition]:
     """What the schema says of each column, if there is one. Give it what `read` returns."""
     agreed = Codebook.of(schema).variables if (schema := schema_of(clients)) else {}
     by_key = {key(name): variable for name, variable in agreed.items()}

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Column
-from covey.data.readers.tables import cells
+from covey.data.readers.tables.columns import cells
 from covey.data.readers.tables.names import category
 
 

@@ -5,16 +5,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from covey.core.errors import InputError, warn
-from covey.data.readers.tables import arrays
-from covey.data.readers.tables.schema import Schema
-from covey.data.readers.tables.source import Cell, Chunk, Source
+from covey.data.readers.tables.columns import arrays
+from covey.data.readers.tables.columns.scan import Scan
+from covey.data.readers.tables.sources.base import Cell, Chunk, Source
 
 
 class Owners:
     """Rows belong to the client in their `column`, or without one to their source's client."""
 
-    def __init__(self, schema: Schema, column: str | None, source_ids: dict[Source, str]) -> None:
-        self._schema, self.column, self.source_ids = schema, column, source_ids
+    def __init__(self, scan: Scan, column: str | None, source_ids: dict[Source, str]) -> None:
+        self._scan, self.column, self.source_ids = scan, column, source_ids
         self._numbers: dict[str, int] = {}
         self._sizes = np.zeros(0, np.int64)
 
@@ -58,7 +58,7 @@ class Owners:
         def cell(at: int) -> Cell:
             return Cell(source, start + at, column, None)
 
-        values, shape, _ = arrays.unnest(self._schema.ids(chunk), cell)
+        values, shape, _ = arrays.unnest(self._scan.ids(chunk), cell)
         if shape:
             raise InputError(f"{cell(0)}: a client's id is text or a number, not a list.")
         try:

@@ -31,8 +31,8 @@ SchemaLike = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Variable:
-    """A variable, and how some table writes it."""
+class Definition:
+    """A variable as the schema defines it, and how some table writes it."""
 
     type: str
     column: str
@@ -55,8 +55,8 @@ class Codebook:
     `site` the one that all rows are from."""
 
     stored: dict[str, Any]
-    variables: dict[str, Variable]
-    sites: dict[str, dict[str, Variable]]
+    variables: dict[str, Definition]
+    sites: dict[str, dict[str, Definition]]
     client: str | None
     site: str | None
 
@@ -127,7 +127,7 @@ def _of_this_version(stored: dict[str, Any], source: object) -> dict[str, Any]:
     return stored
 
 
-def _mapped(variables: dict[str, Variable], site: str, entries: Any) -> dict[str, Variable]:
+def _mapped(variables: dict[str, Definition], site: str, entries: Any) -> dict[str, Definition]:
     _only(_table(entries, f"[sites.{site}]", empty=True), variables, f"[sites.{site}]")
     found = dict(variables)
     for name, entry in entries.items():
@@ -141,13 +141,13 @@ def _mapped(variables: dict[str, Variable], site: str, entries: Any) -> dict[str
     return found
 
 
-def _variable(name: str, entry: Any) -> Variable:
+def _variable(name: str, entry: Any) -> Definition:
     kind = _table(entry, place := f"[variables.{name}]").get("type")
     if not isinstance(kind, str) or kind not in _AGREED:
         raise InputError(f"{place} needs a type, which is one of {listed(_AGREED)}")
     own = () if "between" in entry else ("column", "missing", *_OWN.get(kind, ()))
     _only(entry, ("type", "description", *_AGREED[kind], *own), place)
-    return _checked(Variable(**_fields({"column": name} | entry, place)), place)
+    return _checked(Definition(**_fields({"column": name} | entry, place)), place)
 
 
 def _fields(entry: Mapping[str, Any], place: str) -> dict[str, Any]:
@@ -165,7 +165,7 @@ def _fields(entry: Mapping[str, Any], place: str) -> dict[str, Any]:
     return found
 
 
-def _checked(variable: Variable, place: str) -> Variable:
+def _checked(variable: Definition, place: str) -> Definition:
     levels, limits = list(map(category, variable.levels)), variable.range
     odd = [to for to in variable.codes.values() if category(to) not in levels]
     absent = {category(code).casefold() for code in variable.missing}

@@ -13,18 +13,18 @@ import numpy as np
 from covey.core.errors import InputError, InputTypeError, MissingFileError, option, warn
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory
-from covey.data.readers.tables.agreed import Agreed, as_written, warn_of_strangers
 from covey.data.readers.tables.client_column import Owners
 from covey.data.readers.tables.codebook import Codebook
-from covey.data.readers.tables.delimited import Delimited
-from covey.data.readers.tables.labelled import READERS, Labelled
+from covey.data.readers.tables.columns.scan import Scan
 from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.on_disk import FilePerClient, SortedCopy
 from covey.data.readers.tables.options import Options
-from covey.data.readers.tables.schema import Schema
-from covey.data.readers.tables.source import Chunk, Source
-from covey.data.readers.tables.typed_formats import Frame, JsonLines, Parquet
-from covey.data.readers.tables.workbook import Workbook
+from covey.data.readers.tables.sources.base import Chunk, Source
+from covey.data.readers.tables.sources.delimited import Delimited
+from covey.data.readers.tables.sources.harmonised import Harmonised, as_written, warn_of_strangers
+from covey.data.readers.tables.sources.statistics_files import READERS, StatisticsFile
+from covey.data.readers.tables.sources.typed_formats import Frame, JsonLines, Parquet
+from covey.data.readers.tables.sources.workbook import Workbook
 
 _COMPRESSED = (".gz", ".bz2", ".zst")
 _PARQUET = (".parquet", ".pq")
@@ -61,28 +61,30 @@ def load(table: Any, options: Options, in_memory: bool | None, book: Codebook | 
     if book and not by_row:  # first, since a site that is read by another's codes may fail
         warn_of_strangers(book, {book.site or name for name in sources.values()})
     if book:
-        sources = {Agreed(source, name, book, options): name for source, name in sources.items()}
+        sources = {
+            Harmonised(source, name, book, options): name for source, name in sources.items()
+        }
         text = [name for name, variable in book.variables.items() if variable.type != "number"]
         options = dataclasses.replace(options, ignore=(), declared=text)
     budget = {None: MEMORY_BUDGET, True: np.inf, False: -1}[in_memory]
-    schema = Schema(options)
-    owners = Owners(schema, options.client, sources)
+    scan = Scan(options)
+    owners = Owners(scan, options.client, sources)
     held: list[tuple[Chunk, Source, np.ndarray]] = []
     for source in sources:
-        for chunk, start in schema.scan(source):
+        for chunk, start in scan.observe(source):
             owners.count(numbers := owners.of(chunk, source, start))
             held.append((chunk, source, numbers))
             budget -= sum(array.nbytes for array in chunk.arrays)
             if budget < 0:
                 held.clear()
-    schema.settle()
+    scan.settle()
     if book and by_row:
         warn_of_strangers(book, {s for each in sources for s in getattr(each, "sites", ())})
     owners.warn_of_lookalikes()
     if not held:
-        return (FilePerClient if options.client is None else SortedCopy)(schema, owners)
+        return (FilePerClient if options.client is None else SortedCopy)(scan, owners)
     numbers = np.concatenate([numbers for _, _, numbers in held])
-    rows = schema.to_table([schema.convert(chunk, source) for chunk, source, _ in held])
+    rows = scan.to_table([scan.convert(chunk, source) for chunk, source, _ in held])
     held.clear()
     if (numbers[1:] >= numbers[:-1]).all():
         return InMemory(owners.ids, rows, owners.sizes)
@@ -169,7 +171,7 @@ def _open_source(path: Path, options: Options) -> Source:
     if suffix in _WORKBOOKS:
         return Workbook(path, options)
     if suffix in READERS:
-        return Labelled(path, options)
+        return StatisticsFile(path, options)
     if suffix in _PARQUET:
         return Parquet(path, options.only)
     if suffix in (*_JSON_LINES, ".json"):

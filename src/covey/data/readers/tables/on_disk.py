@@ -23,9 +23,9 @@ from covey.core.types import Type
 from covey.data import digest
 from covey.data.client_data import ClientData
 from covey.data.readers.tables.client_column import Owners
-from covey.data.readers.tables.delimited import connect
-from covey.data.readers.tables.schema import Schema
-from covey.data.readers.tables.source import Chunk, Source
+from covey.data.readers.tables.columns.scan import Scan
+from covey.data.readers.tables.sources.base import Chunk, Source
+from covey.data.readers.tables.sources.delimited import connect
 
 _COPYING = threading.Lock()
 
@@ -33,14 +33,14 @@ _COPYING = threading.Lock()
 class OnDisk(ClientData):
     """Holds the clients' ids and sizes, and no rows."""
 
-    def __init__(self, schema: Schema, owners: Owners) -> None:
+    def __init__(self, scan: Scan, owners: Owners) -> None:
         super().__init__(owners.ids)
-        self._schema, self._owners = schema, owners
+        self._scan, self._owners = scan, owners
         self._bytes = {source: source.path.stat().st_size for source in owners.source_ids}
 
     @property
     def element_type(self) -> Type:
-        return self._schema.row_type
+        return self._scan.row_type
 
     @functools.cached_property
     def _digest(self) -> str:
@@ -48,7 +48,7 @@ class OnDisk(ClientData):
         return digest.of_json([files, digest.of_dataset(self._sample())])
 
     def _dataset(self, batches: Sequence[pa.RecordBatch], client_id: str) -> Dataset:
-        return Dataset(self._schema.to_table(batches), owner=client_id)
+        return Dataset(self._scan.to_table(batches), owner=client_id)
 
     def _chunks(self, source: Source) -> Iterator[Chunk]:
         if source.path.stat().st_size != self._bytes[source]:
@@ -59,14 +59,14 @@ class OnDisk(ClientData):
 class FilePerClient(OnDisk):
     """Reads a client's file each time that it is needed."""
 
-    def __init__(self, schema: Schema, owners: Owners) -> None:
-        super().__init__(schema, owners)
+    def __init__(self, scan: Scan, owners: Owners) -> None:
+        super().__init__(scan, owners)
         self._sources = {client_id: source for source, client_id in owners.source_ids.items()}
 
     def _load(self, client_ids: Sequence[str]) -> Iterator[Dataset]:
         for client_id in client_ids:
             source = self._sources[client_id]
-            batches = [self._schema.convert(chunk, source) for chunk in self._chunks(source)]
+            batches = [self._scan.convert(chunk, source) for chunk in self._chunks(source)]
             yield self._dataset(batches, client_id)
 
 
@@ -77,8 +77,8 @@ class SortedCopy(OnDisk):
     another machine, makes its own from the table's files.
     """
 
-    def __init__(self, schema: Schema, owners: Owners) -> None:
-        super().__init__(schema, owners)
+    def __init__(self, scan: Scan, owners: Owners) -> None:
+        super().__init__(scan, owners)
         self._starts = np.concatenate([[0], np.cumsum(owners.sizes)])
         self._folder = Path(tempfile.gettempdir(), f"covey-{uuid.uuid4().hex}")
         self._copy()
@@ -133,7 +133,7 @@ class SortedCopy(OnDisk):
             first = position
             for chunk in self._chunks(source):
                 clients = self._owners.of(chunk, source, position - first)
-                batch = self._schema.convert(chunk, source)
+                batch = self._scan.convert(chunk, source)
                 batch = batch.append_column("client", pa.array(clients))
                 yield batch.append_column("position", pa.array(position + np.arange(chunk.length)))
                 position += chunk.length

@@ -13,9 +13,9 @@ import pyarrow as pa
 from covey.core.checks import require
 from covey.core.errors import InputError
 from covey.data.readers.limits import MAX_NESTING
-from covey.data.readers.tables import source
 from covey.data.readers.tables.names import Spellings, key
-from covey.data.readers.tables.source import Chunk, Source
+from covey.data.readers.tables.sources import base
+from covey.data.readers.tables.sources.base import Chunk, Source
 
 
 class Parquet(Source):
@@ -33,7 +33,7 @@ class Parquet(Source):
                 groups = map(file.metadata.row_group, range(file.num_row_groups))
                 row_bytes = sum(g.total_byte_size for g in groups) / max(file.metadata.num_rows, 1)
                 names = self._needed(file.schema_arrow.names)
-                for batch in file.iter_batches(source.rows_per_chunk(8 * row_bytes), columns=names):
+                for batch in file.iter_batches(base.rows_per_chunk(8 * row_bytes), columns=names):
                     yield _chunk(list(zip(batch.schema.names, batch.columns, strict=True)), self)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{self.name} cannot be read as Parquet: {error}") from error
@@ -59,9 +59,9 @@ class JsonLines(Source):
                 values = columns.setdefault(name, [])
                 values += [None] * (length - len(values))
                 values.append(value)
-            source.check_width(len(columns), self)
+            base.check_width(len(columns), self)
             length, size = length + 1, size + len(line)
-            if size > source.CHUNK_BYTES:
+            if size > base.CHUNK_BYTES:
                 yield self._padded(columns, length)
                 columns, length, size = {}, 0, 0
         if length:
@@ -71,9 +71,9 @@ class JsonLines(Source):
         return next(number for at, (number, _) in enumerate(self._lines()) if at == record)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        with source.open_text(self.path, self.encoding) as file:
+        with base.open_text(self.path, self.encoding) as file:
             yield from (
-                item for item in enumerate(source.lines(file, self.path), 1) if item[1].strip()
+                item for item in enumerate(base.lines(file, self.path), 1) if item[1].strip()
             )
 
     def _parse(self, number: int, line: str) -> dict[str, Any]:
@@ -165,7 +165,7 @@ def _chunk(columns: list[tuple[str, Any]], origin: Source) -> Chunk:
         names.append(name)
         arrays.append(array)
         untyped.append(mixed)
-    source.check_width(len(names), origin)
+    base.check_width(len(names), origin)
     if len(set(map(len, arrays))) > 1:
         lengths = ", ".join(f"{n!r} has {len(a)}" for n, a in zip(names, arrays, strict=True))
         raise InputError(f"All columns need the same number of rows, but {lengths}.")

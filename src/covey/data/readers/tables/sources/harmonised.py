@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from covey.core.errors import InputError, option, warn
-from covey.data.readers.tables import arrays, cells
-from covey.data.readers.tables.codebook import DAYS, Codebook, Variable
-from covey.data.readers.tables.inference import Column, decimal_marks
+from covey.data.readers.tables.codebook import DAYS, Codebook, Definition
+from covey.data.readers.tables.columns import arrays, cells
+from covey.data.readers.tables.columns.inference import Column, decimal_marks
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import category, key, listed
 from covey.data.readers.tables.options import Options
-from covey.data.readers.tables.source import Cell, Chunk, Source
+from covey.data.readers.tables.sources.base import Cell, Chunk, Source
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 Fault = Callable[[int, str], InputError]  # from a position among some cells, and what is wrong
@@ -33,10 +33,10 @@ def as_written(options: Options, book: Codebook) -> Options:
     return replace(options, select=None, ignore=(), text=(), numbers=numbers, missing=Codes())
 
 
-class Agreed(Source):
+class Harmonised(Source):
     """`site` is the source's client, unless a column names one for each row."""
 
-    is_agreed = True
+    is_harmonised = True
 
     def __init__(self, source: Source, site: str, book: Codebook, options: Options) -> None:
         super().__init__(source.name)
@@ -87,7 +87,7 @@ class Agreed(Source):
             yield chunk, start, columns
             start += chunk.length
 
-    def _ways(self, names: "list[str] | dict[str, Variable]") -> list[Variable]:
+    def _ways(self, names: "list[str] | dict[str, Definition]") -> list[Definition]:
         """All the ways in which this source may write these variables."""
         book, by_row = self._book, self._options.client or self._book.client
         sites = [own for site, own in book.sites.items() if by_row or site == self._site]
@@ -111,7 +111,7 @@ class Agreed(Source):
 
     def _groups(
         self, chunk: Chunk, columns: dict[str, tuple[str, pa.Array]]
-    ) -> list[tuple[dict[str, Variable], np.ndarray]]:
+    ) -> list[tuple[dict[str, Definition], np.ndarray]]:
         """Each way to write the variables, with the rows that are written so."""
         book, sites, codes = self._book, [self._site], np.zeros(chunk.length, int)
         if book.sites and (by := key(self._options.client or book.client or "")) in columns:
@@ -125,7 +125,7 @@ class Agreed(Source):
         self,
         name: str,
         columns: dict[str, tuple[str, pa.Array]],
-        groups: list[tuple[dict[str, Variable], np.ndarray]],
+        groups: list[tuple[dict[str, Definition], np.ndarray]],
         start: int,
     ) -> np.ndarray | None:
         """Numbers, seconds or text; or None if the source lacks the variable."""
@@ -181,7 +181,7 @@ def _distinct(values: pa.Array) -> tuple[list[str], np.ndarray]:
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
-def _within(numbers: np.ndarray, variable: Variable, fault: Fault) -> np.ndarray:
+def _within(numbers: np.ndarray, variable: Definition, fault: Fault) -> np.ndarray:
     low, high = variable.range or (-np.inf, np.inf)
     slack = 1e-9 * (high - low) if variable.range else 0  # for the rounding in a change of unit
     outside = (numbers < low - slack) | (numbers > high + slack)
@@ -195,7 +195,7 @@ def _within(numbers: np.ndarray, variable: Variable, fault: Fault) -> np.ndarray
     return np.where(outside, np.nan, numbers.clip(low, high))
 
 
-def _translated(values: pa.Array, way: Variable, fault: Fault) -> np.ndarray:
+def _translated(values: pa.Array, way: Definition, fault: Fault) -> np.ndarray:
     """Levels or other text, or the seconds of dates."""
     texts, codes = _distinct(values)
     levels = {category(level): level for level in way.levels}
@@ -235,7 +235,7 @@ def _seconds(text: str, format: str) -> float:
     return date.timestamp() if date.tzinfo else (date - _EPOCH).total_seconds()
 
 
-def _array(column: np.ndarray, variable: Variable) -> pa.Array:
+def _array(column: np.ndarray, variable: Definition) -> pa.Array:
     if variable.type == "number":
         return arrays.whole_as_integers(pa.array(column, from_pandas=True))
     if variable.type == "date":

@@ -1,4 +1,4 @@
-"""A table's schema: the columns that all its files share, and the type of each."""
+"""A pass over all of a table's files, which finds its columns and the type of each."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 from covey.core.datasets.table import Table
 from covey.core.errors import InputError, option, warn
 from covey.core.types import StructType
-from covey.data.readers.tables import arrays
-from covey.data.readers.tables.inference import Column, decimal_marks
+from covey.data.readers.tables.columns import arrays
+from covey.data.readers.tables.columns.inference import Column, decimal_marks
 from covey.data.readers.tables.names import NoColumnError, Spellings, key, listed
 from covey.data.readers.tables.options import Options
-from covey.data.readers.tables.source import Chunk, Source
+from covey.data.readers.tables.sources.base import Chunk, Source
 
 
-class Schema:
-    """First `scan` every source, then `settle`, and then `convert` every chunk."""
+class Scan:
+    """First `observe` every source, then `settle`, and then `convert` every chunk."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -43,7 +43,7 @@ class Schema:
         self._decimals: dict[Source, list[str]] = {}
         self._found: set[str] = set()  # the missing codes like a=b that some cell has
 
-    def scan(self, source: Source) -> Iterator[tuple[Chunk, int]]:
+    def observe(self, source: Source) -> Iterator[tuple[Chunk, int]]:
         """Observes a source's chunks, and yields each with the position of its first row."""
         header = self._headers[source] = {}
         start = 0
@@ -171,7 +171,7 @@ class Schema:
 
     def _lacks(self, source: Source, name: str) -> InputError:
         present = listed(self._headers[source])
-        which = "Of the schema's variables it has" if source.is_agreed else "Its columns are"
+        which = "Of the schema's variables it has" if source.is_harmonised else "Its columns are"
         error = NoColumnError(f"{source.name} has no column {name!r}. {which} {present}.")
         error.header = list(self._headers[source])
         return error

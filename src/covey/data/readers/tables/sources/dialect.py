@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from covey.data.readers.tables.header import NUMBER, Row, has, usual_width
 from covey.data.readers.tables.options import Options
+from covey.data.readers.tables.sources.header import NUMBER, Row, has, usual_width
 
 _SEPARATORS = "\t;,|"  # the earlier wins a tie: a row such as 1,5;2,5 has as many of two kinds
 _UNUSUAL = re.compile(r"[\t;,|:~^#@!*]{2,}|<>|[~^\x01\x1f]")

@@ -11,7 +11,7 @@ from covey.core.errors import InputError, option
 from covey.data.readers.limits import MAX_COLUMNS, MAX_TITLE_ROWS
 from covey.data.readers.tables.names import key
 from covey.data.readers.tables.options import Options
-from covey.data.readers.tables.source import Cell, Chunk, Source
+from covey.data.readers.tables.sources.base import Cell, Chunk, Source
 
 HEAD_ROWS = 3 * MAX_TITLE_ROWS
 NUMBER = re.compile(r"[+-]?(\d++[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from covey.core.errors import option, warn
 from covey.core.types import STRING, TensorType
-from covey.data.readers.tables import arrays, cells
-from covey.data.readers.tables.cells import Kind
-from covey.data.readers.tables.source import Cell, Source
+from covey.data.readers.tables.columns import arrays, cells
+from covey.data.readers.tables.columns.cells import Kind
+from covey.data.readers.tables.sources.base import Cell, Source
 
 CellAt = Callable[[SupportsInt], Cell]
 

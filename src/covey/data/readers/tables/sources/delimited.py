@@ -17,10 +17,10 @@ import pyarrow.compute as pc
 
 from covey.core.errors import InputError, option, warn
 from covey.data.readers.limits import MAX_ROW_BYTES
-from covey.data.readers.tables import header, source
-from covey.data.readers.tables.dialect import find_dialect
 from covey.data.readers.tables.options import Options
-from covey.data.readers.tables.source import Chunk, Source
+from covey.data.readers.tables.sources import base, header
+from covey.data.readers.tables.sources.base import Chunk, Source
+from covey.data.readers.tables.sources.dialect import find_dialect
 
 
 class Delimited(Source):
@@ -28,17 +28,17 @@ class Delimited(Source):
         super().__init__(path)
         self.encoding, self.options = encoding, options
         head, size = [], 0
-        with source.open_text(path, encoding) as file:
-            for line in itertools.islice(source.lines(file, path), header.HEAD_ROWS):
+        with base.open_text(path, encoding) as file:
+            for line in itertools.islice(base.lines(file, path), header.HEAD_ROWS):
                 head.append(line)
                 if (size := size + len(line)) > 2**20 and len(head) > 20:
                     break
         if head and "\0" in head[0]:
-            raise source.not_encoded(f"{path}, row 1", encoding)
+            raise base.not_encoded(f"{path}, row 1", encoding)
         self.dialect, rows = find_dialect(head, options)
         self.separator = self.dialect.separator
         self.names, self.skip = header.find_header(rows, self.name, options)
-        self.chunk_rows = source.rows_per_chunk(size / len(head))
+        self.chunk_rows = base.rows_per_chunk(size / len(head))
 
     def chunks(self) -> Iterator[Chunk]:
         count, last = 0, None
@@ -55,7 +55,7 @@ class Delimited(Source):
 
     def row_number(self, record: int) -> int:
         """The row in a spreadsheet, which is the line unless some cells have several."""
-        with source.open_text(self.path, self.encoding) as file:
+        with base.open_text(self.path, self.encoding) as file:
             rows = enumerate(self.dialect.records(self.dialect.plain(file)), 1)
             data = (number for number, row in rows if number > self.skip and any(row))
             return next(itertools.islice(data, record, None), self.skip + record + 1)
@@ -64,10 +64,10 @@ class Delimited(Source):
         """Copies the data rows as UTF-8 with line feeds. DuckDB knows few encodings and one kind
         of line end a file, and takes [ ] in a file's name for wildcards."""
         with (
-            source.open_text(self.path, self.encoding) as file,
+            base.open_text(self.path, self.encoding) as file,
             copy.open("w", encoding="utf-8", newline="") as out,
         ):
-            lines = iter(self.dialect.plain(source.lines(file, self.path)))
+            lines = iter(self.dialect.plain(base.lines(file, self.path)))
             for _ in itertools.islice(self.dialect.records(lines), self.skip):
                 pass
             if self.dialect.delimiter == self.separator:
@@ -95,7 +95,7 @@ class Delimited(Source):
         line, kind, text = reject
         place = f"{self.name}, row {self.skip + line}"
         if "LINE SIZE" in kind:
-            raise source.row_too_long(place)
+            raise base.row_too_long(place)
         shown = reprlib.repr(text.replace(self.dialect.delimiter, self.separator))
         quote = self.dialect.quote
         if "COLUMNS" not in kind:
@@ -128,7 +128,7 @@ class Delimited(Source):
                 if gaps == [last - index, *[last] * (len(gaps) - 2), index]:
                     quoted = option("quote", self.dialect.quote)
                     above = sum(map(len, _filled_rows(batch[:at])[:1]))
-                    error = source.Cell(self, start + above, name, text).error(
+                    error = base.Cell(self, start + above, name, text).error(
                         "may be one quoted cell, or several rows between two stray quotes. "
                         f"{_if_never_quoted()} If it does, say {quoted}."
                     )

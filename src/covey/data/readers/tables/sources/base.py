@@ -34,7 +34,7 @@ class Source(abc.ABC):
 
     separator: str | None = None
     keeps_zeros = False  # whether whoever wrote 007 in it meant text
-    is_agreed = False  # whether its columns are a schema's variables
+    is_harmonised = False  # whether its columns are a schema's variables
 
     def __init__(self, name: str | Path) -> None:
         self.name = str(name)

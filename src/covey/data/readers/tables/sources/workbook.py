@@ -12,10 +12,11 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from covey.core.errors import InputError, option, warn
-from covey.data.readers.tables import arrays, cells, header
+from covey.data.readers.tables.columns import arrays, cells
 from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.options import Options
-from covey.data.readers.tables.source import Chunk, Source
+from covey.data.readers.tables.sources import header
+from covey.data.readers.tables.sources.base import Chunk, Source
 
 _PADDING = re.compile(rb'formatCode="0[-0\\ ]*0"')
 

@@ -11,8 +11,8 @@ from covey.core.datasets import table
 from covey.core.errors import InputError, option
 from covey.core.types import STRING, TensorType
 from covey.data.readers.limits import MAX_NESTING
-from covey.data.readers.tables.source import Cell
-from covey.data.readers.tables.typed_formats import too_deep
+from covey.data.readers.tables.sources.base import Cell
+from covey.data.readers.tables.sources.typed_formats import too_deep
 
 Shape = tuple[int | None, ...]
 

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from covey.core.checks import require
 from covey.core.errors import InputError, option, warn
-from covey.data.readers.tables import arrays, cells
+from covey.data.readers.tables.columns import arrays, cells
 from covey.data.readers.tables.names import key
 from covey.data.readers.tables.options import Options
-from covey.data.readers.tables.source import Chunk, Source, check_width
+from covey.data.readers.tables.sources.base import Chunk, Source, check_width
 
 READERS = {
     ".sav": "read_sav",
@@ -26,7 +26,7 @@ READERS = {
 }
 
 
-class Labelled(Source):
+class StatisticsFile(Source):
     """A column whose values all have labels is text, unless `numbers` asks for its codes."""
 
     def __init__(self, path: Path, options: Options) -> None:

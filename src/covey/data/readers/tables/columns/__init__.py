@@ -1,0 +1,1 @@
+"""From the cells of all sources to columns, each of one type."""

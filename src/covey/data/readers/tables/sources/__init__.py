@@ -1,0 +1,1 @@
+"""Where rows come from: a reader for each format. All give chunks of Arrow arrays."""
