@@ -1,6 +1,7 @@
 """Clients' data: in memory, made on demand, read from files, or dealt out from one dataset."""
 
 from covey.data.client_data import ClientData
+from covey.data.conversions import as_days, as_decimals
 from covey.data.in_memory import FromTensorSlicesClientData
 from covey.data.partition import (
     partition_dirichlet,
@@ -21,10 +22,14 @@ from covey.data.readers.leaf import read_leaf
 from covey.data.readers.tables.read import read_table
 from covey.data.readers.tff_sqlite import read_tff_sqlite
 from covey.data.split import split_across_clients, split_within_clients
+from covey.data.variables import Variable
 
 __all__ = [
     "ClientData",
     "FromTensorSlicesClientData",
+    "Variable",
+    "as_days",
+    "as_decimals",
     "load_celeba",
     "load_cifar100",
     "load_emnist",

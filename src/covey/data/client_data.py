@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from covey.core.types import STRING, SequenceType, Type
 from covey.core.values import to_dataset
 from covey.data import digest
 from covey.data.ids import ClientIds
+from covey.data.variables import Variable, variables_of
 
 _SAMPLED_CLIENTS, _SAMPLED_ROWS = 64, 200_000
 
@@ -38,6 +39,7 @@ class ClientData(Lasting, abc.ABC):
     """
 
     _read_with: Mapping[str, Any] = MappingProxyType({})  # options of `read_table`, if it made them
+    _variables: Mapping[str, Variable] = MappingProxyType({})  # what the files said of the columns
     _needs_round = False
 
     def __init__(self, client_ids: Iterable[str]) -> None:
@@ -63,6 +65,14 @@ class ClientData(Lasting, abc.ABC):
     @abc.abstractmethod
     def element_type(self) -> Type:
         """The type of an element of any client's dataset."""
+
+    @property
+    def variables(self) -> dict[str, Variable]:
+        """What each column means, if the elements are rows of named columns.
+
+        `read_table` knows more than the dtypes show. Splits keep that, and `preprocess` does not.
+        """
+        return variables_of(self.element_type, self._variables)
 
     def dataset(self, client_id: str) -> Dataset:
         """One client's data."""
@@ -148,6 +158,11 @@ class ClientData(Lasting, abc.ABC):
     @abc.abstractmethod
     def _load(self, client_ids: Sequence[str]) -> Iterable[Dataset]:
         """Yields the datasets of these known clients, each owned by its client."""
+
+    def _inherit(self, source: ClientData) -> Self:
+        """Takes over how `source` was read and what its columns mean, for rows that are its."""
+        self._read_with, self._variables = dict(source._read_with), dict(source._variables)
+        return self
 
     def _sizes(self, client_ids: Sequence[str]) -> Sequence[int] | None:
         return None

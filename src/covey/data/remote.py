@@ -16,7 +16,9 @@ from covey.core.errors import InputError, Refusal
 from covey.core.types import STRING, StructType, TensorType, Type
 from covey.data import digest
 from covey.data.client_data import ClientData
+from covey.data.readers.tables.codebook import Codebook
 from covey.data.readers.tables.names import Spellings
+from covey.data.variables import Variable, columns_of, variables_of
 
 # Whatever rests on fewer rows must not leave in the clear. A site sets it for its own work.
 MIN_ROWS = ContextVar("covey_min_rows", default=0)
@@ -90,6 +92,15 @@ class RemoteClients(ClientData):
     def element_type(self) -> Type:
         return common_type(self._types())
 
+    @property
+    def variables(self) -> dict[str, Variable]:
+        """What the study's schema and the dtypes say. What a site's file says stays at the site."""
+        row, schema = self.element_type, self._link.rules.schema
+        defined = Codebook.of(schema).variables if schema else {}
+        names = Spellings.of(columns_of(row)).resolve(list(defined))
+        variables = (definition.variable for definition in defined.values())
+        return variables_of(row, dict(zip(names, variables, strict=True)))
+
     def preprocess(self, function: Any, **_: Any) -> ClientData:  # type: ignore[override]
         raise Refusal(
             "A site runs no function that the coordinator sends. Preprocess the rows in the "
@@ -126,13 +137,6 @@ class RemoteClients(ClientData):
 
     def _marks(self) -> dict[str, str]:
         return {name: found.mark for name, found in self._link.describe(self).items()}
-
-
-def columns_of(row: Type) -> dict[str, TensorType]:
-    """The columns of a table's row, or none if it is something else."""
-    items = list(row.items()) if isinstance(row, StructType) else []
-    columns = {name: leaf for name, leaf in items if name and isinstance(leaf, TensorType)}
-    return columns if len(columns) == len(items) else {}
 
 
 def common_type(types: Mapping[str, Type]) -> Type:

@@ -15,11 +15,13 @@ from covey.core.errors import InputError, Refusal, SiteError, add_context, optio
 from covey.core.types import STRING, StructType, TensorType, Type, to_type
 from covey.data.built_ins import Measure, summed, view
 from covey.data.client_data import ClientData
+from covey.data.conversions import as_decimals
 from covey.data.in_memory import InMemory
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import NoColumnError, Spellings, key, listed
 from covey.data.readers.tables.read import read_table
-from covey.data.remote import RemoteClients, columns_of, common_type
+from covey.data.remote import RemoteClients, common_type
+from covey.data.variables import columns_of
 
 
 def alike(sites: RemoteClients) -> RemoteClients:
@@ -159,13 +161,14 @@ def _own_columns(
 @view("data.agreed_columns")
 def _agreed(own: ClientData, *, row: str, truths: list[str], **options: Any) -> ClientData:
     """One site's table with the columns of the type `row`. Some site has `truths` as bool."""
-    wanted, rows = columns_of(to_type(row)), _own_columns(own, **options).pooled()
-    found = _renamed(columns_of(rows.element_type), wanted)
+    wanted, table = columns_of(to_type(row)), _own_columns(own, **options)
+    found = _renamed(columns_of(table.element_type), wanted)
     if text := [n for n, t in wanted.items() if t.dtype == STRING != found.get(n, t).dtype]:
         # By itself, a column that has only the word "none" passes for numbers that are missing.
         everywhere, by_column = options["missing"]
         by_column |= {name: [*everywhere, *by_column.get(name, ())] for name in text}
-        rows = _own_columns(own, **options | {"text": options["text"] + text}).pooled()
+        table = _own_columns(own, **options | {"text": options["text"] + text})
+    rows = table.pooled()
     cells, columns = _renamed(rows.columns(), wanted), []
     for name, leaf in wanted.items():
         if name not in cells and leaf.shape != ():
@@ -177,10 +180,14 @@ def _agreed(own: ClientData, *, row: str, truths: list[str], **options: Any) -> 
             if name in truths and not np.isin(column[~np.isnan(column)], (0, 1)).all():
                 raise Refusal(f"The column {name!r} holds numbers, but true and false elsewhere.")
         columns.append(column)
-    return InMemory(own.client_ids, Table(columns, StructType(wanted)), [len(rows)])
+    agreed = InMemory(own.client_ids, Table(columns, StructType(wanted)), [len(rows)])
+    agreed._variables = _renamed(table.variables, wanted)
+    return agreed
 
 
 def _widened(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if column.dtype == np.float32 and dtype == np.float64:
+        return as_decimals(column)
     wide = column.astype(dtype, casting="safe")
     if column.dtype.kind in "iu" and (wide.astype(column.dtype) != column).any():
         raise InputError(f"A column has integers with more digits than {dtype} holds.")

@@ -37,8 +37,7 @@ def split_within_clients(
     held = _test_sizes(sizes, test_fraction)
     first = InMemory.of_rows(ids, clients._table, np.flatnonzero(~test), sizes - held)
     second = InMemory.of_rows(ids, clients._table, np.flatnonzero(test), held)
-    first._read_with = second._read_with = dict(clients._read_with)
-    return first, second
+    return first._inherit(clients), second._inherit(clients)
 
 
 def split_across_clients(
@@ -64,7 +63,8 @@ def _part(clients: ClientData, *, fraction: float, seed: int, test: bool) -> Cli
 class _Subset(ClientData):
     def __init__(self, source: ClientData, client_ids: Iterable[str]) -> None:
         super().__init__(client_ids)
-        self._source, self._read_with = source, dict(source._read_with)
+        self._source = source
+        self._inherit(source)
 
     @property
     def element_type(self) -> Type:

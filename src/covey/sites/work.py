@@ -157,9 +157,7 @@ class Work:
 
     def _read(self, **options: Any) -> ClientData:
         table = read_table(self._path, **self._form, **options)
-        own = FromTensorSlicesClientData({self._name: table.pooled()})
-        own._read_with = table._read_with
-        return own
+        return FromTensorSlicesClientData({self._name: table.pooled()})._inherit(table)
 
     def _derived(self, recipe: str) -> ClientData:
         part, steps = json.loads(recipe)

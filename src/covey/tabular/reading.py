@@ -79,12 +79,9 @@ def read(
             )
         else:
             codes.check(column_types(data))
-            clients = _converted(data, replace(columns, select=select), codes, blank_all=True)
-            clients._read_with = data._read_with
-            return clients
+            return _converted(data, replace(columns, select=select), codes, blank_all=True)
     if codes.written and text:
-        read_with, clients = clients._read_with, _blanked(clients, text=text, missing=codes.written)
-        clients._read_with = read_with
+        clients = _blanked(clients, text=text, missing=codes.written)
     return clients
 
 
@@ -196,4 +193,6 @@ def _converted(
         columns, leaves = zip(*(convert(at, found[at]) for at in names.values()), strict=True)
         return Dataset(Table(columns, StructType(dict(zip(names, leaves, strict=True)))))
 
-    return clients.preprocess(of_client)
+    converted, known = clients.preprocess(of_client)._inherit(clients), clients.variables
+    converted._variables = {name: known[at] for name, at in names.items()}
+    return converted

@@ -16,9 +16,19 @@ from typing import Any, Self
 
 from covey.core.errors import InputError, InputTypeError, MissingFileError, option
 from covey.data.readers.tables.names import category, key, listed
+from covey.data.variables import Variable, VariableType
 
 VERSION = 1
-DAYS = {"days": 1.0, "weeks": 7.0, "months": 365.25 / 12, "years": 365.25, "hours": 1 / 24}
+_DAY = 86_400.0
+SECONDS_IN = {
+    "days": _DAY,
+    "weeks": 7 * _DAY,
+    "months": 365.25 / 12 * _DAY,
+    "years": 365.25 * _DAY,
+    "hours": 3600.0,
+    "minutes": 60.0,
+    "seconds": 1.0,
+}
 _MOST_BYTES = 4 << 20
 _AGREED = {  # by type, the keys that hold for all sites, and those that a site may have its own of
     "number": ("range", "outside", "unit", "between"),
@@ -34,7 +44,7 @@ SchemaLike = str | os.PathLike[str] | Mapping[str, Any]
 class Definition:
     """A variable as the schema defines it, and how some table writes it."""
 
-    type: str
+    type: VariableType
     column: str
     description: str = ""
     missing: Sequence[str] = ()
@@ -47,6 +57,11 @@ class Definition:
     offset: float = 0.0
     between: Sequence[str] = ()
     format: str = ""
+
+    @property
+    def variable(self) -> Variable:
+        unit = self.unit or ("days" if self.between else "")
+        return Variable(self.type, tuple(self.levels), {}, self.description, unit, from_schema=True)
 
 
 @dataclass(frozen=True)
@@ -187,7 +202,10 @@ def _checked(variable: Definition, place: str) -> Definition:
         (variable.outside not in ("stop", "missing"), "has an `outside` of 'stop' or 'missing'"),
         (not variable.scale, "cannot have a scale of 0"),
         (len(variable.between) not in (0, 2), "is `between` two dates, the earlier first"),
-        (variable.between and (variable.unit or "days") not in DAYS, f"is in {listed(DAYS)}"),
+        (
+            variable.between and (variable.unit or "days") not in SECONDS_IN,
+            f"is in {listed(SECONDS_IN)}",
+        ),
     ):
         if wrong:
             raise InputError(f"{place} {rule}")

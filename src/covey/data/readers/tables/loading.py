@@ -21,9 +21,11 @@ from covey.data.readers.tables.on_disk import FilePerClient, SortedCopy
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.sources.base import Chunk, Source
 from covey.data.readers.tables.sources.delimited import Delimited
+from covey.data.readers.tables.sources.frames import Frame
 from covey.data.readers.tables.sources.harmonised import Harmonised, as_written, warn_of_strangers
+from covey.data.readers.tables.sources.json_lines import JsonLines
+from covey.data.readers.tables.sources.parquet import Parquet
 from covey.data.readers.tables.sources.statistics_files import READERS, StatisticsFile
-from covey.data.readers.tables.sources.typed_formats import Frame, JsonLines, Parquet
 from covey.data.readers.tables.sources.workbook import Workbook
 
 _COMPRESSED = (".gz", ".bz2", ".zst")
@@ -77,12 +79,27 @@ def load(table: Any, options: Options, in_memory: bool | None, book: Codebook | 
             budget -= sum(array.nbytes for array in chunk.arrays)
             if budget < 0:
                 held.clear()
+    if coded := scan.partly_labelled():
+        held.clear()
+        return load(
+            table, dataclasses.replace(options, numbers=[*options.numbers, *coded]), in_memory, book
+        )
     scan.settle()
     if book and by_row:
         warn_of_strangers(book, {s for each in sources for s in getattr(each, "sites", ())})
     owners.warn_of_lookalikes()
-    if not held:
-        return (FilePerClient if options.client is None else SortedCopy)(scan, owners)
+    if held:
+        clients = _in_memory(held, scan, owners)
+    else:
+        clients = (FilePerClient if options.client is None else SortedCopy)(scan, owners)
+    clients._variables = scan.variables
+    return clients
+
+
+def _in_memory(
+    held: list[tuple[Chunk, Source, np.ndarray]], scan: Scan, owners: Owners
+) -> ClientData:
+    """Clients of the chunks, each of which comes with its rows' clients. It empties `held`."""
     numbers = np.concatenate([numbers for _, _, numbers in held])
     rows = scan.to_table([scan.convert(chunk, source) for chunk, source, _ in held])
     held.clear()
@@ -95,16 +112,16 @@ def _frames(table: Any, options: Options) -> dict[Source, str]:
     """A table in memory, or a dict of them, which is like a folder."""
     parts = table if isinstance(table, Mapping) else {}
     if not parts or not all(map(_is_table, parts.values())):
-        return {Frame(table, options.only): "table"}
+        return {Frame(table, options): "table"}
     if len(set(map(str, parts))) < len(parts):
         raise InputError(f"Two of the keys {listed(parts)} would be one client. Rename one.")
-    names = [key(str(name)) for part in parts.values() for name, _ in Frame(part, None).columns]
+    names = [key(name) for part in parts.values() for name, _ in Frame(part, options).columns]
     if len(parts) > 1 and len(set(names)) == len(names):
         raise InputError(
             f"The tables {listed(parts, 5)} have no column in common. As clients they need the "
             "same names. If they are parts of one table, such as x and y, give each as an array."
         )
-    return {Frame(p, options.only, f"The table {name!r}"): str(name) for name, p in parts.items()}
+    return {Frame(p, options, f"The table {name!r}"): str(name) for name, p in parts.items()}
 
 
 def _is_table(value: Any) -> bool:
@@ -173,9 +190,9 @@ def _open_source(path: Path, options: Options) -> Source:
     if suffix in READERS:
         return StatisticsFile(path, options)
     if suffix in _PARQUET:
-        return Parquet(path, options.only)
+        return Parquet(path, options)
     if suffix in (*_JSON_LINES, ".json"):
-        return JsonLines(path, encoding)
+        return JsonLines(path, encoding, options)
     return Delimited(path, encoding, options)
 
 

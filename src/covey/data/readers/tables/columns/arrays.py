@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from covey.core.datasets import table
 from covey.core.errors import InputError, option
 from covey.core.types import STRING, TensorType
+from covey.data import conversions
 from covey.data.readers.limits import MAX_NESTING
-from covey.data.readers.tables.sources.base import Cell
-from covey.data.readers.tables.sources.typed_formats import too_deep
+from covey.data.readers.tables.sources.base import Cell, too_deep
 
 Shape = tuple[int | None, ...]
 
@@ -100,6 +100,15 @@ def whole_as_integers(values: pa.Array) -> pa.Array:
         return values
     whole = pc.and_(pc.equal(pc.trunc(values), values), pc.less(pc.abs(values), 2.0**53))
     return values if whole.false_count else values.cast(pa.int64())
+
+
+def as_decimals(values: pa.Array) -> pa.Array:
+    """32-bit floats become the decimals that they show, in 64 bits. All else stays."""
+    if values.type != pa.float32():
+        return values
+    return pa.array(
+        conversions.as_decimals(values.to_numpy(zero_copy_only=False)), from_pandas=True
+    )
 
 
 def dtype_of(type_: pa.DataType) -> np.dtype:

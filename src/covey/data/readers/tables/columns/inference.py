@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal, SupportsInt
 
 import numpy as np
@@ -12,9 +13,11 @@ import pyarrow.compute as pc
 
 from covey.core.errors import option, warn
 from covey.core.types import STRING, TensorType
-from covey.data.readers.tables.columns import arrays, cells
+from covey.data.conversions import ISO_DATE
+from covey.data.readers.tables.columns import arrays, cells, metadata
 from covey.data.readers.tables.columns.cells import Kind
 from covey.data.readers.tables.sources.base import Cell, Source
+from covey.data.variables import Variable, VariableType
 
 CellAt = Callable[[SupportsInt], Cell]
 
@@ -30,16 +33,27 @@ class Column:
         self, name: str, forced: Literal["text", "numbers"] | None, missing: Sequence[str]
     ) -> None:
         self.name, self.forced, self.missing = name, forced, missing
-        self.type = TensorType(STRING)
+        self.type, self.variable = TensorType(STRING), Variable("text")
         self.marks: defaultdict[Source, dict[Kind, Cell]] = defaultdict(dict)
         self._counts: defaultdict[Source, Counter[Kind]] = defaultdict(Counter)
         self._first: dict[Kind | str, Cell] = {}
         self._dtypes: set[np.dtype] = set()
         self._shape: arrays.Shape | None = None
-        self._inferred = self._raw = self._padded = False
+        self._inferred = self._raw = self._padded = self._stored_numbers = False
+        self._declared: dict[Source, Variable] = {}
+        self._only_dates = True  # whether every word so far is a date
 
-    def observe(self, array: pa.Array, untyped: bool, source: Source, start: int) -> None:
-        """Takes note of the values in the rows from `start` on."""
+    def observe(
+        self,
+        array: pa.Array,
+        untyped: bool,
+        source: Source,
+        start: int,
+        variable: Variable | None = None,
+    ) -> None:
+        """Takes note of the values in the rows from `start` on, and of what their source says."""
+        if variable is not None:
+            self._declare(variable, source)
         values, shape, rows = arrays.unnest(
             array, lambda at: Cell(source, start + at, self.name, None)
         )
@@ -60,6 +74,9 @@ class Column:
             self._observe_text(values.fill_null(""), source, cell)
         elif not pa.types.is_null(values.type):
             self._observe_numbers(cells.without(values, self.missing), source, cell)
+            stored = getattr(array.type, "value_type", array.type)
+            if stored == pa.float32() and not shape and source.shows_decimals:
+                self._dtypes.add(np.dtype(np.float64))
         elif len(values):
             self._first.setdefault(Kind.MISSING, cell(0))
 
@@ -71,6 +88,13 @@ class Column:
     def is_blank(self) -> bool:
         return set(self._first) <= {Kind.MISSING, "shape"}
 
+    @property
+    def is_partly_labelled(self) -> bool:
+        """Whether its value labels cover all values in one file, and not in another."""
+        labelled = {source: v.type for source, v in self._declared.items() if v.labels}
+        as_codes = [source for source in labelled if labelled[source] == "number"]
+        return "category" in labelled.values() and any(map(self._has_values, as_codes))
+
     def settle(self) -> None:
         if self._shape and (gap := self._first.get("no list")):
             raise arrays.no_list(gap)
@@ -78,6 +102,7 @@ class Column:
             raise self._first[Kind.PLAIN].error("is a number, but elsewhere the column has bytes.")
         dtype = self._number_dtype() if self._holds_numbers() else STRING
         self.type = TensorType(dtype, self._shape or ())
+        self.variable = self._variable()
 
     def convert(self, array: pa.Array, decimal: str) -> pa.Array:
         """The values in the form that `arrays.to_column` takes."""
@@ -89,6 +114,8 @@ class Column:
                 )
             else:
                 values = cells.without(values, self.missing)
+            if self.type.dtype == np.float64:
+                values = arrays.as_decimals(values)
             values = values.cast(pa.from_numpy_dtype(self.type.dtype), safe=False)
         elif self._raw:
             values = values.cast(pa.large_binary()).fill_null(b"")
@@ -97,6 +124,44 @@ class Column:
             if self.missing:
                 values = pc.if_else(cells.is_missing(values, self.missing, decimal), "", values)
         return arrays.nest(values, array, self.type)
+
+    def _declare(self, variable: Variable, source: Source) -> None:
+        earlier = self._declared.setdefault(source, variable)
+        if earlier.levels != variable.levels:  # each part of a Parquet file has its own
+            levels = tuple(dict.fromkeys(earlier.levels + variable.levels))
+            self._declared[source] = replace(earlier, levels=levels)
+
+    def _has_values(self, source: Source) -> bool:
+        return bool(self._counts[source].keys() - {Kind.MISSING})
+
+    def _variable(self) -> Variable:
+        """What the column means: what its sources say, or else what its values show."""
+        is_text, kinds = self.type.dtype == STRING, set(self._first) & set(Kind)
+        shown: VariableType = "text" if is_text else "number"
+        if kinds - {Kind.MISSING} == {Kind.BOOLEAN} and not is_text:
+            shown = "boolean"
+        elif kinds - {Kind.MISSING} == {Kind.WORD} and self._only_dates:
+            shown = "date"
+        filled = {
+            source.name: self._declared.get(source, Variable(shown))
+            for source in list(self._counts)
+            if self._has_values(source)
+        }
+        if not is_text:
+            metadata.require_one_scale(self.name, filled)
+        declared = {source.name: variable for source, variable in self._declared.items()}
+        if not declared:
+            return Variable(shown)
+        variable = metadata.merged(self.name, declared)
+        if variable.from_schema:
+            return variable
+        if variable.type == "category" and shown != "boolean":
+            levels = pa.array(variable.levels, pa.large_string())
+            kept = levels.filter(~cells.is_missing(levels, ["", *self.missing], "."))
+            return replace(variable, levels=tuple(kept.to_pylist()))
+        if is_text and not self.forced and any(v.type == "date" for v in declared.values()):
+            shown = "date"
+        return replace(variable, type=shown, levels=(), unit="" if is_text else variable.unit)
 
     def _observe_shape(self, shape: arrays.Shape, first: Cell) -> None:
         known = shape if self._shape is None else self._shape
@@ -114,6 +179,12 @@ class Column:
             self._first.setdefault(kind, first)
             if kind in _MARKED:
                 self.marks[source].setdefault(kind, first)
+        if self._only_dates:
+            words = values.filter(kinds == Kind.WORD)
+            parts = (words[:100], words[100:])  # other text fails at once
+            self._only_dates = all(
+                not pc.match_substring_regex(part, ISO_DATE).false_count for part in parts
+            )
         long = np.flatnonzero((kinds == Kind.INTEGER) & (pc.utf8_length(values).to_numpy() > 15))
         for at, text in zip(long, values.take(long).to_pylist(), strict=True):
             digits = text.lstrip("+-\N{MINUS SIGN}").lstrip("0")[:20] or "0"
@@ -124,8 +195,9 @@ class Column:
         if values.null_count:
             self._first.setdefault(Kind.MISSING, cell(np.argmax(cells.mask(values.is_null()))))
         self._dtypes.add(arrays.dtype_of(values.type))
-        if values.null_count == len(values):
+        if not values.is_null(nan_is_null=True).false_count:
             return
+        self._stored_numbers = True
         kind = Kind.BOOLEAN if pa.types.is_boolean(values.type) else Kind.PLAIN
         self._counts[source][kind] += len(values) - values.null_count
         self._first.setdefault(kind, cell(np.argmax(cells.mask(values.is_valid()))))
@@ -145,9 +217,9 @@ class Column:
             return False
         total = sum(self._counts.values(), Counter[Kind]())
         mostly_numbers = _count_numbers(total) >= max(total[Kind.WORD] + total[Kind.BOOLEAN], 1)
-        stored_as_text = self._padded or not (self._inferred or self._dtypes)
+        stored_as_text = self._padded or not (self._inferred or self._stored_numbers)
         if stored_as_text and not self.forced and total:
-            if mostly_numbers:
+            if mostly_numbers and not any(v.levels for v in self._declared.values()):
                 warn(
                     f"The column {self.name!r} looks like numbers but is stored as text, and so "
                     f"is read as text. Name it in {option('numbers')} or in {option('text')} to "
@@ -165,7 +237,7 @@ class Column:
             for source, counts in self._counts.items()
             if _count_numbers(counts) >= 10 and not counts[Kind.WORD]
         ]
-        if not (self.forced or self._dtypes or mostly_numbers or with_numbers):
+        if not (self.forced or self._stored_numbers or mostly_numbers or with_numbers):
             return False
         cure = f"If the column is text, {_as_text()}. Else correct it"
         cure = "Correct it" if self.forced else cure

@@ -18,6 +18,7 @@ from covey.data.readers.tables.columns.inference import Column, decimal_marks
 from covey.data.readers.tables.names import NoColumnError, Spellings, key, listed
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.sources.base import Chunk, Source
+from covey.data.variables import Variable
 
 
 class Scan:
@@ -54,12 +55,13 @@ class Scan:
                     raise InputError(
                         f"{source.name} has {count} columns named {name!r}. Rename them."
                     )
-            for name, array, untyped in zip(names, chunk.arrays, chunk.untyped, strict=True):
+            for at, (name, array) in enumerate(zip(names, chunk.arrays, strict=True)):
                 if self._keeps(name):
                     column = self._column(name, names)
                     if start and name not in header:
                         column.observe_gap(source, 0)
-                    column.observe(array, untyped, source, start)
+                    variable = chunk.variables.get(chunk.names[at])
+                    column.observe(array, chunk.untyped[at], source, start, variable)
                     self._look_for_codes(array)
             for name in filter(self._keeps, header.keys() - set(names)):
                 self._columns[name].observe_gap(source, start)
@@ -70,6 +72,11 @@ class Scan:
             start += chunk.length
         if not start:
             raise InputError(f"{source.name} has no rows of data. Add some, or leave it out.")
+
+    def partly_labelled(self) -> list[str]:
+        """The columns that one file gave as labels, and another as codes for want of some labels.
+        All files must give their codes."""
+        return [name for name, column in self._columns.items() if column.is_partly_labelled]
 
     def settle(self) -> None:
         present = {name: None for header in self._headers.values() for name in header}
@@ -92,6 +99,9 @@ class Scan:
         given = self._options.decimal
         self._decimals = {source: decimal_marks(columns, source, given) for source in self._headers}
         self.row_type = StructType({column.name: column.type for column in columns})
+        self.variables = {column.name: column.variable for column in columns}
+        if self._client in self.variables:
+            self.variables[self._client] = Variable("id")
 
     def ids(self, chunk: Chunk) -> pa.Array:
         """The client column as it is stored."""

@@ -6,27 +6,33 @@ import abc
 import contextlib
 import io
 import reprlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
 
 from covey.core.errors import InputError, add_context, option
-from covey.data.readers.limits import MAX_COLUMNS, MAX_ROW_BYTES
+from covey.data.readers.limits import MAX_COLUMNS, MAX_NESTING, MAX_ROW_BYTES
+from covey.data.variables import Variable
 
 CHUNK_BYTES = 16 * 2**20  # about this much of a file is handled at a time
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive rows of a source. The text in an `untyped` column may stand for numbers."""
+    """Consecutive rows of a source. The text in an `untyped` column may stand for numbers.
+
+    `variables` has, by name, what the source says of a column beyond its values. A column that the
+    options leave out may be all nulls.
+    """
 
     names: list[str]
     arrays: list[pa.Array]
     untyped: list[bool]
     length: int
+    variables: Mapping[str, Variable] = field(default_factory=dict)
 
 
 class Source(abc.ABC):
@@ -34,6 +40,7 @@ class Source(abc.ABC):
 
     separator: str | None = None
     keeps_zeros = False  # whether whoever wrote 007 in it meant text
+    shows_decimals = True  # whether a 32-bit float in it stands for the decimal that it shows
     is_harmonised = False  # whether its columns are a schema's variables
 
     def __init__(self, name: str | Path) -> None:
@@ -107,6 +114,10 @@ def lines(file: TextIO, path: Path) -> Iterator[str]:
 
 def row_too_long(place: str) -> InputError:
     return InputError(f"{place}: the row is longer than the limit of {MAX_ROW_BYTES >> 20} MB.")
+
+
+def too_deep(place: str) -> InputError:
+    return InputError(f"{place}: values are nested deeper than the limit of {MAX_NESTING} levels.")
 
 
 def _decoded(path: Path, encoding: str, errors: str) -> TextIO:

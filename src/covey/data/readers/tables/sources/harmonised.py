@@ -2,20 +2,22 @@
 
 import datetime
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from covey.core.errors import InputError, option, warn
-from covey.data.readers.tables.codebook import DAYS, Codebook, Definition
+from covey.data.readers.tables.codebook import SECONDS_IN, Codebook, Definition
 from covey.data.readers.tables.columns import arrays, cells
 from covey.data.readers.tables.columns.inference import Column, decimal_marks
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import category, key, listed
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.sources.base import Cell, Chunk, Source
+from covey.data.variables import SECONDS, Variable
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 Fault = Callable[[int, str], InputError]  # from a position among some cells, and what is wrong
@@ -28,9 +30,29 @@ def as_written(options: Options, book: Codebook) -> Options:
             f"{option('ignore')} names {listed(others)}, but the schema has only "
             f"{listed(book.variables)}. Other columns are never read."
         )
-    ways = [v for own in (book.variables, *book.sites.values()) for v in own.values()]
-    numbers = [v.column for v in ways if v.type == "number" and not v.between]
-    return replace(options, select=None, ignore=(), text=(), numbers=numbers, missing=Codes())
+    wanted = _wanted(book, options)
+    wanted += [end for name in wanted for end in book.variables[name].between]
+    ways = [site[name] for site in (book.variables, *book.sites.values()) for name in wanted]
+    numbers = [way.column for way in ways if way.type == "number" and not way.between]
+    # As text, each value has its label if there is one, whichever others the file holds.
+    text = [way.column for way in ways if way.type == "category"]
+    columns = [*(way.column for way in ways), *filter(None, (options.client, book.client))]
+    return replace(
+        options,
+        select=None,
+        ignore=(),
+        text=text,
+        numbers=numbers,
+        missing=Codes(),
+        schema_columns=columns,
+    )
+
+
+def _wanted(book: Codebook, options: Options) -> list[str]:
+    """The variables that the options ask for."""
+    keys = set(map(key, options.only or book.variables))
+    keys -= {*map(key, options.ignore), key(options.client or "")}
+    return [name for name in book.variables if key(name) in keys]
 
 
 class Harmonised(Source):
@@ -43,9 +65,8 @@ class Harmonised(Source):
         self.row_number = source.row_number  # type: ignore[method-assign]
         self._source, self._site = source, book.site or site
         self._book, self._options = book, options
-        only, ignored = set(map(key, options.only or book.variables)), map(key, options.ignore)
-        only -= {*ignored, key(options.client or "")}
-        self._wanted = [name for name in book.variables if key(name) in only]
+        self._wanted = _wanted(book, options)
+        self._variables = {name: book.variables[name].variable for name in self._wanted}
         self._ends = [end for name in self._wanted for end in book.variables[name].between]
         self.sites: set[str] = set()  # those that were met
 
@@ -55,13 +76,13 @@ class Harmonised(Source):
             for name in dict.fromkeys([*self._ends, *self._wanted]):
                 if self._book.variables[name].between:
                     continue
-                if (column := self._column(name, columns, groups, start)) is not None:
+                if (column := self._column(name, chunk, columns, groups, start)) is not None:
                     found[name] = column
             for name in self._wanted:
                 variable = self._book.variables[name]
                 if variable.between and found.keys() >= set(variable.between):
                     first, last = (found[end] for end in variable.between)
-                    span = (last - first) / 86400 / DAYS[variable.unit or "days"]
+                    span = (last - first) / SECONDS_IN[variable.unit or "days"]
                     fault = self._fault(name, span, start + np.arange(len(span)))
                     found[name] = _within(span, variable, fault)
             kept = {
@@ -69,7 +90,9 @@ class Harmonised(Source):
             }
             if (client := self._options.client) and key(client) in columns:
                 kept = {client: columns[key(client)][1]} | kept
-            yield Chunk(list(kept), list(kept.values()), [False] * len(kept), chunk.length)
+            yield Chunk(
+                list(kept), list(kept.values()), [False] * len(kept), chunk.length, self._variables
+            )
 
     def _read(self) -> Iterator[tuple[Chunk, int, dict[str, tuple[str, pa.Array]]]]:
         start, used = 0, {key(v.column) for v in self._ways(self._book.variables)}
@@ -124,6 +147,7 @@ class Harmonised(Source):
     def _column(
         self,
         name: str,
+        chunk: Chunk,
         columns: dict[str, tuple[str, pa.Array]],
         groups: list[tuple[dict[str, Definition], np.ndarray]],
         start: int,
@@ -145,17 +169,32 @@ class Harmonised(Source):
             if shape:
                 raise InputError(f"{self.name}: the column {written!r} holds lists.")
             fault = self._fault(written, values.take(rows), start + rows)
+            stored = chunk.variables.get(written, Variable("text"))
             if way.type == "number":
                 column, mark = self._numbers[key(way.column)]
-                own = column.convert(array.take(rows), mark).cast(pa.float64(), safe=False)
-                own = cells.without(own, way.missing).to_numpy(zero_copy_only=False)
+                own = arrays.as_decimals(column.convert(array.take(rows), mark))
+                own = cells.without(own.cast(pa.float64(), safe=False), way.missing)
+                own = own.to_numpy(zero_copy_only=False)
+                if stored.unit == SECONDS and way.scale == 1:
+                    own = own / self._seconds_in_unit(name)
                 own = _within(own * way.scale + way.offset, way, fault)
             else:
-                own = _translated(values.take(rows), way, fault)
+                own = _translated(values.take(rows), way, stored.labels, fault)
             if found is None:
                 found = np.full(len(array), "" if own.dtype == object else np.nan, own.dtype)
             found[rows] = own
         return found
+
+    def _seconds_in_unit(self, name: str) -> float:
+        """For a variable that the source holds as durations. Without a unit, it gets seconds."""
+        unit = self._book.variables[name].unit or SECONDS
+        if unit not in SECONDS_IN:
+            raise InputError(
+                f"{self.name} holds {name!r} as durations. In the schema, give it one of the "
+                f"units {listed(SECONDS_IN)}, or a `scale` that turns seconds into {unit}."
+            )
+        self._variables[name] = replace(self._variables[name], unit=unit)
+        return SECONDS_IN[unit]
 
     def _cell(self, column: str, start: int, at: int) -> Cell:
         return Cell(self, start + at, column, None)
@@ -195,16 +234,28 @@ def _within(numbers: np.ndarray, variable: Definition, fault: Fault) -> np.ndarr
     return np.where(outside, np.nan, numbers.clip(low, high))
 
 
-def _translated(values: pa.Array, way: Definition, fault: Fault) -> np.ndarray:
-    """Levels or other text, or the seconds of dates."""
+def _translated(
+    values: pa.Array, way: Definition, labels: Mapping[Any, str], fault: Fault
+) -> np.ndarray:
+    """Levels or other text, or the seconds of dates. A value label that the schema does not know
+    counts as its code."""
     texts, codes = _distinct(values)
     levels = {category(level): level for level in way.levels}
     known = levels | {category(code): levels[category(to)] for code, to in way.codes.items()}
     absent = {"", *(category(code).casefold() for code in way.missing)}
     literal = {code: levels[category(to)] for code, to in way.codes.items()}  # such as NA
     known.pop("", None)
+    unknown = {
+        label: category(str(code))
+        for code, label in labels.items()
+        if way.levels
+        and label not in literal
+        and category(label) not in known
+        and category(label).casefold() not in absent
+    }
 
     def translate(at: int, text: str) -> str | float:
+        text = unknown.get(text, text)
         if text.strip() in literal:
             return literal[text.strip()]
         if category(text).casefold() in absent:

@@ -1,0 +1,58 @@
+"""What a table's columns mean, beyond their dtypes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from covey.core.types import STRING, StructType, TensorType, Type
+
+VariableType = Literal["number", "boolean", "category", "date", "id", "text"]
+
+SECONDS = "seconds"  # the unit of a duration
+
+
+@dataclass(frozen=True)
+class Variable:
+    """What a file or a schema says of a column.
+
+    Attributes:
+        type: A "number", or a duration, is stored as numbers. A "boolean" is bool, or 1.0, 0.0
+            and NaN if it has gaps. A "date" is ISO 8601 text, which `as_days` makes numbers of.
+            A "category" is text, or numbers if its levels are. An "id" and "text" are text.
+        levels: A category's levels as text, in their order. Some may have no row. If only some of
+            a table's files list levels, the others may hold further values.
+        labels: The value labels of an SPSS, Stata or SAS file, by code.
+        description: The schema's description, or the file's label for the column.
+        unit: The schema's unit, or "seconds" for a duration.
+        from_schema: Whether a schema defines the variable.
+    """
+
+    type: VariableType
+    levels: tuple[str, ...] = ()
+    labels: Mapping[Any, str] = field(default_factory=dict, hash=False)
+    description: str = ""
+    unit: str = ""
+    from_schema: bool = False
+
+
+def columns_of(row: Type) -> dict[str, TensorType]:
+    """The columns of a table's row, or none if it is something else."""
+    items = list(row.items()) if isinstance(row, StructType) else []
+    columns = {name: leaf for name, leaf in items if name and isinstance(leaf, TensorType)}
+    return columns if len(columns) == len(items) else {}
+
+
+def variables_of(row: Type, known: Mapping[str, Variable]) -> dict[str, Variable]:
+    """A variable for each column: the `known` one if it suits the dtype, or else a plain one."""
+    variables = {}
+    for name, leaf in columns_of(row).items():
+        suitable: tuple[VariableType, ...]
+        if leaf.dtype == STRING:
+            suitable = ("text", "category", "date", "id")
+        elif leaf.dtype == bool:
+            suitable = ("boolean",)
+        else:
+            suitable = ("number", "boolean", "category")
+        is_known = name in known and known[name].type in suitable
+        variables[name] = known[name] if is_known else Variable(suitable[0])
+    return variables
