@@ -19,7 +19,7 @@ from covey.cli.commands import app
 LISTING = Path(__file__).with_name("surface.txt")
 MODULES = """
     aggregators analytics compiler data learning learning.kit learning.metrics privacy program
-    program.attacks runtime sites stats tabular
+    program.attacks report report.wording runtime sites stats tabular
 """
 MADE_FOR_YOU = {"ClientData", "Dataset", "Local", "MapReduceForm", "Model", "Run", "Value"}
 MADE_FOR_YOU |= {"Client", "ClientResult", "Server", "Sites", "Study", "Comparison", "Table"}
@@ -40,7 +40,7 @@ def describe(name, value, members):
         built = any(method in vars(base) for base in own for method in ("__init__", "__new__"))
         yield name + (parameters(value) if built and value.__name__ not in MADE_FOR_YOU else "")
         for member in sorted({key for base in own for key in vars(base) if key[0] != "_"}):
-            found = getattr(value, member)
+            found = getattr(value, member, None)
             is_method = inspect.isfunction(found) or inspect.ismethod(found)
             if members:
                 yield f"{name}.{member}" + (parameters(found) if is_method else "")

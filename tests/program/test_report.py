@@ -8,7 +8,8 @@ from program.runs import chain, letters, private
 
 from covey.privacy.mechanisms import Gaussian
 from covey.program import RunError, open_run, report, train
-from covey.program.report import charts
+from covey.program.report import curves
+from covey.report import Histogram, charts, svg
 
 SCRIPT = '"><script>alert(1)</script>'
 
@@ -85,7 +86,7 @@ def test_a_large_run_makes_a_small_page(tmp_path):
     run.attach_data_summary(sizes, {name: {i % 300: i} for name, i in sizes.items()})
     page = page_of(tmp_path)
     assert len(page.source) < 60_000
-    assert page.text["bdi"][1:11] == [f"u{5000 - place}" for place in range(10)]
+    assert page.text["bdi"][2:12] == [f"u{5000 - place}" for place in range(10)]
     assert page.after("highest", 7) == ["loss", "5,001", "0", "500.0", "2,500", "4,500", "5,000"]
     assert "290 others" in page.text["bdi"]
 
@@ -119,11 +120,11 @@ def test_any_values_are_drawn_inside_the_frame():
         centre, spread = rng.choice([0, 1, -1]) * 10.0 ** rng.integers(-40, 40), rng.choice(4)
         values = centre + rng.normal(size=rng.integers(1, 40)) * [0, 1e-9, 1, 1e30][spread]
         values = [values, values.round(), np.exp(values.clip(-90, 90))][rng.choice(3)].tolist()
-        drawn = charts.curves("", {"": list(enumerate([*values, math.nan, math.inf], 1))})
-        bars = Page(charts.histogram("", "", [*values, math.nan]))
+        drawn = curves.by_round("", {"": list(enumerate([*values, math.nan, math.inf], 1))})
+        bars = Page(svg.draw(Histogram.of("", [*values, math.nan], unit="client")).content)
         counts = (re.search(r": (\d+) client", tip)[1] for tip in bars.text["title"])
         assert sum(map(int, counts)) == len(values)
-        page = Page(drawn)
+        page = Page(svg.draw(drawn).content)
         for tag, attributes in page.tags + bars.tags:
             if tag == "polyline":
                 heights = [float(point.split(",")[1]) for point in attributes["points"].split()]

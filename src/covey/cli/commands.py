@@ -10,7 +10,7 @@ from covey import tabular
 from covey.cli import output, report_command, stats_commands, study_commands
 from covey.cli.flags import Json, flag, names, switch, with_flags
 from covey.cli.study_commands import also_at_sites
-from covey.tabular.display import Page
+from covey.report.terminal import Terminal
 from covey.tabular.options import Budget, Columns, Decision, Format, Protection, Recipe, Target
 
 app = typer.Typer(
@@ -234,7 +234,7 @@ def export(
     if as_json:
         output.print_json({"model": str(path)})
     else:
-        Page().say(f"Wrote {path}")
+        Terminal().say(f"Wrote {path}")
 
 
 for command in stats_commands.COMMANDS:

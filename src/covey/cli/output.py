@@ -6,26 +6,29 @@ from typing import Any
 
 from rich.text import Text
 
-from covey.tabular.display import STDERR, Page, inert
+from covey.report.result import Reportable, for_terminal
+from covey.report.terminal import STDERR, Terminal, printable
 from covey.tabular.results import Result
 
 
-def present(result: Result, as_json: bool) -> None:
+def present(result: Reportable | Result, as_json: bool) -> None:
     if not (as_json and isinstance(result, dict)):  # a dict has what its notes say
         print_notes(result)
     if as_json:
         print_json(result)
+    elif isinstance(result, Reportable):
+        Terminal().show(for_terminal(result))
     else:
-        result.show(Page())
+        result.show(Terminal())
 
 
-def print_notes(result: Result) -> None:
-    for kind, note in result.notes():
+def print_notes(result: Reportable | Result) -> None:
+    for kind, note in result.notices() if isinstance(result, Reportable) else result.notes():
         remark(kind, note)
 
 
 def remark(kind: str, message: str) -> None:
-    lines = Text("\n").join(inert(line, STDERR) for line in message.split("\n"))
+    lines = Text("\n").join(printable(line, STDERR) for line in message.split("\n"))
     start = Text(f"{kind}: ", "bold red" if kind == "Error" else "yellow")
     STDERR.print(Text.assemble(start, lines), soft_wrap=True)
 
@@ -39,9 +42,9 @@ def print_json(result: Any) -> None:
 def write_lines(lines: Iterable[str]) -> None:
     """Data for another program: unchanged and in UTF-8, unless stdout is a terminal."""
     if sys.stdout.isatty():
-        page = Page()
+        page = Terminal()
         for line in lines:
-            print("\n".join(inert(part, page).plain for part in line.split("\n")), end="")
+            print("\n".join(printable(part, page).plain for part in line.split("\n")), end="")
     else:
         sys.stdout.buffer.writelines(map(str.encode, lines))
         sys.stdout.buffer.flush()

@@ -7,7 +7,7 @@ import typer
 
 from covey.cli import output
 from covey.cli.flags import Json, flag
-from covey.tabular.display import Page
+from covey.report.terminal import Terminal
 
 
 def report(
@@ -37,4 +37,4 @@ def report(
     if as_json:
         output.print_json({"report": str(path)})
     else:
-        Page().say(f"Wrote {path}")
+        Terminal().say(f"Wrote {path}")

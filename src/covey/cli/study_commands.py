@@ -15,7 +15,7 @@ from covey import sites
 from covey.cli import output, study_pages
 from covey.cli.flags import Command, Json, flag, names, switch, with_flags
 from covey.core.errors import InputError
-from covey.tabular.display import Page
+from covey.report.terminal import Terminal
 from covey.tabular.options import Format
 
 study = typer.Typer(help="Make, show or change a study of real sites.", no_args_is_help=True)
@@ -66,7 +66,7 @@ def keygen(
     Example: `covey keygen north`
     """
     private, public = sites.keygen(name)
-    Page().say(f"Wrote {private}, which must stay here, and {public}, for the coordinator.")
+    Terminal().say(f"Wrote {private}, which must stay here, and {public}, for the coordinator.")
 
 
 @study.command()
@@ -136,7 +136,7 @@ def _present(found: "sites.Study", as_json: bool) -> None:
     if as_json:
         output.print_json(found.to_json())
     else:
-        study_pages.show_study(found, Page())
+        study_pages.show_study(found, Terminal())
 
 
 @with_flags(Format)

@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from covey.tabular.display import Page
+from covey.report.terminal import Terminal
 
 if TYPE_CHECKING:
     from covey.sites import Study
@@ -16,7 +16,7 @@ _KINDS = {
 }
 
 
-def show_study(study: "Study", page: Page) -> None:
+def show_study(study: "Study", page: Terminal) -> None:
     from covey.data.built_ins import CLEAR
 
     rules, count, main = study.rules, len(study.sites), study.settings["program"]
@@ -63,7 +63,7 @@ def show_study(study: "Study", page: Page) -> None:
 
 
 def show_rehearsal(results: list[dict[str, Any]]) -> None:
-    page = Page()
+    page = Terminal()
     page.say("A rehearsal, with no network. Masked values are shown here before their masks.")
     for result in results:
         page.heading(result["name"])

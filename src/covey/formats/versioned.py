@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -42,6 +42,10 @@ class Format(Generic[T]):
     cure: str = "Restore it from a backup."
     error: type[InputError] = InputError
     named: bool = True
+
+    def __post_init__(self) -> None:
+        if is_dataclass(self.content) and issubclass(self.content, dict):  # msgspec would crash
+            raise TypeError("Declare a result's format with dict, and rebuild it by from_json.")
 
     def read(self, path: PathLike) -> T:
         """A file that is absent raises FileNotFoundError."""

@@ -1,7 +1,5 @@
 """A table of means and spreads, as text, CSV, LaTeX or a DataFrame."""
 
-import csv
-import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from covey import report
 from covey.formats import PathLike, files
-from covey.program.store.logs import csv_cell
+from covey.report import sheets
 
 _PM, _NONE = "\N{PLUS-MINUS SIGN}", "\N{EN DASH}"
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {_PM: r"$\pm$", _NONE: "--", "[": "{[}", "*": "{*}"}
@@ -64,10 +63,7 @@ class Table:
 
     def to_csv(self, path: PathLike | None = None) -> str:
         """Returns the text, and writes it to `path` if one is given."""
-        text = io.StringIO()
-        lines = _lines(self.rows)
-        csv.writer(text, lineterminator="\n").writerows(map(csv_cell, line) for line in lines)
-        return _written(text.getvalue(), path)
+        return _written(sheets.lines(_lines(self.rows), "\n"), path)
 
     def to_latex(self, path: PathLike | None = None) -> str:
         """Like `to_csv`, for a `tabular` with the rules of the package booktabs."""
@@ -76,6 +72,10 @@ class Table:
         begin = f"\\begin{{tabular}}{{{'l' * len(texts[0])}}}"
         lines = [begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""]
         return _written("\n".join(lines), path)
+
+    def _block(self) -> report.Table:
+        header, *rows = self._texts()
+        return report.Table(header, rows, records=self.rows)
 
     def _texts(self) -> list[list[str]]:
         def text(cell: Any) -> str:

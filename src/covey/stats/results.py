@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, Self
 
 from scipy import special
 
+from covey import report
 from covey.core.checks import check_number
 from covey.core.errors import InputError
 from covey.formats import PathLike, files, records
-from covey.program.report.markup import counted
-from covey.stats import sheets
-from covey.stats.sheets import Row
-from covey.stats.wording import NONE, WITHHELD, count, interval, p_value, rounded, share
-from covey.tabular.display import Page
+from covey.report import sheets
+from covey.report.terminal import Terminal
+from covey.report.wording import NONE, WITHHELD, count, counted, interval, p_value, rounded, share
 from covey.tabular.results import Result
 
+Row = dict[str, Any]
 Z = float(special.ndtri(0.975))
 FORMAT, VERSION = "covey statistics", 1
 
@@ -75,9 +75,9 @@ class Analysis(Result, dict[str, Any]):
 
     def to_csv(self, path: PathLike) -> None:
         """Writes the main table."""
-        sheets.write(Path(path), self.sheets()[""])
+        sheets.write(Path(path), report.Table([], [], records=self.sheets()[""]))
 
-    def show(self, page: Page) -> None:
+    def show(self, page: Terminal) -> None:
         flow = self["flow"]
         page.say(self.title, "bold")
         rows, clients = counted(flow["rows"], "row"), counted(flow["contributing"], "client")
@@ -216,7 +216,7 @@ class Fit(Analysis):
             found.append(f"Fewer than {least} events or censored rows are joined with neighbours.")
         return found
 
-    def show(self, page: Page) -> None:
+    def show(self, page: Terminal) -> None:
         super().show(page)
         if "sites" in self:
             page.heading(f"Each site's {self.measure} (95% CI)")

@@ -15,9 +15,9 @@ import numpy as np
 from covey.core.errors import InputError, Refusal, option, warn
 from covey.data.remote import RemoteClients
 from covey.formats import records
-from covey.program.store.logs import csv_cell
+from covey.report import sheets
+from covey.report.terminal import Terminal
 from covey.tabular import features, networks, reading, values
-from covey.tabular.display import Page
 from covey.tabular.label import Amount
 from covey.tabular.options import Format
 from covey.tabular.preprocessing import Preprocessing
@@ -103,7 +103,7 @@ class Predictions(Result):
         """What was filled in, once all rows have been read."""
         return gap_notes(features.filled_in(self._gaps))
 
-    def show(self, page: Page) -> None:
+    def show(self, page: Terminal) -> None:
         first = list(itertools.islice(self, 11))
         page.table(self.header, first[:10])
         if len(first) > 10:
@@ -148,7 +148,7 @@ class Predictions(Result):
 
 
 def _cell(value: object) -> object:
-    return value if isinstance(value, str) and _NUMBER.fullmatch(value) else csv_cell(value)
+    return value if isinstance(value, str) and _NUMBER.fullmatch(value) else sheets.cell(value)
 
 
 def _rounded(numbers: np.ndarray, scale: float) -> list[Any]:

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from covey.core.checks import require
-from covey.tabular.display import Page, Share, cell, short
+from covey.report.terminal import Terminal
+from covey.report.wording import Share, cell, short
 
 Json = Mapping[str, Any]
 
@@ -53,7 +54,7 @@ _MEASURES = {
 class Result(abc.ABC):
     def __repr__(self) -> str:
         text = io.StringIO()
-        self.show(page := Page(file=text, force_terminal=False, force_jupyter=False))
+        self.show(page := Terminal(file=text, force_terminal=False, force_jupyter=False))
         for kind, note in self.notes():
             page.say(f"{kind}: {note}")
         return text.getvalue().rstrip()
@@ -68,7 +69,7 @@ class Result(abc.ABC):
         return [("Withheld", withheld)] if withheld else []
 
     @abc.abstractmethod
-    def show(self, page: Page) -> None: ...
+    def show(self, page: Terminal) -> None: ...
 
     @abc.abstractmethod
     def _records(self) -> Iterable[Json]: ...
@@ -82,7 +83,7 @@ class TopWords(Result, list[tuple[str, int]]):
     def notes(self) -> list[tuple[str, str]]:
         return [("Privacy", self.guarantee)] if self.guarantee else []
 
-    def show(self, page: Page) -> None:
+    def show(self, page: Terminal) -> None:
         if self:
             page.table(("word", "clients" if self.guarantee else "count"), self)
         else:
@@ -95,7 +96,7 @@ class TopWords(Result, list[tuple[str, int]]):
 class Inspection(Result, dict[str, Any]):
     """A table's clients, columns and label. In pandas, a row for each client."""
 
-    def show(self, page: Page) -> None:
+    def show(self, page: Terminal) -> None:
         clients, label, columns = self["clients"], self.get("label"), self["columns"]
         page.say(f"{_counted(self['rows'], 'row')} at {_counted(len(clients), 'client')}", "bold")
         if "sizes" in self:
@@ -137,7 +138,7 @@ class Inspection(Result, dict[str, Any]):
 class Statistics(Result, dict[str, Any]):
     """A summary of each column. In pandas, a row for each column of each group."""
 
-    def show(self, page: Page) -> None:
+    def show(self, page: Terminal) -> None:
         for index, (group, found) in enumerate(self.get("groups", {None: self}).items()):
             title = "" if group is None else f"{self['by']} = {group or '(missing)'}: "
             size = f"{_counted(found['rows'], 'row')} at {_counted(found['clients'], 'client')}"
@@ -165,7 +166,7 @@ class Evaluation(Result, dict[str, Any]):
     def notes(self) -> list[tuple[str, str]]:
         return gap_notes(self) + super().notes()
 
-    def show(self, page: Page) -> None:
+    def show(self, page: Terminal) -> None:
         rounds = _counted(self["rounds"], "round")
         page.say(f"The model of {self['label']!r}{self._place()}, after {rounds}", "bold")
         self._show_scores(page)
@@ -173,7 +174,7 @@ class Evaluation(Result, dict[str, Any]):
     def _place(self) -> str:
         return f" in {self['run']}" if self["run"] else ""
 
-    def _show_scores(self, page: Page) -> None:
+    def _show_scores(self, page: Terminal) -> None:
         page.heading(_SCORED[self.get("scored", "held-out")])
         clients, keys = self["clients"], [key for key in _SCORES if key in self["overall"]]
         shown = _some(clients, lambda own: own["accuracy"] if "accuracy" in own else -own["rmse"])
@@ -201,7 +202,7 @@ class Evaluation(Result, dict[str, Any]):
 class Training(Evaluation):
     """The scores on held-out rows, with the settings, the columns and the privacy of training."""
 
-    def show(self, page: Page) -> None:
+    def show(self, page: Terminal) -> None:
         settings, features = self["settings"], self["features"]
         what = _listed(map(short, self["classes"])) if "classes" in self else "a number"
         page.say(f"Trained a model of {self['label']!r} ({what}){self._place()}", "bold")
@@ -228,7 +229,7 @@ class Training(Evaluation):
             for name in privacy["unprotected"]:
                 page.say(f"  - {name}")
 
-    def _show_columns(self, page: Page) -> None:
+    def _show_columns(self, page: Terminal) -> None:
         first = dict(itertools.islice(self["importances"].items(), _COLUMNS))
         page.heading("What the model relies on" + ", most" * (len(self["features"]) > _COLUMNS))
         page.table(("column", "share"), ((name, Share(share)) for name, share in first.items()))
@@ -270,7 +271,7 @@ def _some(clients: Json, order: Callable[[Json], float]) -> list[str]:
     return sorted(clients, key=lambda name: order(clients[name]))[: _CLIENTS // 2]
 
 
-def _rest(page: Page, clients: Json, shown: list[str], which: str) -> None:
+def _rest(page: Terminal, clients: Json, shown: list[str], which: str) -> None:
     if len(shown) < len(clients):
         whole = "to_pandas()" if isinstance(page.file, io.StringIO) else "--json"
         page.say(f"These are {which} of {len(clients):,} clients; {whole} has them all.")

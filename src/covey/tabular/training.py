@@ -22,6 +22,7 @@ from covey.formats import records
 from covey.program.accounting import method_for
 from covey.program.store import settings
 from covey.program.store.folder import Folder
+from covey.report.terminal import progress_bar
 from covey.tabular import (
     algorithms,
     bins,
@@ -38,7 +39,6 @@ from covey.tabular import (
     validation,
     values,
 )
-from covey.tabular.display import progress_bar
 from covey.tabular.model import Model
 from covey.tabular.options import (
     Columns,

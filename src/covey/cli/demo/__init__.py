@@ -8,7 +8,8 @@ import numpy as np
 import optax
 
 from covey import analytics, data, learning, program
-from covey.tabular.display import Page, Share, progress_bar
+from covey.report.terminal import Terminal, progress_bar
+from covey.report.wording import Share
 
 CLIENTS, CLIENTS_PER_ROUND, ROUNDS, BATCH = 20, 10, 60, 10
 
@@ -20,7 +21,7 @@ def run() -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> None:
-    page, digits, words = Page(), result["digits"], result["words"]
+    page, digits, words = Terminal(), result["digits"], result["words"]
     page.say("Federated training and evaluation", "bold")
     page.say(
         f"{digits['rows']:,} handwritten digits (UCI; Alpaydin and Kaynak, 1998) are split "

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from covey import program, sites
-from covey.tabular.display import Page, Share
+from covey.report.terminal import Terminal
+from covey.report.wording import Share
 
 NAMES, ROUNDS = ("north", "south", "east", "west"), 10
 
@@ -35,7 +36,7 @@ def run() -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> None:
-    page, test = Page(), result["test"]
+    page, test = Terminal(), result["test"]
     page.say("Training at four sites", "bold")
     page.say(
         "Four processes each hold a file of handwritten digits (UCI; Alpaydin and Kaynak, 1998). "

@@ -9,8 +9,8 @@ import numpy as np
 
 from covey.data.skew import skew
 from covey.formats import records
-from covey.program.report import charts, markup
-from covey.program.report.markup import Markup, counted, note, number, section, tag, tiles
+from covey.report import Bar, Block, Facts, Grid, Heading, Histogram, Legend, Note, Section, Table
+from covey.report.wording import counted, number
 
 _FEW, _WORST, _COLOURS, _MOST_METRICS = 20, 10, 10, 8
 _RANKINGS = {"accuracy": 1, "loss": -1}  # the sign of what is better
@@ -21,9 +21,9 @@ _SKEW = (
 )
 
 
-def results(by_client: Mapping[str, Mapping[str, Any]]) -> Markup | None:
+def results(by_client: Mapping[str, Mapping[str, Any]]) -> Section | None:
     """The spread of each metric, and the clients that the model serves worst."""
-    every = {name: records.numbers(records.lenient(found)) for name, found in by_client.items()}
+    every = {name: records.numbers(records.lenient(scores)) for name, scores in by_client.items()}
     rows = {name: row for name, row in every.items() if row and row.get("num_examples") != 0}
     columns = list(dict.fromkeys(metric for row in rows.values() for metric in row))
     metrics = [name for name in columns if name != "num_examples"][:_MOST_METRICS]
@@ -45,37 +45,36 @@ def results(by_client: Mapping[str, Mapping[str, Any]]) -> Markup | None:
     def cells(client_id: str) -> list[Any]:
         row = rows[client_id]
         share = row.get(ranked_by, 0) / (1 if ranked_by == "accuracy" else longest or 1)
-        drawn = markup.bar([(min(share, 1), "c1", "")])
-        return [tag("bdi", client_id), drawn, *(number(row.get(name)) for name in columns)]
+        numbers = [number(row.get(name), padded=True) for name in columns]
+        return [client_id, Bar([(min(share, 1), 1, "")]), *numbers]
 
     order = "highest" if _RANKINGS.get(ranked_by, 1) < 0 else "lowest"
-    heading = f"Each client, {order} {ranked_by} first"
-    return section(
-        "Results by client",
-        None if few else _spread(values),
-        tag("h3", heading if few else f"The {_WORST} clients with the {order} {ranked_by}"),
-        markup.table(["client", "", *columns], map(cells, listed)),
-        note(f"Left out for want of examples: {counted(empty, 'client')}.")
-        if (empty := len(every) - len(rows))
-        else None,
-    )
+    if few:
+        blocks: list[Block] = [Heading(f"Each client, {order} {ranked_by} first")]
+    else:
+        blocks = [*_spread(values), Heading(f"The {_WORST} clients with the {order} {ranked_by}")]
+    unrounded = [{"client": name, **row} for name, row in rows.items()]
+    blocks.append(Table(["client", "", *columns], list(map(cells, listed)), records=unrounded))
+    blocks.append(Note(_without_examples(len(every) - len(rows))))
+    return Section("Results by client", blocks)
 
 
-def _spread(values: Mapping[str, list[float]]) -> list[Markup | None]:
-    rows = []
-    for name, found in values.items():
-        if finite := [value for value in found if math.isfinite(value)]:
+def _without_examples(clients: int) -> str:
+    return f"Left out for want of examples: {counted(clients, 'client')}." if clients else ""
+
+
+def _spread(values: Mapping[str, list[float]]) -> list[Block]:
+    histograms, rows = [], []
+    for name, scores in values.items():
+        histograms.append(Histogram.of(f"clients by {name}", scores, name, unit="client"))
+        finite = [score for score in scores if math.isfinite(score)]
+        if finite:
             quantiles = np.quantile(finite, list(_QUANTILES.values()))
-            rows.append([name, number(len(finite)), *map(number, quantiles)])
-    return [
-        markup.grid(
-            charts.histogram(f"clients by {name}", name, found) for name, found in values.items()
-        ),
-        markup.table(["metric", "clients", *_QUANTILES], rows),
-    ]
+            rows.append([name, len(finite), *(number(x, padded=True) for x in quantiles)])
+    return [Grid(histograms), Table(["metric", "clients", *_QUANTILES], rows, name="spread")]
 
 
-def data(sizes: Mapping[str, int], labels: Mapping[str, Mapping[str, int]]) -> Markup | None:
+def data(sizes: Mapping[str, int], labels: Mapping[str, Mapping[str, int]]) -> Section | None:
     if not sizes:
         return None
     pooled: Counter[str] = Counter()
@@ -84,50 +83,53 @@ def data(sizes: Mapping[str, int], labels: Mapping[str, Mapping[str, int]]) -> M
     everything = pooled.total()
     mix = {label: count / everything for label, count in pooled.most_common() if count}
     skews = {name: skew(counts, mix) for name, counts in labels.items() if any(counts.values())}
-    frequent = sorted(list(mix)[:_COLOURS], key=lambda x: (x.isdecimal() * len(x), x))
-    colours = {label: f"c{place}" for place, label in enumerate(frequent)}
-    largest = max(sizes.values())
+    frequent = sorted(list(mix)[:_COLOURS], key=lambda x: (len(x) if x.isdecimal() else 0, x))
+    colours = {label: place for place, label in enumerate(frequent)}
+    largest, total = max(sizes.values()), sum(sizes.values())
 
     def cells(name: str) -> list[Any]:
-        row = [tag("bdi", name), markup.bar([(sizes[name] / (largest or 1), "grey", "")])]
-        skewed = f"{skews[name]:.2f}" if name in skews else None
-        mixed = [_mix(labels.get(name, {}), colours), skewed] if mix else []
-        return [*row, number(sizes[name]), *mixed]
+        row = [name, Bar([(sizes[name] / (largest or 1), None, "")]), sizes[name]]
+        if mix:
+            row += [
+                _mix(labels.get(name, {}), colours),
+                f"{skews[name]:.2f}" if name in skews else "",
+            ]
+        return row
 
-    listed, figures = sorted(sizes, key=sizes.__getitem__, reverse=True), []
-    heading = "Each client, largest first"
-    if len(sizes) > _FEW:
-        filled = [size for size in sizes.values() if size]  # a log scale has no place for 0
-        empty = len(sizes) - len(filled)
-        remark = f"Left out for want of examples: {counted(empty, 'client')}." * (empty > 0)
-        figures.append(charts.histogram("clients by size", "examples", filled, remark))
-        figures.append(charts.histogram("clients by label skew", "skew", list(skews.values())))
-        listed = [listed[i] for i in np.linspace(0, len(listed) - 1, _WORST).round().astype(int)]
-        heading = f"{_WORST} clients at even steps from the largest to the smallest"
-    rows = list(map(cells, listed))
-    if mix:
-        rows.append([tag("em", "all clients"), "", number(sum(sizes.values()))])
-        rows[-1] += [_mix(pooled, colours), ""]
-    facts = [("clients", number(len(sizes))), ("examples", number(sum(sizes.values())))]
-    facts.append(("median client", number(round(np.median(list(sizes.values()))))))
+    facts: list[tuple[str, Any]] = [("clients", len(sizes)), ("examples", total)]
+    facts.append(("median client", round(np.median(list(sizes.values())))))
     if skews:
-        facts.append(("labels", number(len(mix))))
-        facts.append(("mean label skew", f"{np.mean(list(skews.values())):.2f}"))
-    others = [(f"{len(mix) - len(colours):,} others", "grey")] * (len(mix) > len(colours))
-    return section(
-        "Sizes and label skew" if mix else "Sizes",
-        tiles(facts),
-        markup.grid(figures),
-        tag("h3", heading),
-        markup.table(["client", "", "examples", *["labels", "skew"] * bool(mix)], rows),
-        [note(markup.legend([*colours.items(), *others])), note(_SKEW)] if mix else None,
-    )
+        facts += [("labels", len(mix)), ("mean label skew", f"{np.mean(list(skews.values())):.2f}")]
+    blocks: list[Block] = [Facts(facts)]
+    listed = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    if len(sizes) <= _FEW:
+        blocks.append(Heading("Each client, largest first"))
+    else:
+        listed = [listed[i] for i in np.linspace(0, len(listed) - 1, _WORST).round().astype(int)]
+        blocks.append(_distributions(list(sizes.values()), list(skews.values())))
+        blocks.append(Heading(f"{_WORST} clients at even steps from the largest to the smallest"))
+    header, rows = ["client", "", "examples"], list(map(cells, listed))
+    if not mix:
+        return Section("Sizes", [*blocks, Table(header, rows)])
+    rows.append(["(all clients)", "", total, _mix(pooled, colours), ""])
+    legend: list[tuple[str, int | None]] = list(colours.items())
+    if len(mix) > len(colours):
+        legend.append((f"{len(mix) - len(colours):,} others", None))
+    blocks += [Table([*header, "labels", "skew"], rows), Legend(legend), Note(_SKEW)]
+    return Section("Sizes and label skew", blocks)
 
 
-def _mix(counts: Mapping[str, int], colours: Mapping[str, str]) -> Markup:
-    size = sum(counts.values()) or 1
-    parts = [(counts.get(label, 0), colour, label) for label, colour in colours.items()]
-    parts.append((sum(counts.values()) - sum(part[0] for part in parts), "grey", "others"))
-    return markup.bar(
-        (count / size, colour, f"{label}: {count:,}") for count, colour, label in parts
-    )
+def _distributions(sizes: list[int], skews: list[float]) -> Grid:
+    filled = [size for size in sizes if size]  # a log scale has no place for 0
+    note = _without_examples(len(sizes) - len(filled))
+    by_size = Histogram.of("clients by size", filled, "examples", unit="client", note=note)
+    return Grid([by_size, Histogram.of("clients by label skew", skews, "skew", unit="client")])
+
+
+def _mix(counts: Mapping[str, int], colours: Mapping[str, int]) -> Bar:
+    size = sum(counts.values())
+    parts: list[tuple[int, int | None, str]] = [
+        (counts.get(label, 0), colour, label) for label, colour in colours.items()
+    ]
+    parts.append((size - sum(part[0] for part in parts), None, "others"))
+    return Bar([(n / (size or 1), colour, f"{label}: {n:,}") for n, colour, label in parts])

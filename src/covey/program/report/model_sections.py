@@ -5,10 +5,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey.formats import records
-from covey.program.report import charts
-from covey.program.report.markup import Markup, counted, grid, join, note, number, table, tag
 from covey.program.run import Run
 from covey.program.store.folder import Folder
+from covey.report import (
+    Axis,
+    Block,
+    Chart,
+    Forest,
+    ForestRow,
+    Grid,
+    Line,
+    Note,
+    Paragraph,
+    Points,
+    Reference,
+    Table,
+)
+from covey.report.wording import count, counted, number
 
 Json = Mapping[str, Any]
 
@@ -30,75 +43,124 @@ SCORED = {
     "left out": "each site's rows in turn, after training without that site",
     "trained on": "the rows that it was trained on, so the results are too good",
 }
-_UNIT = charts.linear(0, 1)
+_MOST_SITES = 40
 
 
 def results_of(folder: Folder, run: Run) -> Json:
     """Empty if there are none, or if further training has changed the weights."""
-    found = records.lenient(folder.read_note("results"))
-    return found if found.get("rounds") == run.weights_round and "intervals" in found else {}
+    results = records.lenient(folder.read_note("results"))
+    return results if results.get("rounds") == run.weights_round and "intervals" in results else {}
 
 
-def prediction(results: Json) -> Markup | None:
+def prediction(results: Json) -> list[Block]:
     if not results:
-        return None
-    spans, rows = results["intervals"], results["overall"]["num_examples"]
-    lines = [[name, span(spans[key], results)] for key, name in MEASURES.items() if key in spans]
-    return join(
-        tag("p", f"The model was tested on {SCORED[results['scored']]}: {counted(rows, 'row')}."),
-        None
-        if results["better_than_baseline"]
-        else tag(
-            "p", tag("b", "As far as these rows can tell, it is no better than one answer for all.")
-        ),
-        grid([_roc(results), _calibration(results)]),
-        table(["measure", "estimate (95% CI)"], lines),
-        note(
-            f"A row counts as positive ({results['label']}: {results['positive']}) from a "
-            f"predicted chance of {results['threshold']:g}."
+        return []
+    rows = counted(results["overall"]["num_examples"], "row")
+    blocks: list[Block] = [
+        Paragraph(f"The model was tested on {SCORED[results['scored']]}: {rows}.")
+    ]
+    if not results["better_than_baseline"]:
+        doubt = "As far as these rows can tell, it is no better than one answer for all."
+        blocks.append(Paragraph(doubt, "strong"))
+    blocks += [Grid([_roc(results), _calibration(results)]), _measures(results)]
+    blocks += _data_of_charts(results)
+    if "positive" in results:
+        blocks.append(
+            Note(
+                f"A row counts as positive ({results['label']}: {results['positive']}) from a "
+                f"predicted chance of {results['threshold']:g}."
+            )
         )
-        if "positive" in results
-        else None,
-    )
+    return blocks
 
 
-def span(values: Sequence[float], results: Json) -> str:
+def between_sites(results: Json) -> list[Block]:
+    """A forest plot of the main measure, if the sites gave their own."""
+    if not results["client_intervals"]:
+        return []
+    spans = results["intervals"]
+    key = next(key for key in ("auc", "accuracy", "rmse") if key in spans)
+
+    def row(name: str, ends: Sequence[float], scores: Json, summary: bool = False) -> ForestRow:
+        cells = [_span(ends, results), count(scores["num_examples"])]
+        return ForestRow(name, ends[0], ends[1], ends[2], cells, summary)
+
+    rows = [
+        row(site, intervals[key], results["clients"][site])
+        for site, intervals in results["client_intervals"].items()
+        if math.isfinite(intervals[key][0])
+    ]
+    whole = row("All sites", spans[key], results["overall"], summary=True)
+    header = ["site", f"{key if key == 'accuracy' else key.upper()} (95% CI)", "rows"]
+    null = 0.5 if key == "auc" else spans[key][0]
+    blocks: list[Block] = [Forest(header, [*rows[:_MOST_SITES], whole], null=null, name="by-site")]
+    if lacking := len(results["client_intervals"]) - len(rows):
+        blocks.append(Note(f"With too few rows to tell: {counted(lacking, 'site')}."))
+    if len(rows) > _MOST_SITES:
+        blocks.append(Note(f"Only the first {_MOST_SITES} are drawn."))
+    return blocks
+
+
+def _measures(results: Json) -> Table:
+    spans = results["intervals"]
+    rows = [[name, _span(spans[key], results)] for key, name in MEASURES.items() if key in spans]
+    unrounded = [
+        {"site": site, "measure": key} | _ends(ends)
+        for site, intervals in [("(all)", spans), *results["client_intervals"].items()]
+        for key, ends in intervals.items()
+    ]
+    return Table(["measure", "estimate (95% CI)"], rows, records=unrounded)
+
+
+def _data_of_charts(results: Json) -> list[Table]:
+    groups = [
+        {"rows": group["rows"], "predicted": group["predicted"]} | _ends(group["observed"])
+        for group in results.get("calibration", ())
+    ]
+    tables = [Table([], [], name="calibration", records=groups, only="csv")]
+    if roc := results.get("roc"):
+        tables.append(
+            Table(list(roc), list(zip(*roc.values(), strict=True)), name="roc", only="csv")
+        )
+    return tables
+
+
+def _ends(span: Sequence[float]) -> dict[str, float]:
+    return dict(zip(("estimate", "low", "high"), span, strict=True))
+
+
+def _span(values: Sequence[float], results: Json) -> str:
     """An estimate with its interval, as far as they exist."""
     estimate, low, high = (
-        f"{x:.2f}" if "classes" in results and math.isfinite(x) else number(x) for x in values
+        f"{x:.2f}" if "classes" in results and math.isfinite(x) else number(x, padded=True)
+        for x in values
     )
     return f"{estimate} ({low} to {high})" if all(map(math.isfinite, values)) else estimate
 
 
-def _roc(results: Json) -> Markup | None:
+def _roc(results: Json) -> Chart | None:
     if not (roc := results.get("roc")):
         return None
-    line = charts.points(_UNIT.x(roc["false_positive_rate"]), _UNIT.y(roc["sensitivity"]))
-    marks = [_diagonal(_UNIT), tag("polyline", points=line, class_="c0")]
-    remark = "Sensitivity at each threshold. The dashed line is chance."
-    return charts.figure("ROC curve", _UNIT, _UNIT, "1 - specificity", marks, remark=remark)
-
-
-def _calibration(results: Json) -> Markup | None:
-    groups = [(g["predicted"], *g["observed"]) for g in results.get("calibration", ())]
-    if not (groups := [group for group in groups if all(map(math.isfinite, group))]):
-        return None
-    chances = "classes" in results
-    scale = charts.linear(0 if chances else min(map(min, groups)), max(map(max, groups)))
-    marks = []
-    for predicted, *observed in groups:
-        x, (y, low, high) = float(scale.x(predicted)), scale.y(observed).tolist()
-        marks += [tag("line", x1=x, x2=x, y1=low, y2=high), tag("circle", cx=x, cy=y, r=3.5)]
-    return charts.figure(
-        "Calibration",
-        scale,
-        scale,
-        "predicted chance" if chances else f"predicted {results['label']}",
-        [_diagonal(scale), tag("g", marks, class_="c0 spans")],
-        remark="Observed (95% CI), in groups of like predictions. The dashed line is ideal.",
+    return Chart(
+        "ROC curve",
+        [Reference(diagonal=True), Line(roc["false_positive_rate"], roc["sensitivity"])],
+        Axis("1 - specificity", low=0, high=1),
+        Axis("sensitivity", low=0, high=1),
+        note="Sensitivity at each threshold. The dashed line is chance.",
     )
 
 
-def _diagonal(scale: charts.Scale) -> Markup:
-    (x1, x2), (y1, y2) = (to([scale.low, scale.high]).tolist() for to in (scale.x, scale.y))
-    return tag("line", x1=x1, y1=y1, x2=x2, y2=y2, class_="marked")
+def _calibration(results: Json) -> Chart | None:
+    groups = [(group["predicted"], *group["observed"]) for group in results.get("calibration", ())]
+    groups = [group for group in groups if all(map(math.isfinite, group))]
+    if not groups:
+        return None
+    predicted, observed, low, high = zip(*groups, strict=True)
+    what, start = ("chance", 0) if "classes" in results else (results["label"], None)
+    return Chart(
+        "Calibration",
+        [Reference(diagonal=True), Points(predicted, observed, low=low, high=high)],
+        Axis(f"predicted {what}", low=start),
+        Axis("observed", low=start),
+        note="Observed (95% CI), in groups of like predictions. The dashed line is ideal.",
+    )

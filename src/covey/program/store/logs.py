@@ -4,8 +4,6 @@ A file is first written anew from the history, so it has every round once even a
 """
 
 import contextlib
-import csv
-import io
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +14,7 @@ from covey.core.checks import require
 from covey.core.errors import ExistingFileError, InputError
 from covey.formats import PathLike, files, records
 from covey.formats.records import Record
+from covey.report import sheets
 
 Log = Callable[[Record], None]
 _SHOWN = ("train/loss", "eval/loss", "eval/accuracy", "epsilon")
@@ -60,19 +59,8 @@ class Csv:
         files.write(self._path, self._lines([self._columns, *rows] if rows else []))
 
     def _lines(self, rows: list[dict[str, Any]]) -> bytes:
-        text = io.StringIO()
-        csv.writer(text).writerows(
-            [csv_cell(row.get(name)) for name in self._columns] for row in rows
-        )
-        return text.getvalue().encode(errors="backslashreplace")
-
-
-def csv_cell(value: Any) -> Any:
-    if isinstance(value, list):
-        return records.to_json(value)
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return "'" + value  # or a spreadsheet would run it as a formula
-    return None if isinstance(value, float) and math.isnan(value) else value
+        text = sheets.lines([row.get(name) for name in self._columns] for row in rows)
+        return text.encode(errors="backslashreplace")
 
 
 _FORMATS: dict[str, type[JsonLines | Csv]] = {".jsonl": JsonLines, ".csv": Csv}

@@ -1,6 +1,5 @@
 """A paragraph of methods, from what was done."""
 
-import importlib.metadata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,11 +15,8 @@ _FAMILIES = {"gaussian": "linear", "binomial": "logistic", "poisson": "Poisson"}
 _ERRORS = {False: "", True: ", with robust errors", "client": ", with errors clustered by site"}
 
 
-def paragraph(analyses: Sequence[Analysis], models: Sequence[Mapping[str, Any]]) -> str:
-    found = [
-        f"The data were analysed with covey {importlib.metadata.version('covey')}, from sums "
-        "over each site's rows."
-    ]
+def sentences(analyses: Sequence[Analysis], models: Sequence[Mapping[str, Any]]) -> list[str]:
+    found = []
     for each in analyses:
         if isinstance(each, Fit):
             found += _of_fit(each)
@@ -41,7 +37,7 @@ def paragraph(analyses: Sequence[Analysis], models: Sequence[Mapping[str, Any]])
     found += map(_of_model, models)
     for least in {each["study"]["min_rows"] for each in analyses if "study" in each} - {0, 1}:
         found.append(f"Results that rest on fewer than {least} rows were withheld.")
-    return " ".join(dict.fromkeys(found))
+    return found
 
 
 def _of_table(table: Analysis) -> list[str]:

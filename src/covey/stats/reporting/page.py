@@ -1,7 +1,6 @@
 """Gathers a study's results, and writes its report and its tables."""
 
 import os
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,9 @@ from covey import program, tabular
 from covey.core.errors import InputError, InputTypeError, option
 from covey.formats import PathLike, records
 from covey.program.report import model_sections
-from covey.program.report.markup import section, tag
-from covey.program.report.page import save
 from covey.program.store.folder import Folder
-from covey.stats import sheets
-from covey.stats.reporting import methods, sections
+from covey.report import write
+from covey.stats.reporting import sections
 from covey.stats.reporting.sections import Model
 from covey.stats.results import KINDS, Analysis, stored
 
@@ -37,22 +34,8 @@ def report(
     analyses = [each for each in found if isinstance(each, Analysis)]
     analyses.sort(key=lambda each: list(KINDS).index(each["kind"]))
     models = [each for each in found if not isinstance(each, Analysis)]
-    save(
-        path,
-        title or "Study report",
-        sections.included(analyses, models),
-        [sections.of_analysis(each) for each in analyses],
-        [section(sections.title_of(each), model_sections.prediction(each)) for each in models],
-        sections.between_sites(analyses, models),
-        sections.what_left(analyses, models),
-        section("Methods", tag("p", methods.paragraph(analyses, models))),
-    )
-    if csv is not None:
-        taken: dict[str, int] = {}
-        for name, rows in _tables(analyses, models):
-            taken[name] = number = taken.get(name, 0) + 1
-            sheets.write(Path(csv, f"{name}{f'-{number}' * (number > 1)}.csv"), rows)
-    return path
+    reported = [*map(sections.OfAnalysis, analyses), *map(sections.OfModel, models)]
+    return write(*reported, out=path, title=title, csv=csv)
 
 
 def _contents(given: Any) -> list[Analysis | Model]:
@@ -79,30 +62,3 @@ def _contents(given: Any) -> list[Analysis | Model]:
             f"folder as {option('out')}."
         )
     return found
-
-
-def _tables(
-    analyses: Sequence[Analysis], models: Sequence[Model]
-) -> Iterator[tuple[str, list[sheets.Row]]]:
-    header, rows = sections.flow_table(analyses, models)
-    yield "included", [dict(zip(header, row, strict=True)) for row in rows]
-    for each in analyses:
-        yield from ((each["name"] + end, rows) for end, rows in each.sheets().items())
-    for model in models:
-        spans = [("(all)", model["intervals"]), *model["client_intervals"].items()]
-        measures = [
-            {"site": site, "measure": key} | _ends(span)
-            for site, own in spans
-            for key, span in own.items()
-        ]
-        yield "prediction", measures
-        groups = model.get("calibration", ())
-        curve = [{k: g[k] for k in ("rows", "predicted")} | _ends(g["observed"]) for g in groups]
-        yield "prediction-calibration", curve
-        if roc := model.get("roc"):
-            points = zip(*roc.values(), strict=True)
-            yield "prediction-roc", [dict(zip(roc, point, strict=True)) for point in points]
-
-
-def _ends(span: Sequence[float]) -> sheets.Row:
-    return dict(zip(("estimate", "low", "high"), span, strict=True))
