@@ -61,7 +61,7 @@ def test_a_short_row_between_spaces_is_named(read):
         read("a b c\n1 2 3\n4 5\n6 7 8\n")
 
 
-@pytest.mark.parametrize("separator", ["\t", "|", "::", " "])
+@pytest.mark.parametrize("separator", ["\t", "|", "::", " ", ",", ";"])
 def test_stray_quotes_swallow_no_rows(read, separator):
     text = joined(separator, [["who", "said"], ["a", '"Well'], ["b", "no"], ["c", 'yes"']])
     with pytest.raises(ValueError, match=r"row 2, column 'said'.*stray quotes.*quote='none'"):
@@ -71,12 +71,65 @@ def test_stray_quotes_swallow_no_rows(read, separator):
     assert list(read(text, "who", separator=separator, quote='"')) == ["a"]
 
 
-def test_ditto_marks_in_a_csv_give_a_warning(read):
+def test_ditto_marks_in_a_csv_are_refused(read):
     text = 'who,ward,n\na,",1\nb,",2\nc,east,3\n'
-    with pytest.warns(UserWarning, match="row 2, column 'ward'.*stray quotes"):
+    with pytest.raises(ValueError, match=r"row 2, column 'ward'.*stray quotes"):
         read(text)
     assert read(text, quote="none")["t"]["n"] == [1, 2, 3]
     assert read('who,at,n\na,"1, Elm\nRye, Kent, UK",1\n')["t"]["at"] == ["1, Elm\nRye, Kent, UK"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_row_is_lost_to_stray_quotes(read, seed):
+    rng = random.Random(seed)
+    width, separator = rng.randint(1, 4), rng.choice(",;\t")
+    choices = [rng.choice([["1", "25", "3.5"], ["fine", "so so"]]) for _ in range(width)]
+    rows = [list(map(rng.choice, choices)) for _ in range(12)]
+    first, last = sorted(rng.sample(range(12), 2))
+    column = rng.randrange(width)
+    rows[first][column], rows[last][column] = '"dizzy', 'wound of 2"'
+    if last - first > 3:
+        rows[first + 1] = rng.choice([[" "], [*rows[first + 1], "more"]])
+    with pytest.raises(ValueError, match="stray quotes"):
+        read(joined(separator, [list("abcd"[:width]), *rows]), separator=separator)
+
+
+def test_quoted_lines_that_cannot_be_rows_are_one_cell(read):
+    notes = ["Seen today\nwell, rested, home", "fine"]
+    assert read(f'n,age,note\n1,50,"{notes[0]}"\n2,60,fine\n')["t"]["note"] == notes
+    verses = ["So\nfair, foul", "Come, come", "Out,\nout", "Stay\nhere"]
+    assert read("who,said\n" + "".join(f'a,"{v}"\n' for v in verses))["t"]["said"] == verses
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["Ann Lee,1961-03-04,positive", "Bo Ek,1970-01-01,negative"],
+        ["Ann Lee,4/3/1961 08:30,x", "Bo Ek,,y"],
+        ["Ann Lee,04MAR1961,x"],
+        ["Ann Lee,4.3.1961,x", "Bo Ek,1.1.1970,y"],
+        ["Ann Lee,MRN0012,x", "Bo Ek,MRN0345,y", "Cy Oh,MRN1000,z"],
+        ["Ann Lee,NA,120/80", "Bo Ek,61,135/85", "Cy Oh,45,90/60"],
+        [f"Person {letter},{'mf'[at % 2]},flu" for at, letter in enumerate("ABCDEFG")],
+    ],
+)
+def test_a_first_patient_is_no_header(read, rows):
+    with pytest.raises(ValueError, match=r"row 1: this should be the header.*columns="):
+        read("\n".join(rows))
+    assert len(read("\n".join(rows), columns=list("abc"))["t"]["a"]) == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("names", "rows"),
+    [
+        ("ward,2024-01-01,2024-01-02", ["a,1,2", "b,3,4"]),
+        ("age,treatment", ["50,treatment", "60,control"] * 3),
+        ("sex,smoker", ["m,smoker", "f,never"] * 3),
+        ("word,icd10", ["word,icd11", "deed,icd12"]),
+    ],
+)
+def test_names_may_resemble_values(read, names, rows):
+    assert list(read("\n".join([names, *rows]))["t"]) == names.split(",")
 
 
 @pytest.mark.parametrize("seed", range(12))

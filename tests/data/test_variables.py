@@ -59,6 +59,13 @@ def test_a_text_file_shows_its_types_and_splits_keep_them(tmp_path, in_memory):
     assert types(read_table(tmp_path, text=["came"]))["came"] == "text"
 
 
+def test_concept_ids_are_categories():
+    table = {"gender_concept_id": [8507, 8532], "person_id": [1, 2]}
+    want = {"gender_concept_id": "category", "person_id": "number"}
+    assert types(read_table(table)) == want == types(data.FromTensorSlicesClientData({"a": table}))
+    assert set(types(read_table(table, numbers=list(table))).values()) == {"number"}
+
+
 def test_clients_that_are_no_table_have_no_variables():
     assert data.FromTensorSlicesClientData({"a": [1.0]}).variables == {}
     made = data.FromTensorSlicesClientData({"a": {"x": [1.0], "ill": [True], "word": ["a"]}})

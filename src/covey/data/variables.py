@@ -1,5 +1,6 @@
 """What a table's columns mean, beyond their dtypes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,8 +20,8 @@ class Variable:
         type: A "number", or a duration, is stored as numbers. A "boolean" is bool, or 1.0, 0.0
             and NaN if it has gaps. A "date" is ISO 8601 text, which `as_days` makes numbers of.
             A "category" is text, or numbers if its levels are. An "id" and "text" are text.
-        levels: A category's levels as text, in their order. Some may have no row. If only some of
-            a table's files list levels, the others may hold further values.
+        levels: A category's levels as text, in their order. Some may have no row. A file that
+            lists no levels may hold further values.
         labels: The value labels of an SPSS, Stata or SAS file, by code.
         description: The schema's description, or the file's label for the column.
         unit: The schema's unit, or "seconds" for a duration.
@@ -42,6 +43,11 @@ def columns_of(row: Type) -> dict[str, TensorType]:
     return columns if len(columns) == len(items) else {}
 
 
+def holds_codes(column: str) -> bool:
+    """Whether its name shows that a column's numbers are categories, as OMOP's concepts are."""
+    return re.search(r"concept[\s_]*id$", column, re.IGNORECASE) is not None
+
+
 def variables_of(row: Type, known: Mapping[str, Variable]) -> dict[str, Variable]:
     """A variable for each column: the `known` one if it suits the dtype, or else a plain one."""
     variables = {}
@@ -51,6 +57,8 @@ def variables_of(row: Type, known: Mapping[str, Variable]) -> dict[str, Variable
             suitable = ("text", "category", "date", "id")
         elif leaf.dtype == bool:
             suitable = ("boolean",)
+        elif holds_codes(name):
+            suitable = ("category", "number", "boolean")
         else:
             suitable = ("number", "boolean", "category")
         is_known = name in known and known[name].type in suitable

@@ -18,6 +18,7 @@ from covey.data import ClientData
 from covey.data.built_ins import Measure, summed
 from covey.data.readers.tables.codebook import Definition
 from covey.data.readers.tables.names import listed
+from covey.data.variables import holds_codes
 from covey.tabular import reading, values
 from covey.tabular.profile import Profile, of_columns
 
@@ -255,7 +256,7 @@ def ruled_out(name: str, leaf: TensorType, agreed: Definition | None, wanted: bo
         return kinds.get(agreed.type, "")
     if wanted or not (_ID.search(name) or _INDEX.fullmatch(name)):
         return ""
-    if leaf.dtype == STRING:
+    if leaf.dtype == STRING or holds_codes(name):
         return f"{IDS}, by the name; {option('categorical')} overrules that"
     why = (
         "by the name"

@@ -11,6 +11,14 @@ import pyarrow.compute as pc
 # What stands for a missing value among numbers, in any letter case.
 MISSING = ("", "?", "-", ".", "n/a", "n.a.", "#n/a", "na", "<na>", "nan", "null", "none", "\\n")
 
+# Text that is meant as a date, in whatever order: 2024-12-31, 31.12.2024, 12/31/24, 31DEC2024.
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+ANY_DATE = (
+    r"(?i)(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.] ?\d\d?[-/.] ?\d{4}|\d\d?/\d\d?/\d\d"
+    rf"|\d\d?[-/. ]*{_MONTH}[-/., ]*\d\d(?:\d\d)?|{_MONTH}\.? \d\d?,? \d{{4}})"
+    r"(?:[T :]+\d\d?:\d\d.*)?"
+)
+
 _SIGN = r"[+\-\x{2212}]?"
 _GAP = r" '\x{a0}\x{2009}\x{2019}\x{202f}"  # between thousands
 _EXPONENT = r"([eE](-\d+|\+?0*([12]?\d?\d|30[0-7])))?"  # a larger one would overflow

@@ -17,7 +17,7 @@ from covey.data.conversions import ISO_DATE
 from covey.data.readers.tables.columns import arrays, cells, metadata
 from covey.data.readers.tables.columns.cells import Kind
 from covey.data.readers.tables.sources.base import Cell, Source
-from covey.data.variables import Variable, VariableType
+from covey.data.variables import Variable, VariableType, holds_codes
 
 CellAt = Callable[[SupportsInt], Cell]
 
@@ -142,6 +142,8 @@ class Column:
             shown = "boolean"
         elif kinds - {Kind.MISSING} == {Kind.WORD} and self._only_dates:
             shown = "date"
+        elif not is_text and self.forced != "numbers" and holds_codes(self.name):
+            shown = "category"
         filled = {
             source.name: self._declared.get(source, Variable(shown))
             for source in list(self._counts)

@@ -15,12 +15,13 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from covey.core.errors import InputError, option, warn
+from covey.core.errors import InputError, option
 from covey.data.readers.limits import MAX_ROW_BYTES
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.sources import base, header
 from covey.data.readers.tables.sources.base import Chunk, Source
 from covey.data.readers.tables.sources.dialect import find_dialect
+from covey.data.readers.tables.sources.stray_quotes import find_swallowed_rows
 
 
 class Delimited(Source):
@@ -45,7 +46,7 @@ class Delimited(Source):
         cursor = _database(os.getpid()).cursor()
         with cursor, tempfile.TemporaryDirectory(prefix="covey-") as folder:
             for batch in self._parse(cursor, self._plain_copy(Path(folder, "table.csv"))):
-                self._doubt_swallowed_rows(batch, count)
+                self._refuse_swallowed_rows(batch, count)
                 if arrays := _filled_rows(batch):
                     count += len(arrays[0])
                     yield (last := Chunk(self.names, arrays, [True] * len(arrays), len(arrays[0])))
@@ -114,27 +115,17 @@ class Delimited(Source):
             f"quotes.{note} {_if_never_quoted() if quote and quote in text else cure}"
         )
 
-    def _doubt_swallowed_rows(self, batch: pa.RecordBatch, start: int) -> None:
-        """Refuses a quoted cell whose lines are also whole rows. CSV is nearly always quoted, and
-        its separators are common in prose, so there it takes three columns, and only warns."""
-        is_csv, last = self.separator in (",", ";"), len(self.names) - 1
-        if self.options.quote is not None or last < 1 + is_csv:
+    def _refuse_swallowed_rows(self, batch: pa.RecordBatch, start: int) -> None:
+        if self.options.quote is not None:
             return
-        gap = r"[ \t]+" if self.separator == " " else re.escape(self.dialect.separator)
-        for index, (name, column) in enumerate(zip(self.names, batch.columns, strict=True)):
-            several = pc.indices_nonzero(pc.match_substring(column, "\n"))
-            for at, text in zip(several.to_pylist(), column.take(several).to_pylist(), strict=True):
-                gaps = [len(re.findall(gap, line)) for line in re.split("\n+", text)]
-                if gaps == [last - index, *[last] * (len(gaps) - 2), index]:
-                    quoted = option("quote", self.dialect.quote)
-                    above = sum(map(len, _filled_rows(batch[:at])[:1]))
-                    error = base.Cell(self, start + above, name, text).error(
-                        "may be one quoted cell, or several rows between two stray quotes. "
-                        f"{_if_never_quoted()} If it does, say {quoted}."
-                    )
-                    if not is_csv:
-                        raise error
-                    return warn(str(error))
+        if (place := find_swallowed_rows(batch, self.dialect.separator)) is None:
+            return
+        row, index = place
+        above = sum(map(len, _filled_rows(batch[:row])[:1]))
+        raise base.Cell(self, start + above, self.names[index], batch[index][row].as_py()).error(
+            "may be one quoted cell, or several rows between two stray quotes. "
+            f"{_if_never_quoted()} If it does, say {option('quote', self.dialect.quote)}."
+        )
 
 
 def _if_never_quoted() -> str:

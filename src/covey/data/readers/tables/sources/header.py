@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from covey.core.errors import InputError, option
 from covey.data.readers.limits import MAX_COLUMNS, MAX_TITLE_ROWS
+from covey.data.readers.tables.columns.cells import ANY_DATE, MISSING
 from covey.data.readers.tables.names import key
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.sources.base import Cell, Chunk, Source
@@ -16,6 +17,8 @@ from covey.data.readers.tables.sources.base import Cell, Chunk, Source
 HEAD_ROWS = 3 * MAX_TITLE_ROWS
 NUMBER = re.compile(r"[+-]?(\d++[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _NUMBERS = re.compile(rf"{NUMBER.pattern}([ \t]+{NUMBER.pattern})*")
+_DATE = re.compile(ANY_DATE)
+_DIGITS = re.compile(r"\d+")
 _TOTALS = ("total", "totals", "total:", "grand total", "sum")
 
 Row = list[str]
@@ -65,14 +68,49 @@ def _header_row(rows: list[Row], name: str, wanted: Sequence[str]) -> int:
         return next((at for at in named if at in full), named[0])
     if not full:
         raise InputError(f"{name} has no header in its first {MAX_TITLE_ROWS} rows.")
-    numbers = [cell for cell in rows[full[0]] if _NUMBERS.fullmatch(cell)]
-    if numbers and not _counts_up(numbers):
+    at = full[0]
+    if value := _value_among_names(rows[at], rows[at + 1 :]):
         raise InputError(
-            f"{name}, row {full[0] + 1}: this should be the header, but holds the number "
-            f"{numbers[0]}. If the file has no header, or such names, name the columns, in order, "
-            f"with {option('columns')}. If the row is cut wrongly, give {option('separator')}."
+            f"{name}, row {at + 1}: this should be the header, but holds {value}. If the file "
+            "has no header, or such names, name the columns, in order, with "
+            f"{option('columns')}. If the row is cut wrongly, give {option('separator')}."
         )
-    return full[0]
+    return at
+
+
+def _value_among_names(first: Row, below: list[Row]) -> str | None:
+    """What shows that the first row is data. As names, its values would be shown to others."""
+    numbers = [cell for cell in first if _NUMBERS.fullmatch(cell)]
+    if numbers:
+        return None if _counts_up(numbers) else f"the number {numbers[0]}"
+    body = [row for row in below if len(row) == len(first) and row != first]
+    values, names = [], 0
+    for index, cell in enumerate(first):
+        column = [row[index] for row in body if row[index].lower() not in MISSING]
+        is_numeric = _mostly(NUMBER.fullmatch, column)
+        if _DATE.fullmatch(cell) and not is_numeric:  # dates may name columns of numbers
+            return f"the date {cell}"
+        if cell.lower() in MISSING:
+            continue
+        is_category = 0 < 2 * len(set(column)) <= len(column)
+        if is_numeric or _mostly(_DATE.fullmatch, column):
+            names += len(first)  # a word above numbers outweighs all the rest
+        elif _is_code_like(cell, column) or (is_category and cell in column):
+            values.append(cell)
+        elif is_category and len(set(column)) > 1:
+            names += 1
+    return f"{values[0]!r}, like the rows below" if len(values) > names else None
+
+
+def _mostly(test: Callable[[str], object], column: list[str]) -> bool:
+    return 2 * sum(bool(test(cell)) for cell in column) > len(column)
+
+
+def _is_code_like(cell: str, column: list[str]) -> bool:
+    """Whether a cell such as MRN0012 or 120/80 differs from most others only in its digits."""
+    pattern = _DIGITS.sub("0", cell)
+    has_digits = sum(map(str.isdigit, cell)) >= 3
+    return has_digits and _mostly(lambda other: _DIGITS.sub("0", other) == pattern, column)
 
 
 def _is_title(row: Row, width: int, used: int) -> bool:

@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
 from covey.core.errors import InputError, option, warn
 from covey.data.readers.tables.columns import arrays, cells
@@ -17,8 +23,12 @@ from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.sources import header
 from covey.data.readers.tables.sources.base import Chunk, Source
+from covey.data.readers.tables.sources.unsaved_formulas import unsaved_formulas
+from covey.data.variables import SECONDS, Variable
 
 _PADDING = re.compile(rb'formatCode="0[-0\\ ]*0"')
+_DURATIONS = (datetime.timedelta, datetime.time)
+_FIRST_YEARS = (1900, 1904)  # of Excel's two calendars
 
 
 class Workbook(Source):
@@ -32,31 +42,68 @@ class Workbook(Source):
 
     def chunks(self) -> Iterator[Chunk]:
         names, rows = self._table()
-        named = set(map(key, [self.options.client or "", *self.options.text])) - {""}
-        columns, untyped = [], []
-        for name, values in zip(names, zip(*rows.values(), strict=True), strict=bool(rows)):
-            kinds = {type(value) for value in values if value != ""}
-            if kinds & {int, float} and key(name) in named:
-                self._warn_of_padding(name)
-            untyped.append(not (kinds == {bool} or (bool(kinds) and kinds <= {int, float})))
-            array = pa.array(map(_text, values), pa.large_string()) if untyped[-1] else None
-            if array and float in kinds and key(name) not in named:
-                array = self._without_marks(name, names, values, array)
-            columns.append(array or _typed(values))
+        unread, numbers = self.options.unread(names), list(rows)
+        columns, untyped, variables = [], [], {}
+        for index, name in enumerate(names):
+            values = [row[index] for row in rows.values()]
+            if name not in unread and (variable := self._time_variable(name, values, numbers)):
+                variables[name] = variable
+                values = list(map(_seconds, values)) if variable.unit else values
+            array, is_untyped = self._array(name, names, values)
+            columns.append(array)
+            untyped.append(is_untyped)
+        chunk = Chunk(names, columns, untyped, len(rows), variables)
         if rows:
-            chunk = Chunk(names, columns, untyped, len(rows))
             header.refuse_totals(chunk, self, len(rows))
-            yield chunk
+        yield chunk
 
     def row_number(self, record: int) -> int:
         return list(self._table()[1])[record]
+
+    def _array(self, name: str, names: list[str], values: list[Any]) -> tuple[pa.Array, bool]:
+        """A column, and whether it is text that may stand for numbers."""
+        kinds = {type(value) for value in values if value != ""}
+        if kinds & {int, float} and self._is_named_as_text(name):
+            self._warn_of_padding(name)
+        if kinds == {bool} or (kinds and kinds <= {int, float}):
+            return _typed(values), False
+        texts = pa.array(map(_text, values), pa.large_string())
+        if float in kinds and not self._is_named_as_text(name):
+            texts = self._without_marks(name, names, values, texts)
+        return texts, True
+
+    def _is_named_as_text(self, name: str) -> bool:
+        named = filter(None, [self.options.client, *self.options.text])
+        return key(name) in map(key, named)
+
+    def _time_variable(self, name: str, values: list[Any], rows: list[int]) -> Variable | None:
+        """Dates, or durations, which are also the times without a date."""
+        dates = [value for value in values if isinstance(value, datetime.date)]
+        if any(date.year not in _FIRST_YEARS for date in dates):
+            return Variable("date")
+        if self._is_named_as_text(name) or not any(isinstance(v, _DURATIONS) for v in values):
+            return None
+        codes = cells.codes(tuple(self.options.missing.of(name, [name])))
+        for row, value in zip(rows, values, strict=True):
+            place = f"{self.name}, row {row}, column {name!r}"
+            if isinstance(value, datetime.date):
+                raise InputError(
+                    f"{place}: this is 24 hours or more, in a format for times of day. Give the "
+                    "column the format [h]:mm:ss, which keeps the days."
+                )
+            if type(value) in (int, float) and value and value not in codes:
+                raise InputError(
+                    f"{place}: {value:g} is a plain number among durations. Give the whole column "
+                    f"one format, or name the number in {option('missing')}."
+                )
+        return Variable("number", unit=SECONDS)
 
     def _table(self) -> tuple[list[str], dict[int, list[Any]]]:
         """The columns' names, and the rows of data by their numbers."""
         try:
             with CalamineWorkbook.from_path(self.path) as book:
                 sheet = self._sheet(book)
-        except CalamineError as error:
+        except (CalamineError, OSError) as error:
             raise InputError(
                 f"{self.name} cannot be read as a workbook ({error}). Save it again as .xlsx, "
                 "without a password."
@@ -71,9 +118,23 @@ class Workbook(Source):
                 f"{self.name}: {option('columns')} names {len(names)} columns, but the sheet has "
                 f"{sheet.width}."
             )
+        self._refuse_unsaved_formulas(sheet, names, skip)
         numbered = enumerate(rows, above + 1)
         filled = {at: row for at, row in numbered if at > skip and row.count("") < len(row)}
         return names, self._without_notes(filled)
+
+    def _refuse_unsaved_formulas(self, sheet: CalamineSheet, names: list[str], skip: int) -> None:
+        """From the header down, in the columns that are read."""
+        left, unread = sheet.start[1] if sheet.start else 0, self.options.unread(names)
+        for row, column in unsaved_formulas(self.path, sheet.name):
+            name = names[column - left] if 0 <= column - left < len(names) else ""
+            is_read = name not in unread if name else self.options.only is None
+            if row >= skip and is_read:
+                raise InputError(
+                    f"{self.name}, row {row}, column {name or column + 1!r}: the formula was saved "
+                    "without its result. Open the file in a spreadsheet program, let it "
+                    "recalculate, and save it again."
+                )
 
     def _without_notes(self, rows: dict[int, list[Any]]) -> dict[int, list[Any]]:
         """Lines of text under a blank row, such as "Source: registry", are no data."""
@@ -86,13 +147,14 @@ class Workbook(Source):
         return {at: row for at, row in rows.items() if at < notes[0]}
 
     def _sheet(self, book: CalamineWorkbook) -> CalamineSheet:
+        worksheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
         if (wanted := self.options.sheet) is not None:
-            names = [name for name in book.sheet_names if key(name) == key(wanted)]
+            names = [each.name for each in worksheets if key(each.name) == key(wanted)]
             if wanted not in names and len(names) != 1:
-                sheets = listed(book.sheet_names)
+                sheets = listed(each.name for each in worksheets)
                 raise InputError(f"{self.name} has no sheet {wanted!r}. Its sheets are {sheets}.")
             return book.get_sheet_by_name(wanted if wanted in names else names[0])
-        shown = (each for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible)
+        shown = (each for each in worksheets if each.visible == SheetVisibleEnum.Visible)
         filled = [sheet for each in shown if (sheet := book.get_sheet_by_name(each.name)).height]
         if not filled:
             raise InputError(f"{self.name} has no rows.")
@@ -111,7 +173,7 @@ class Workbook(Source):
         return any(header.has(list(map(_text, row)), self.options.named) for row in head)
 
     def _without_marks(
-        self, name: str, names: list[str], values: tuple[Any, ...], texts: pa.Array
+        self, name: str, names: list[str], values: list[Any], texts: pa.Array
     ) -> pa.Array:
         """Among numbers a stored 2.5 becomes 25e-1: it does not show what a typed 1,234 means."""
         kinds = cells.classify(texts, self.options.missing.of(name, names))
@@ -149,9 +211,16 @@ def _cells(sheet: CalamineSheet) -> list[list[Any]]:
     return rows
 
 
-def _typed(values: tuple[Any, ...]) -> pa.Array:
+def _typed(values: list[Any]) -> pa.Array:
     array = pa.array([None if value == "" else value for value in values])
     return arrays.whole_as_integers(array)
+
+
+def _seconds(value: Any) -> Any:
+    """A duration as seconds. All else stays."""
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    return value.total_seconds() if isinstance(value, datetime.timedelta) else value
 
 
 def _text(value: Any) -> str:
