@@ -59,7 +59,7 @@ def test_damage_is_named_with_its_cure(text, why):
 
 
 def test_a_newer_version_is_not_called_damaged():
-    with pytest.raises(InputError, match=r"^tally.json has version 5, .* Upgrade covey.$"):
+    with pytest.raises(InputError, match=r"^tally.json has version 5. Upgrade covey to read it.$"):
         TALLY.loads('{"format": "covey tally", "version": 5, "other": 1}', "tally.json")
 
 
@@ -73,3 +73,15 @@ def test_what_is_written_is_strict_json():
 def test_only_its_owner_reads_a_private_file(tmp_path):
     TALLY.write(tmp_path / "tally.json", Tally([]), private=True)
     assert (tmp_path / "tally.json").stat().st_mode & 0o077 == 0
+
+
+def test_what_an_earlier_release_left_out_is_filled_in_after_the_migrations():
+    kind = Format(
+        "covey tally",
+        2,
+        dict,
+        migrations={1: lambda old: {"count": old["n"]}},
+        complete=lambda content: {"unit": "row" if content["count"] else None} | content,
+    )
+    assert kind.loads('{"format": "covey tally", "version": 1, "n": 3}', "")["unit"] == "row"
+    assert kind.loads(kind.dumps({"count": 3, "unit": "day"}), "")["unit"] == "day"

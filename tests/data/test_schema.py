@@ -164,7 +164,7 @@ def test_entries_for_a_misspelt_site_are_not_passed_over():
         ("%d/%m/%Y", "%d/%M/%Y", "a `format` with the year, month and day"),
         ("admitted = {", "admited = {", "Write 'admitted'"),
         ("[variables.left]", "[variables.Admitted]", "a name of its own"),
-        ("\n[variables.sex]", "version = 2\n[variables.sex]", "version 2, not 1"),
+        ("\n[variables.sex]", "version = 2\n[variables.sex]", "version 2. Upgrade"),
         pytest.param("kg", "k" * (5 << 20), "larger than a schema can be", id="large"),
     ],
 )

@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import datetime
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -286,3 +287,13 @@ def test_two_runs_cannot_write_one_folder(tmp_path):
         assert (len(opened.history), opened.stopped) == (record["round"], None)
 
     assert_same(go(tmp_path, 3, callback=intrude), go(None, 3))
+
+
+@pytest.mark.parametrize("name", ["status.json", "code.json", "weights.safetensors"])
+def test_a_file_of_a_newer_covey_is_not_misread(tmp_path, name):
+    go(tmp_path, 2)
+    path = tmp_path / name
+    path.write_bytes(re.sub(rb'(version\\?": )1', rb"\g<1>7", path.read_bytes(), count=1))
+    with pytest.raises(RunError, match=f"{name} has version 7. Upgrade"):
+        open_run(tmp_path)
+        go(tmp_path, 3)

@@ -43,6 +43,20 @@ def test_a_private_key_is_private_and_never_overwritten(run):
     assert "letters" in run("keygen nörth", 2)
 
 
+@pytest.mark.parametrize("name", ["hub.key", "b.pub"])
+def test_a_key_of_a_newer_covey_asks_for_an_upgrade(run, name):
+    Path(name).write_text(Path(name).read_text().replace("-key-1 ", "-key-2 "))
+    assert f"{name} has version 2. Upgrade" in run(f"{NEW} --site c.pub", 2)
+
+
+@pytest.mark.parametrize("rule", ['"min_rows": -5', '"min_rows": "5"', '"min_rows": 5, "more": 1'])
+def test_an_edited_rule_is_named(run, rule):
+    run(f"{NEW} --site c.pub")
+    path = Path("s/study.json")
+    path.write_text(path.read_text().replace('"min_rows": 5', rule))
+    assert "$.rules" in run("study show s", 2)
+
+
 def test_a_public_key_may_come_through_a_mail_program(run):
     Path("c.pub").write_bytes(b"\xef\xbb\xbf " + Path("c.pub").read_bytes().replace(b" ", b"\r\n"))
     assert json.loads(run(f"{NEW} --site c.pub --json"))["sites"][2]["name"] == "c"

@@ -26,8 +26,9 @@ class Format(Generic[T]):
 
     `content` is a type that msgspec checks: a Struct, a dataclass, a TypedDict or `dict`.
     `migrations[n]` turns the content of version n into that of n + 1. A version with no entry needs
-    no change. `cure` ends the message for a damaged file, which is raised as an `error`. The files
-    of a format that is not `named` have only a `version`.
+    no change. Then `complete` fills in what earlier releases left out. `cure` ends the message for
+    a damaged file, which is raised as an `error`. The files of a format that is not `named` have
+    only a `version`. A format that is no JSON has its own reader, which calls `check_version`.
 
     >>> TALLY = Format("covey tally", 2, dict, migrations={1: lambda old: {"count": old["n"]}})
     >>> TALLY.from_json({"format": "covey tally", "version": 1, "n": 3}, "tally.json")
@@ -39,6 +40,7 @@ class Format(Generic[T]):
     content: type[T]
     _: KW_ONLY
     migrations: Mapping[int, Callable[[Json], Json]] = field(default_factory=dict)
+    complete: Callable[[Json], Json] = dict
     cure: str = "Restore it from a backup."
     error: type[InputError] = InputError
     named: bool = True
@@ -76,18 +78,21 @@ class Format(Generic[T]):
         """The content, migrated to this version and checked."""
         if not self.claims(stored):
             raise self.damaged(source, f'it is no "{self.name}"')
-        version = stored.get("version")
-        if type(version) is not int or version < 1:
-            raise self.damaged(source, "it has no version")
-        if version > self.version:
-            raise self.newer(source, version)
+        version = self.check_version(stored.get("version"), source)
         header = ("format", "version") if self.named else ("version",)
         content = {key: value for key, value in stored.items() if key not in header}
         with self.reading(source):
             for older in range(version, self.version):
                 if older in self.migrations:
                     content = self.migrations[older](content)
-            return msgspec.convert(content, self.content)
+            return msgspec.convert(self.complete(content), self.content)
+
+    def check_version(self, version: Any, source: object) -> int:
+        if type(version) is not int or version < 1:
+            raise self.damaged(source, "it has no version")
+        if version > self.version:
+            raise self.error(f"{source} has version {version}. Upgrade covey to read it.")
+        return version
 
     def claims(self, stored: Any) -> bool:
         """Whether parsed JSON says that it is of this format, in any version."""
@@ -99,13 +104,10 @@ class Format(Generic[T]):
         try:
             yield
         except _WRONG_SHAPE as error:
+            if type(error) is self.error and self.error is not InputError:
+                raise  # it already says what is wrong
             why = f"it lacks {error}" if type(error) is KeyError else str(error).rstrip(".")
             raise self.damaged(source, why) from error
 
     def damaged(self, source: object, why: str) -> InputError:
         return self.error(f"{source} is damaged ({why[:200]}). {self.cure}")
-
-    def newer(self, source: object, version: int) -> InputError:
-        return self.error(
-            f"{source} has version {version}, which is of a newer covey. Upgrade covey."
-        )

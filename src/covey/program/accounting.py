@@ -97,10 +97,10 @@ class RowAccountant(Accountant):
 
 
 def method_for(directory: PathLike | None) -> str:
-    """A run keeps the accountant that it began with, which is "rdp" if its settings name none."""
-    with contextlib.suppress(RunError):
+    """A run keeps the accountant that it began with."""
+    with contextlib.suppress(RunError, KeyError):
         if directory is not None and (folder := Folder(directory)).has_begun():
-            return folder.settings().get("privacy", {"accountant": "pld"}).get("accountant", "rdp")
+            return folder.settings()["privacy"]["accountant"]
     return "pld"
 
 

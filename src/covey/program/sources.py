@@ -14,10 +14,11 @@ from covey.core.errors import InputError, InputTypeError
 from covey.core.types import CLIENTS, FederatedType, SequenceType
 from covey.core.values import to_dataset
 from covey.data.ids import as_ids
+from covey.formats import Format
 from covey.program import randomness, source_bytes
 
 _RANDOM_STATE = struct.Struct(f">4sH?{randomness.KEY_BYTES}sQ")  # mark, version, seeded, key, calls
-_MARK, _VERSION = b"covy", 1
+_MARK, _FORMAT = b"covy", Format("covey iterator", 1, bytes, cure="Save the iterator again.")
 
 
 class FederatedDataSourceIterator(abc.ABC):
@@ -89,7 +90,7 @@ class _Uniform(FederatedDataSourceIterator):
 
     def to_bytes(self) -> bytes:
         body = source_bytes.pack(self._encoded())
-        body += _RANDOM_STATE.pack(_MARK, _VERSION, self._seeded, self._key, self._calls)
+        body += _RANDOM_STATE.pack(_MARK, _FORMAT.version, self._seeded, self._key, self._calls)
         return body + zlib.crc32(body).to_bytes(4)
 
     @classmethod
@@ -97,8 +98,8 @@ class _Uniform(FederatedDataSourceIterator):
         members, rest = source_bytes.unpack(buffer)
         if not rest:  # as TFF writes it, with no random state
             return cls(cls._decoded(members), seed=None)
-        if rest[:4] == _MARK and (version := int.from_bytes(rest[4:6])) > _VERSION:
-            raise InputError(f"These bytes have version {version}. Upgrade covey to read them.")
+        if rest[:4] == _MARK and len(rest) >= 6:
+            _FORMAT.check_version(int.from_bytes(rest[4:6]), "The iterator's state")
         intact = zlib.crc32(buffer[:-4]).to_bytes(4) == rest[-4:]
         if len(rest) != _RANDOM_STATE.size + 4 or not intact:
             raise InputError("The bytes are cut or corrupt: their checksum does not match.")

@@ -238,10 +238,8 @@ def _describe(
 ) -> dict[str, Any]:
     """What must stay the same for a run to be the same run. The costly parts need a folder."""
     evaluation = {"evaluate_every": loop.evaluate_every} if loop.evaluate else None
-    privacy: dict[str, Any] | None = None
-    if accountant := loop.accountant:  # a run that names no accountant is accounted by RDP
-        privacy = {"delta": accountant.delta}
-        privacy |= {"accountant": accountant.method} if accountant.method != "rdp" else {}
+    accountant = loop.accountant
+    privacy = accountant and {"delta": accountant.delta, "accountant": accountant.method}
     found = {
         "process": _describe_process(loop.process) if stored else None,
         "data": loop.data._fingerprint() if stored else None,

@@ -20,10 +20,11 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from covey.core.errors import ExistingFileError, InputError, warn
-from covey.formats import PathLike
+from covey.formats import Format, PathLike
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
-_PRIVATE, _PUBLIC = "covey-private-key-1", "covey-public-key-1"
+_FORMAT = Format("covey key", 1, str)
+_PRIVATE, _PUBLIC = (f"covey-{kind}-key-{_FORMAT.version}" for kind in ("private", "public"))
 _LARGEST_FILE = 4096
 _PEM = serialization.Encoding.PEM
 
@@ -151,4 +152,7 @@ def _party(name: str, key: ed25519.Ed25519PrivateKey) -> Party:
 
 def _text_of(path: PathLike) -> str:
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        return file.read(_LARGEST_FILE)
+        text = file.read(_LARGEST_FILE)
+    if stated := re.match(r"\s*covey-\w+-key-([0-9]{1,9})\s", text):
+        _FORMAT.check_version(int(stated[1]), path)
+    return text

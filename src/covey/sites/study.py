@@ -4,7 +4,6 @@ It has `study.json` (the parties, the address and the rules), the coordinator's 
 and perhaps a `schema.toml` and a folder `program`. Reading it runs none of it.
 """
 
-import json
 import shutil
 import tempfile
 import urllib.parse
@@ -12,39 +11,52 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+import msgspec
 
 from covey.core.checks import check_integer
 from covey.core.errors import ExistingFileError, InputError, Refusal, option
 from covey.data.readers.tables import codebook
 from covey.data.readers.tables.names import listed
 from covey.data.remote import Rules
-from covey.formats import PathLike, files
+from covey.formats import Format, PathLike, files
 from covey.sites.fixed_point import MOST_SITES
 from covey.sites.keys import NAME, Key, Party, sha256
-from covey.sites.messages import parse, quoted
+from covey.sites.messages import quoted
 
 FEWEST_SITES = 3
 SETTINGS, CERTIFICATE, PROGRAM = "study.json", "certificate.pem", "program"
 SCHEMA = "schema.toml"
-_FORMAT, _VERSION = "covey study", 1
 _MOST_FILES, _MOST_BYTES = 1000, 1 << 30
-_PARTY = {"name": str, "key": str}
-_SHAPE = {
-    "format": str,
-    "version": int,
-    "url": str,
-    "coordinator": _PARTY,
-    "sites": [_PARTY],
-    "rules": {
-        "quorum": (int, None),
-        "min_rows": int,
-        "by_site": bool,
-        "questions": bool,
-        "clear": [str],
-    },
-    "program": (str, None),
-}
+
+
+class _Exact(msgspec.Struct, forbid_unknown_fields=True):
+    """A key that this covey does not know may be a rule that it would not enforce."""
+
+
+class _Party(_Exact):
+    name: str
+    key: str
+
+
+class _Rules(_Exact):
+    quorum: int | None
+    min_rows: Annotated[int, msgspec.Meta(ge=1)]
+    by_site: bool
+    questions: bool
+    clear: list[str]
+
+
+class _Settings(_Exact):
+    url: str
+    coordinator: _Party
+    sites: list[_Party]
+    rules: _Rules
+    program: str | None
+
+
+_FORMAT = Format("covey study", 1, _Settings, cure="Copy the study anew, and do not edit it.")
 
 
 @dataclass(frozen=True, repr=False)
@@ -186,8 +198,6 @@ def new_study(
         "clear": sorted(set(_several(clear))),
     }
     settings = {
-        "format": _FORMAT,
-        "version": _VERSION,
         "url": url,
         "coordinator": hub.party._asdict(),
         "sites": [Party.read(site)._asdict() for site in _several(sites)],
@@ -260,17 +270,11 @@ def address(url: str) -> tuple[str, int]:
 
 
 def _write(folder: Path, settings: dict[str, Any]) -> None:
-    files.write(folder / SETTINGS, json.dumps(settings, indent=2).encode() + b"\n")
+    files.write(folder / SETTINGS, _FORMAT.dumps(settings, indent=2) + b"\n")  # type: ignore[arg-type]
 
 
 def _parsed(text: bytes, path: Path) -> dict[str, Any]:
-    try:
-        version = parse(text, dict).get("version")
-        if type(version) is int and version > _VERSION:
-            raise InputError(f"The study {path} has version {version}. Upgrade covey.")
-        settings = parse(text, _SHAPE)
-    except Refusal:
-        raise InputError(f"{path / SETTINGS} is damaged or was edited. Copy it anew.") from None
+    settings = _FORMAT.to_json(_FORMAT.loads(text, path / SETTINGS))
     _check(settings)
     return settings
 

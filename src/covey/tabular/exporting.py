@@ -14,12 +14,12 @@ import pyarrow as pa
 from covey import program
 from covey.core.errors import ExistingFileError, RunError
 from covey.data.readers.tables.names import key
-from covey.formats import files
+from covey.formats import Format, files
 from covey.program.store import layout, tensor_file
 from covey.tabular import features, networks
-from covey.tabular.preprocessing import Json, Preprocessing
+from covey.tabular.preprocessing import MODEL, Json, Preprocessing
 
-_FORMAT, _VERSION = "covey exported model", 1
+_EXPORT = Format("covey exported model", 1, dict, cure="Export it again.", error=RunError)
 _READING = ("model", "client", "columns", "missing")  # the flags that a later table is read by
 
 
@@ -36,7 +36,7 @@ def write(path: Path, run: program.Run, steps: Preprocessing, notes: Mapping[str
         kept = _only(schema, {key(each.name) for each in (steps.label, *steps.features)})
         unused = [name for name in schema["variables"] if name not in kept["variables"]]
         flags = {**flags, "schema": kept, "unused": unused}
-    header = {"format": _FORMAT, "version": _VERSION, "rounds": run.weights_round}
+    header = _EXPORT.to_json({"rounds": run.weights_round})
     header |= {"tree": layout.describe(run.weights), "privacy": run.settings.get("exported")}
     if run.privacy:  # what was spent, to the last digit, would tell the number of clients
         budget = {name: steps.flags[name] for name in ("epsilon", "delta")}
@@ -51,13 +51,14 @@ def write(path: Path, run: program.Run, steps: Preprocessing, notes: Mapping[str
 def read(path: Path) -> tuple[program.Run, Mapping[str, Json]]:
     """A run that has only weights and settings, and the notes."""
     try:
-        values, header = tensor_file.load(path.read_bytes())
-        version = {_FORMAT: header["version"]}[header["format"]]
-    except (ValueError, KeyError, TypeError):
-        raise RunError(f"{path} is neither a run's folder nor a file of `covey export`.") from None
-    if version != _VERSION:
-        raise RunError(f"The model in {path} has version {version}. Upgrade covey.")
-    try:
+        values, stored = tensor_file.load(path.read_bytes())
+    except ValueError:
+        stored = None
+    if not _EXPORT.claims(stored):
+        raise RunError(f"{path} is neither a run's folder nor a file of `covey export`.")
+    header = _EXPORT.from_json(stored, path)
+    with _EXPORT.reading(path):
+        MODEL.from_json(header["model"], path)
         run = program.Run(
             weights=layout.fill(header["tree"], values),
             weights_round=header["rounds"],
@@ -66,8 +67,6 @@ def read(path: Path) -> tuple[program.Run, Mapping[str, Json]]:
             **dict.fromkeys(("state", "stopped", "privacy", "directory")),  # type: ignore[arg-type]
         )
         _try_out(Preprocessing.of(run), run.weights)
-    except (ValueError, LookupError, TypeError, AttributeError, RunError) as error:
-        raise RunError(f"The model in {path} is damaged. Export it again.") from error
     return run, header.get("notes", {})
 
 

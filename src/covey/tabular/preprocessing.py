@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from covey import Type, analytics
+from covey import Type, analytics, formats
 from covey.analytics.query import apply
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, Refusal, RunError, option, warn
@@ -30,9 +30,17 @@ if TYPE_CHECKING:  # it loads JAX, which `inspect` does without
 
 Json = dict[str, Any]
 
-_FORMAT, _VERSION = "covey table model", 2
 _KINDS = {"number": Number, "category": Category, "classes": Classes, "amount": Amount}
 _MEMORY = 2**30  # bytes of examples that are kept; more are made again whenever they are needed
+
+
+def _with_all_flags(model: Json) -> Json:
+    """A model that lacks one of these flags was trained with its default."""
+    defaults = {"depth": None, "schema": None, "protect": "clients"}
+    return model | {"flags": defaults | model["flags"]}
+
+
+MODEL = formats.Format("covey table model", 2, dict, complete=_with_all_flags, error=RunError)
 
 
 @dataclass
@@ -68,25 +76,20 @@ class Preprocessing:
         }
         parts |= {"missing": self.missing} if self.missing else {}
         parts |= {"private": self.private} if self.private else {}
-        later = self.binned or self.private or self.flags.get("schema")
-        version = _VERSION if later else 1  # the first that can hold it
-        return {"format": _FORMAT, "version": version, "flags": self.flags, **parts}
+        return MODEL.to_json({"flags": self.flags, **parts})
 
     @classmethod
     def of(cls, run: "Run") -> Self:
-        stored = run.settings.get("custom")
-        if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+        if not MODEL.claims(run.settings.get("custom")):
             raise RunError(f"The run in {run.directory} was not made by `covey train`.")
-        if (version := stored.get("version")) not in (1, _VERSION):
-            raise RunError(f"The model in {run.directory} has version {version}. Upgrade covey.")
-        try:
+        source = f"The model in {run.directory or 'the file'}"
+        stored = MODEL.from_json(run.settings["custom"], source)
+        with MODEL.reading(source):
             features = list(map(untagged, stored["features"]))
             label = untagged(stored["label"])
-            return cls(
-                stored["flags"], label, features, stored.get("missing", {}), stored.get("private")
-            )
-        except (KeyError, TypeError) as error:
-            raise RunError(f"The settings in {run.directory} are damaged: {error!r}.") from None
+        return cls(
+            stored["flags"], label, features, stored.get("missing", {}), stored.get("private")
+        )
 
     def read(
         self, data: reading.Data, client: str | None, form: Format, *, label: bool, keep: list[str]

@@ -50,11 +50,9 @@ from covey.tabular.options import (
     Target,
     with_keywords,
 )
-from covey.tabular.preprocessing import Counts, Preprocessing, count, held, marks
+from covey.tabular.preprocessing import MODEL, Counts, Preprocessing, count, held, marks
 from covey.tabular.results import Training
 
-# The options that the first version of the format lacks, and their defaults.
-_LATER = {"depth": None, "schema": None, "protect": "clients"}
 _UNPROTECTED = (
     "the preprocessing statistics stored with the model: means, deviations, categories, classes "
     "and fill-in values",
@@ -307,7 +305,6 @@ def _holders(element: Type) -> Measure:
 def _lasting(origin: dict[str, Any], *groups: Group) -> dict[str, Any]:
     """The options that must stay the same when a run resumes."""
     flags = origin | {name: value for group in groups for name, value in vars(group).items()}
-    flags = {name: v for name, v in flags.items() if (name, v) not in _LATER.items()}
     if flags["epsilon"] is None:  # else the noise depends on them
         del flags["rounds"]
     return flags
@@ -327,6 +324,7 @@ def _begun(out: Path, flags: dict[str, Any]) -> tuple[int, Preprocessing | None]
             f"The run in {out} began with other options: {'; '.join(changed)}. "
             "Repeat its options, or train in another folder."
         )
+    Folder(out).migrate_custom(MODEL)
     return run.weights_round, steps
 
 

@@ -49,7 +49,7 @@ _MOST_SITES = 40
 def results_of(folder: Folder, run: Run) -> Json:
     """Empty if there are none, or if further training has changed the weights."""
     results = records.lenient(folder.read_note("results"))
-    return results if results.get("rounds") == run.weights_round and "intervals" in results else {}
+    return results if results.get("rounds") == run.weights_round else {}
 
 
 def prediction(results: Json) -> list[Block]:

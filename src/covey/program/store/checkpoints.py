@@ -10,8 +10,8 @@ from typing import Any
 from covey.core.errors import InputError, RunError
 from covey.formats import files
 from covey.program.store import tensor_file
+from covey.program.store.formats import CHECKPOINT
 
-VERSION = 1
 KEPT = 3
 _SUFFIXES = ".json", ".safetensors"  # in the order of removal
 
@@ -29,7 +29,7 @@ class Checkpoints:
         """`facts` is JSON. Its file is written last, and so completes the checkpoint."""
         self._directory.mkdir(exist_ok=True)
         tensors = tensor_file.dump(values)
-        facts = {"version": VERSION, "round": round_number, **facts}
+        facts = CHECKPOINT.to_json({"round": round_number, **facts})
         sealed = {**facts, "sha256": _checksum(tensors, facts)}
         files.write(self._path(round_number, ".safetensors"), tensors)
         files.write(self._path(round_number, ".json"), json.dumps(sealed, indent=1).encode())
@@ -43,16 +43,15 @@ class Checkpoints:
             if not self._path(round_number, ".json").exists():
                 continue
             try:
-                found = self._load(round_number)
+                values, facts = self._load(round_number)
             except (ValueError, FileNotFoundError) as error:
                 damaged.append(f"The checkpoint of round {round_number} is damaged ({error}).")
                 continue
-            if found[1]["version"] > VERSION:
-                raise RunError(f"{self._directory} is from a newer covey. Upgrade to resume it.")
+            facts = dict(CHECKPOINT.from_json(facts, self._path(round_number, ".json")))
             if damaged:
                 going_on = f"The run in {self._directory.parent} goes on from round {round_number}."
                 warnings.warn(" ".join([*damaged, going_on]), stacklevel=2)
-            return found
+            return values, facts
         if damaged:
             raise RunError(
                 f"{self._directory} has no whole checkpoint. {' '.join(damaged)} "

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import RunError
-from covey.formats import PathLike, files, records
+from covey.formats import Format, PathLike, files, records
 from covey.formats.records import Record
-from covey.program.store import layout, settings, tensor_file
+from covey.program.store import formats, layout, settings, tensor_file
 from covey.program.store.checkpoints import Checkpoints
 
-_FORMAT, _VERSION = "covey run", 1
 _RUN, _LOCK = "run.json", "run.lock"
 _UNFINISHED_RUN = f"{_RUN}.*{files.UNFINISHED}"
 _UNSEEDED = (
@@ -34,27 +33,15 @@ class Folder:
 
     @contextlib.contextmanager
     def claimed(self, given: Mapping[str, Any]) -> Iterator[None]:
-        """Locks the folder for a run with these settings, which it makes or checks.
-
-        The lock is the operating system's, so it ends with the process, however that ends.
-        """
-        import filelock
-
+        """Locks the folder for a run with these settings, which it makes or checks."""
         self._refuse_if_foreign()
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
-        except filelock.Timeout:
-            raise RunError(
-                f"Another run is writing to {self.path}. Wait for it, or choose another folder."
-            ) from None
-        with lock:
+        with self._locked():
             if self.has_begun():
                 self._refuse_if_different(given)
             else:  # no round has ended here, so a call that failed at once may be corrected
                 self.checkpoints.remove([0])
-                run = {"format": _FORMAT, "version": _VERSION, "settings": given}
-                files.write(self.path / _RUN, json.dumps(run, indent=1).encode())
+                self._write_settings(given)
             for place in ("", "checkpoints/"):
                 for leftover in self.path.glob(f"{place}*{files.UNFINISHED}"):
                     leftover.unlink(missing_ok=True)
@@ -65,19 +52,25 @@ class Folder:
         return any(self.checkpoints.rounds()) or bool(self.history()) or self.weights.exists()
 
     def settings(self) -> dict[str, Any]:
+        path = self.path / _RUN
         try:
-            run = json.loads((self.path / _RUN).read_bytes())
+            text = path.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             raise RunError(f"{self.path} is not the folder of a run: it has no {_RUN}.") from None
-        except ValueError as error:
-            raise RunError(f"{self.path / _RUN} is damaged, or not covey's: {error}.") from None
-        match run:
-            case {"format": format_, "version": int(version)} if format_ == _FORMAT:
-                if version > _VERSION:
-                    raise RunError(f"{self.path} has format version {version}. Upgrade covey.")
-                if isinstance(run.get("settings"), dict):
-                    return run["settings"]
-        raise RunError(f"{self.path} is not the folder of a run: its {_RUN} is not covey's.")
+        with formats.RUN.reading(path):
+            run = json.loads(text)
+        if not formats.RUN.claims(run):
+            raise RunError(f"{self.path} is not the folder of a run: its {_RUN} is not covey's.")
+        return formats.RUN.from_json(run, path)["settings"]
+
+    def migrate_custom(self, kind: Format[Any]) -> None:
+        """Brings the custom settings, which are of this format, to its present version, so that
+        they compare equal with those of a call that resumes the run."""
+        with self._locked():
+            stored = self.settings()
+            custom = kind.to_json(kind.from_json(stored.get("custom"), self.path / _RUN))
+            if custom != stored["custom"]:
+                self._write_settings(stored | {"custom": custom})
 
     def history(self) -> dict[int, Record]:
         """The whole lines of the log, by round."""
@@ -101,7 +94,7 @@ class Folder:
         return [logged.get(number, {"round": number}) for number in numbers]
 
     def write_weights(self, weights: Any, round_number: int) -> None:
-        header = {"version": _VERSION, "round": round_number, "tree": layout.describe(weights)}
+        header = formats.WEIGHTS.to_json({"round": round_number, "tree": layout.describe(weights)})
         files.write(
             self.weights, tensor_file.dump(layout.Layout(weights).take_apart(weights), header)
         )
@@ -110,24 +103,32 @@ class Folder:
         """The weights in plain containers and their round, or None and 0 before there are any."""
         if not self.weights.exists():
             return None, 0
-        try:
-            values, header = tensor_file.load(self.weights.read_bytes())
+        with formats.WEIGHTS.reading(self.weights):
+            values, stored = tensor_file.load(self.weights.read_bytes())
+            header = formats.WEIGHTS.from_json(stored, self.weights)
             return layout.fill(header["tree"], values), header["round"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise RunError(
-                f"{self.weights} is damaged ({error}). Resume the run to write it again."
-            ) from None
 
     def write_note(self, name: str, content: Mapping[str, Any]) -> None:
-        text = json.dumps({"version": _VERSION, **content})
-        files.write(self.path / f"{name}.json", text.encode())
+        formats.NOTE.write(self.path / f"{name}.json", dict(content))
 
     def read_note(self, name: str) -> dict[str, Any]:
         path = self.path / f"{name}.json"
+        return formats.NOTE.read(path) if path.exists() else {}
+
+    def _locked(self) -> contextlib.AbstractContextManager[Any]:
+        """The lock is the operating system's, so it ends with the process, however that ends."""
+        import filelock
+
         try:
-            return dict(json.loads(path.read_bytes())) if path.exists() else {}
-        except (ValueError, TypeError) as error:
-            raise RunError(f"{path} is damaged ({error}). Delete it to go on without.") from None
+            return filelock.FileLock(self.path / _LOCK).acquire(timeout=0)
+        except filelock.Timeout:
+            raise RunError(
+                f"Another run is writing to {self.path}. Wait for it, or choose another folder."
+            ) from None
+
+    def _write_settings(self, given: Mapping[str, Any]) -> None:
+        run = formats.RUN.to_json({"settings": dict(given)})
+        files.write(self.path / _RUN, json.dumps(run, indent=1).encode())  # a setting may be inf
 
     def _refuse_if_foreign(self) -> None:
         if (self.path / _RUN).exists():
@@ -148,7 +149,7 @@ class Folder:
             stored.pop("privacy", None)
         if found := list(settings.differences(stored, given)):
             shown = found[:10] + [f"and {len(found) - 10} more"] * (len(found) > 10)
-            by_rdp = "accountant" not in given.get("privacy", {"accountant": None})
+            by_rdp = stored.get("privacy", {}).get("accountant") == "rdp"
             shown += [_BY_RDP] * (by_rdp and any("noise_multiplier" in line for line in found))
             drawn = ("initial weights", "loss on a fixed batch")
             shown += [_UNSEEDED] * any(name in line for name in drawn for line in found)

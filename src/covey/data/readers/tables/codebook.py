@@ -17,8 +17,9 @@ from typing import Any, Self
 from covey.core.errors import InputError, InputTypeError, MissingFileError, option
 from covey.data.readers.tables.names import category, key, listed
 from covey.data.variables import Variable, VariableType
+from covey.formats import Format
 
-VERSION = 1
+_FORMAT = Format("covey schema", 1, dict, cure="Write version = 1, or leave it out.", named=False)
 _DAY = 86_400.0
 SECONDS_IN = {
     "days": _DAY,
@@ -135,10 +136,7 @@ def at_site(agreed: Mapping[str, Any] | None, own: SchemaLike | None, site: str)
 
 
 def _of_this_version(stored: dict[str, Any], source: object) -> dict[str, Any]:
-    if (version := stored.get("version", VERSION)) != VERSION:
-        raise InputError(
-            f"{source} has version {version!r}, not {VERSION}. Correct that, or upgrade."
-        )
+    _FORMAT.check_version(stored.get("version", _FORMAT.version), source)
     return stored
 
 
