@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from covey.backends.jax import disk_cache
+from covey.backends.jax import disk_cache, private
 from covey.backends.jax.xla import tuned_jit
 
 pytestmark = pytest.mark.filterwarnings("error")  # JAX warns of whatever fails in a cache
@@ -60,6 +61,32 @@ def test_code_is_kept_for_the_user_alone(folder):
     assert [loads(3), loads(3), loads(4)] == [False, True, False]
     assert folder.stat().st_mode & 0o777 == 0o700
     assert [path.stat().st_mode & 0o777 for path in folder.iterdir()] == [0o600, 0o600]
+
+
+def test_what_code_closes_over_cannot_be_read_from_its_entry(folder, monkeypatch):
+    values, entries, put = np.arange(500, dtype=np.float32) * np.pi, [], disk_cache._Store.put
+    monkeypatch.setattr(disk_cache._Store, "put", lambda *a: (entries.append(a[1:]), put(*a)))
+    folder.mkdir(0o700, parents=True)
+    (folder / "earlier.covey-code").write_bytes(zlib.compress(values.tobytes()))
+    assert tuned_jit(lambda row: jnp.asarray(values)[row])(np.int32(3)) == values[3]
+    [(key, code)], [path] = entries, folder.iterdir()
+    stored = path.name.encode() + path.read_bytes()
+    assert not any(code[at : at + 16] in stored for at in range(len(code) - 16))
+    assert key[-32:].encode() not in stored
+
+
+@pytest.mark.parametrize(
+    "name", ["compilation_cache._cache", "config.persistent_cache_min_compile_time_secs", None]
+)
+def test_a_renamed_private_name_costs_only_the_cache(folder, monkeypatch, name):
+    with monkeypatch.context() as renamed:
+        if name:
+            renamed.delattr(f"jax._src.{name}")
+        else:
+            renamed.setitem(sys.modules, "jax._src.compilation_cache_interface", None)
+        hooks = private.cache_hooks.__wrapped__()
+    monkeypatch.setattr(disk_cache, "cache_hooks", lambda: hooks)
+    assert [loads(), loads(), folder.exists()] == [False, False, False]
 
 
 def test_the_variable_moves_it_or_turns_it_off(folder, tmp_path, monkeypatch):

@@ -72,3 +72,22 @@ def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray.exceptions", None)
     with pytest.raises(ImportError, match=r"covey\[ray\]"):
         covey.runtime.ray()
+
+
+def test_a_renamed_private_name_is_refused_only_where_data_could_leave():
+    if not any(importlib.metadata.distributions(name="ray")):
+        lacking("ray")
+    code = """
+import os, sys, ray, covey
+sys.modules["ray._private.ray_constants"] = None
+from covey.runtime.ray import private
+os.environ.pop(private.UV_HOOK, None)
+os.environ.pop("UV_RUN_RECURSION_DEPTH", None)
+with private.without_upload():
+    print("goes on")
+os.environ["UV_RUN_RECURSION_DEPTH"] = "1"
+with private.without_upload():
+    print("uploads")
+"""
+    done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
+    assert done.stdout == "goes on\n" and "covey cannot stop it" in done.stderr

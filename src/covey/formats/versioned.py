@@ -65,11 +65,11 @@ class Format(Generic[T]):
             stored = json.loads(text)  # msgspec's own parser refuses lone surrogates and NaN
         return self.from_json(stored, source)
 
-    def dumps(self, value: T, *, indent: int | None = None) -> bytes:
+    def dumps(self, value: T | Json, *, indent: int | None = None) -> bytes:
         """Strict JSON, in which NaN is null and an infinity is text."""
         return json.dumps(records.strict(self.to_json(value)), indent=indent).encode()
 
-    def to_json(self, value: T) -> Json:
+    def to_json(self, value: T | Json) -> Json:
         name = {"format": self.name} if self.named else {}
         content = value if isinstance(value, dict) else msgspec.to_builtins(value)
         return {**name, "version": self.version, **content}

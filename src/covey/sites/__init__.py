@@ -45,7 +45,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for package in ("cryptography", "httpx", "starlette", "truststore", "uvicorn"):
+    for package in ("httpx", "starlette", "truststore", "uvicorn"):
         require(package, extra="sites")
     return getattr(importlib.import_module(f"covey.{_MODULES[name]}"), name)
 

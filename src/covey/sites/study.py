@@ -197,7 +197,7 @@ def new_study(
         "questions": not given if questions is None else bool(questions),
         "clear": sorted(set(_several(clear))),
     }
-    settings = {
+    settings: dict[str, Any] = {
         "url": url,
         "coordinator": hub.party._asdict(),
         "sites": [Party.read(site)._asdict() for site in _several(sites)],
@@ -205,7 +205,7 @@ def new_study(
         "program": given[0].name if given else None,
     }
     _check(settings)
-    names = {site["name"] for site in settings["sites"]}  # type: ignore[attr-defined]
+    names = {site["name"] for site in settings["sites"]}
     if schema is not None and (others := codebook.Codebook.of(schema).sites.keys() - names):
         raise InputError(f"{schema} has entries for {listed(sorted(others))}, which is no site.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -270,7 +270,7 @@ def address(url: str) -> tuple[str, int]:
 
 
 def _write(folder: Path, settings: dict[str, Any]) -> None:
-    files.write(folder / SETTINGS, _FORMAT.dumps(settings, indent=2) + b"\n")  # type: ignore[arg-type]
+    files.write(folder / SETTINGS, _FORMAT.dumps(settings, indent=2) + b"\n")
 
 
 def _parsed(text: bytes, path: Path) -> dict[str, Any]:

@@ -3,6 +3,10 @@
 JAX makes the keys and serialises the code. Its own store is not used: there is one for the whole
 process and it is opened once, so it would take the user's other code too, and ignore a folder that
 the user names later. It also never replaces a damaged entry.
+
+Compiled code holds what a function closes over, which may be someone's rows. So each entry is
+encrypted under JAX's key for it, a hash of the code with its constants, and that key is not stored.
+Only a process that has those constants already can read the entry.
 """
 
 import contextlib
@@ -15,13 +19,21 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from jax._src import compilation_cache, config
-from jax._src.compilation_cache_interface import CacheInterface
+import jax
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from covey.backends.jax.private import cache_hooks
 
 VARIABLE = "COVEY_COMPILATION_CACHE"
 MAX_BYTES = 512 << 20
-_SUFFIX = ".covey-code"  # the folder may hold other files, which are left alone
+_SUFFIX = ".covey-sealed"  # the folder may hold other files, which are left alone
+_UNENCRYPTED = ".covey-code"  # entries of earlier releases, which are deleted
+_NONCE, _TAG = 12, 16  # bytes
 _LEAST_BYTES = 32 << 10  # what a small entry counts as, which bounds the number of files
 _JAX_MIN_SECONDS = 1.0  # JAX's default. Ours is 0: even the smallest code loads sooner.
 
@@ -29,29 +41,31 @@ _JAX_MIN_SECONDS = 1.0  # JAX's default. Ours is 0: even the smallest code loads
 @contextlib.contextmanager
 def disk_cache() -> Iterator[None]:
     """What this thread compiles meanwhile is cached, unless the user has set up JAX otherwise."""
+    hooks = cache_hooks()
     if (
-        os.environ.get(VARIABLE) in ("off", "0")
-        or config.compilation_cache_dir.value
-        or not config.enable_compilation_cache.value
-        or compilation_cache._cache not in (None, _store)
+        hooks is None
+        or os.environ.get(VARIABLE) in ("off", "0")
+        or _setting("jax_compilation_cache_dir")
+        or not _setting("jax_enable_compilation_cache")
+        or hooks.module._cache not in (None, _store)
     ):
         yield
         return
-    seconds = config.persistent_cache_min_compile_time_secs
+    seconds = hooks.min_seconds.value
     with _lock:
         _store.threads.append(threading.get_ident())
-        compilation_cache._cache = _store
+        hooks.module._cache = _store
     try:
-        with seconds(0.0 if seconds.value == _JAX_MIN_SECONDS else seconds.value):
+        with hooks.min_seconds(0.0 if seconds == _JAX_MIN_SECONDS else seconds):
             yield
     finally:
         with _lock:
             _store.threads.remove(threading.get_ident())
-            if not _store.threads and compilation_cache._cache is _store:
-                compilation_cache._cache = None
+            if not _store.threads and hooks.module._cache is _store:
+                hooks.module._cache = None
 
 
-class _Store(CacheInterface):
+class _Store:
     """One file for each entry, written whole or not at all, so processes need no lock. Whatever
     goes wrong with the disk is a miss."""
 
@@ -62,21 +76,22 @@ class _Store(CacheInterface):
         self.room: dict[Path, int] = {}  # how much may be written before a folder is trimmed again
 
     def get(self, key: str) -> bytes | None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, InvalidTag, ValueError):
             if path := self._file(key):
                 with path.open("rb") as file:
                     if not _private(os.fstat(file.fileno())):
                         return None
-                    checksum, value = file.read(32), file.read()
+                    nonce, sealed = file.read(_NONCE), file.read()
                 with contextlib.suppress(OSError):
                     os.utime(path)
-                return value if checksum == _checksum(path, value) else None
+                return _cipher(key).decrypt(nonce, sealed, path.name.encode())
         return None
 
     def put(self, key: str, value: bytes) -> None:
-        given = config.compilation_cache_max_size.value
-        limit, size = MAX_BYTES if given < 0 else given, max(32 + len(value), _LEAST_BYTES)
-        with contextlib.suppress(OSError):
+        given = _setting("jax_compilation_cache_max_size")
+        limit = MAX_BYTES if given is None or given < 0 else given
+        size = max(_NONCE + len(value) + _TAG, _LEAST_BYTES)
+        with contextlib.suppress(OSError, OverflowError):
             if size > limit or not (path := self._file(key)):
                 return
             folder = path.parent
@@ -84,10 +99,12 @@ class _Store(CacheInterface):
                 self.room[folder] = max(size, limit // 16)
                 _trim(folder, limit - self.room[folder])
             self.room[folder] -= size
+            nonce = os.urandom(_NONCE)
+            sealed = _cipher(key).encrypt(nonce, value, path.name.encode())
             handle, draft = tempfile.mkstemp(_SUFFIX, dir=folder)
             try:
                 with open(handle, "wb") as file:
-                    file.writelines([_checksum(path, value), value])
+                    file.writelines([nonce, sealed])
                 os.replace(draft, path)
             finally:
                 Path(draft).unlink(missing_ok=True)
@@ -112,12 +129,18 @@ def _private(status: os.stat_result) -> bool:
     return os.name == "posix" and status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
-def _checksum(path: Path, value: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + value).digest()
+def _setting(name: str) -> Any:
+    return getattr(jax.config, name, None)
+
+
+def _cipher(key: str) -> AESGCM:
+    return AESGCM(HKDF(hashes.SHA256(), 32, None, b"covey compiled code").derive(key.encode()))
 
 
 def _trim(folder: Path, limit: int) -> None:
     """Deletes the entries that were used longest ago, until the rest fit."""
+    for path in folder.glob(f"*{_UNENCRYPTED}"):
+        path.unlink(missing_ok=True)
     entries = []
     for path in folder.glob(f"*{_SUFFIX}"):
         with contextlib.suppress(FileNotFoundError):  # another process is trimming too

@@ -42,7 +42,7 @@ def tuned_jit(fn: Callable[..., Any], *, platform: str = "cpu") -> Callable[...,
     """
     rules, options = gpu_rules.PRECISION, _GPU_OPTIONS
     if platform == "cpu":
-        quick = jax.config.read("jax_disable_most_optimizations")
+        quick = jax.config.values.get("jax_disable_most_optimizations", False)
         rules, options = cpu_rules.RULES, _cpu_options(quick)
 
     def jit(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -29,7 +29,7 @@ class Checkpoints:
         """`facts` is JSON. Its file is written last, and so completes the checkpoint."""
         self._directory.mkdir(exist_ok=True)
         tensors = tensor_file.dump(values)
-        facts = CHECKPOINT.to_json({"round": round_number, **facts})
+        facts = CHECKPOINT.to_json(dict(round=round_number, **facts))
         sealed = {**facts, "sha256": _checksum(tensors, facts)}
         files.write(self._path(round_number, ".safetensors"), tensors)
         files.write(self._path(round_number, ".json"), json.dumps(sealed, indent=1).encode())

@@ -39,9 +39,10 @@ class Settings(NamedTuple):
     @staticmethod
     def of_driver() -> Settings:
         environment = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+        names = [name for name in _JAX_OPTIONS if hasattr(jax.config, name)]
         # A new thread, like the local runtime's, does not see the caller's `with` blocks.
         with futures.ThreadPoolExecutor(1) as thread:
-            options = thread.submit(lambda: {n: getattr(jax.config, n) for n in _JAX_OPTIONS})
+            options = thread.submit(lambda: {n: getattr(jax.config, n) for n in names})
         return Settings(environment, options.result())
 
     def apply(self) -> None:

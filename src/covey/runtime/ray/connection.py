@@ -13,11 +13,10 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants
 
 from covey.core.errors import InputError
+from covey.runtime.ray.private import UV_HOOK, without_upload
 
-_UV_HOOK = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 _lock = threading.Lock()
 _users = 0
 _ours = contextlib.ExitStack()  # undoes `ray.init`, if it was not the user who called it
@@ -48,32 +47,17 @@ def _init(address: str, timeout: float) -> None:
         _ours.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
     _ours.callback(ray.shutdown)
     try:
-        with _without_upload():
+        with without_upload():
             ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
     except BaseException:
         _ours.close()
         raise
 
 
-@contextlib.contextmanager
-def _without_upload() -> Iterator[None]:
-    """Under `uv run`, Ray sends the working folder to the cluster, with any data in it.
-
-    It reads its switch from the environment on import, which may be past. Whoever sets the switch
-    has chosen for themselves.
-    """
-    before = getattr(ray_constants, _UV_HOOK)
-    setattr(ray_constants, _UV_HOOK, before and _UV_HOOK in os.environ)
-    try:
-        yield
-    finally:
-        setattr(ray_constants, _UV_HOOK, before)
-
-
 def _require_cluster(address: str, timeout: float) -> None:
     """`ray.init` may try for many minutes and cannot be stopped, so another process goes first."""
     check = [sys.executable, "-c", "import ray, sys; ray.init(sys.argv[1])", address]
-    env = os.environ | {_UV_HOOK: "0"}
+    env = os.environ | {UV_HOOK: "0"}
     try:
         if address != "auto":
             socket.create_connection(_host_and_port(address), timeout).close()
