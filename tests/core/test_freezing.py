@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 import covey
-from covey.core.freezing import Kept, frozen
+from covey.core.user_code.freezing import Kept, frozen
 
 RATE = 1
 

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 import covey
-from covey.core.freezing import frozen
+from covey.core.user_code.freezing import frozen
 
 
 def test_a_slice_of_strings_is_pickled_without_the_rest():

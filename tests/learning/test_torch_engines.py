@@ -75,7 +75,7 @@ EXPRESSIONS = {
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("group", EXPRESSIONS)
 def test_operators_have_pytorchs_values_and_slopes(torch, group):
-    from covey.learning.models.pytorch import graph, layers
+    from covey.learning.models.pytorch.compiled import graph, layers
 
     lines = [line.strip() for line in EXPRESSIONS[group].strip().splitlines()]
     names = {"torch": torch, "F": torch.nn.functional}
@@ -114,8 +114,8 @@ OPTIMIZERS = [
 
 @pytest.mark.parametrize(("kind", "settings"), OPTIMIZERS)
 def test_optimizers_take_pytorchs_steps(torch, kind, settings):
+    from covey.learning.models.pytorch.compiled.update_rules import as_optax
     from covey.learning.models.pytorch.replicas import Replica
-    from covey.learning.models.pytorch.update_rules import as_optax
 
     def build(parameters):
         weight, bias = parameters
@@ -181,7 +181,8 @@ def test_the_engines_agree_on_tied_and_unused_weights_a_changing_rate_and_metric
 
 
 def test_a_rate_that_follows_the_round_has_the_same_form_in_every_process(torch):
-    from covey.learning.models.pytorch import replicas, update_rules
+    from covey.learning.models.pytorch import replicas
+    from covey.learning.models.pytorch.compiled import update_rules
 
     replica = replicas.Replica(torch.nn.Linear(1, 1))
     (_, [(settings, _)], *_), _ = update_rules._read(torch.optim.Adam, replica, 0)

@@ -12,10 +12,10 @@ from covey.core.computation import (
     decorator,
     typed_decorator,
 )
-from covey.core.freezing import frozen, with_own_closure
 from covey.core.kernel import Kernel
 from covey.core.tracing import Trace
 from covey.core.types import TypeSpec
+from covey.core.user_code.freezing import frozen, with_own_closure
 
 
 @typed_decorator

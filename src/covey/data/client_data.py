@@ -20,8 +20,8 @@ from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table
 from covey.core.datasets.views import Views
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError, add_context
-from covey.core.freezing import frozen
 from covey.core.types import STRING, SequenceType, Type
+from covey.core.user_code.freezing import frozen
 from covey.core.values import to_dataset
 from covey.data import digest
 from covey.data.ids import ClientIds

@@ -27,7 +27,7 @@ from covey.learning.metrics.sums import Metric
 from covey.learning.models.base import BatchOutput, ModelWeights
 from covey.learning.models.flax_model import from_flax
 from covey.learning.models.functional import FunctionalModel
-from covey.learning.models.keras_model import from_keras
+from covey.learning.models.keras.model import from_keras
 from covey.learning.models.pytorch import from_torch
 from covey.learning.models.variable import VariableModel
 from covey.learning.process import LearningProcess, StateWithClients

@@ -10,7 +10,6 @@ import numpy as np
 from covey.backends import python_computation
 from covey.core.computation import Computation
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
-from covey.core.freezing import frozen
 from covey.core.operators import (
     federated_broadcast,
     federated_map,
@@ -27,6 +26,7 @@ from covey.core.types import (
     is_at,
     to_type,
 )
+from covey.core.user_code.freezing import frozen
 from covey.learning.metrics.aggregators import sum_then_finalize
 from covey.learning.models.base import Evaluable, Model
 from covey.learning.models.variable import AdaptedVariableModel, VariableModel

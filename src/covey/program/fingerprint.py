@@ -25,11 +25,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from covey.compiler.simplify import simplify
 from covey.core import ir
-from covey.core.bytecode import nested
 from covey.core.computation import Computation, Polymorphic
 from covey.core.datasets.dataset import Dataset
 from covey.core.kernel import Kernel
 from covey.core.traversal import postorder
+from covey.core.user_code.bytecode import nested
 from covey.data import digest
 
 PACKAGE = Path(__file__).parents[1]

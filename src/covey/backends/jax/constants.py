@@ -15,12 +15,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from covey.core import reach
-from covey.core.bytecode import usage
 from covey.core.computation import Function
 from covey.core.errors import InputError
-from covey.core.freezing import Kept
-from covey.core.reach import Reach
+from covey.core.user_code import reach
+from covey.core.user_code.bytecode import usage
+from covey.core.user_code.freezing import Kept
+from covey.core.user_code.reach import Reach
 
 Tracing = Callable[[], core.ClosedJaxpr]
 
@@ -37,7 +37,7 @@ _CLOSED: tuple[str, ...] = (
     "covey.compiler",
     "covey.runtime",
     "covey.backends",
-    "covey.learning.models.pytorch.graph",
+    "covey.learning.models.pytorch.compiled.graph",
 )
 _CLOSED += ("jax.", "jaxlib", "logging", "threading", "_pytest", "typing", "inspect")
 

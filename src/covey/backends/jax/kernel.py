@@ -25,9 +25,9 @@ from covey.core.computation import Function
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import row_type_of
 from covey.core.errors import FederatedTypeError, add_context
-from covey.core.freezing import frozen
 from covey.core.kernel import Untraceable
 from covey.core.types import STRING, FunctionType, SequenceType, StructType, TensorType, Type, join
+from covey.core.user_code.freezing import frozen
 from covey.core.values import RuntimeValue, type_of
 
 # Unknown sizes are tried with these until two work. A size that then differs is unknown too. One

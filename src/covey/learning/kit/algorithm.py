@@ -9,8 +9,8 @@ import optax
 from covey.aggregators import Aggregator, mean
 from covey.core.checks import check_integer
 from covey.core.errors import InputError, InputTypeError
-from covey.core.freezing import frozen
 from covey.core.tracing import federated_computation
+from covey.core.user_code.freezing import frozen
 from covey.learning.kit.client import Client, ClientResult
 from covey.learning.kit.local_layers import LocalLayers
 from covey.learning.kit.rounds import Intercept, Rounds

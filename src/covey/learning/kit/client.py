@@ -12,7 +12,7 @@ import numpy as np
 from covey.core.checks import check_number
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputTypeError
-from covey.core.freezing import frozen
+from covey.core.user_code.freezing import frozen
 from covey.learning.models.base import Model, Outcome, Parts, require_model
 from covey.learning.models.local_work import Correction, LocalWork, Session
 from covey.learning.optimizers import Optimizer

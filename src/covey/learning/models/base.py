@@ -14,9 +14,9 @@ from covey.compiler.fusion import has_64_bits
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputTypeError
-from covey.core.freezing import Kept
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import SequenceType, StructType, Type
+from covey.core.user_code.freezing import Kept
 from covey.core.values import from_python, owned, to_python, type_of
 from covey.learning.metrics.sums import MetricSet
 from covey.learning.models.local_work import Correction, Session

@@ -12,9 +12,9 @@ import numpy as np
 from covey.core.checks import check_instance, check_number
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError, add_context
-from covey.core.freezing import frozen
 from covey.core.operators import federated_broadcast, federated_map, federated_sum
 from covey.core.tracing import Value
+from covey.core.user_code.freezing import frozen
 from covey.data import digest
 from covey.data.client_data import ClientData
 from covey.learning.kit.screening import require_shapes

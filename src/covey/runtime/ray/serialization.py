@@ -28,7 +28,7 @@ from covey.compiler.plan import Stage
 from covey.core.datasets.cohort import Lasting
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table
-from covey.core.freezing import Named, originals
+from covey.core.user_code.freezing import Named, originals
 
 SMALL_TABLE = 64 << 10  # bytes. A smaller one costs less to send again than to keep track of.
 SMALL_BUFFER = 4 << 10

@@ -16,8 +16,8 @@ from covey.core.types import FunctionType
 from covey.learning.models.base import Clipper, Outcome, Parts, counted
 from covey.learning.models.batches import count_rows
 from covey.learning.models.local_work import Correction, Session
-from covey.learning.models.pytorch.compiled import CompiledModel
-from covey.learning.models.pytorch.graph import NotCompiled
+from covey.learning.models.pytorch.compiled.graph import NotCompiled
+from covey.learning.models.pytorch.compiled.model import CompiledModel
 from covey.learning.models.pytorch.native import NativeModel
 from covey.learning.optimizers import Optimizer
 from covey.learning.trees import Array, Tree, Weights, leaves

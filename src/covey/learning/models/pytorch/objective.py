@@ -13,8 +13,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
-from covey.core.freezing import Holder
 from covey.core.types import StructType
+from covey.core.user_code.freezing import Holder
 from covey.learning.metrics.conventions import Order, parameters, takes_probabilities
 from covey.learning.metrics.sums import MATCH_SHAPES, BuiltinMetric, Metric, MetricSet, namespace
 from covey.learning.models.batches import Examples, call_with, label_name, roles, row_losses

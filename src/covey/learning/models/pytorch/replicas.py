@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from covey.core.errors import InputError
-from covey.core.freezing import Holder
 from covey.core.kernel import PLATFORM
+from covey.core.user_code.freezing import Holder
 from covey.learning.models.base import Parts
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from covey.core.errors import InputError
-from covey.learning.models.pytorch import layers, operators
+from covey.learning.models.pytorch.compiled import layers, operators
 from covey.learning.models.pytorch.replicas import to_numpy
 
 _RULES = operators.RULES | layers.RULES

@@ -11,7 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from covey.learning.models.pytorch.operators import Rule, absolute, clamp, gather, index_select
+from covey.learning.models.pytorch.compiled.operators import (
+    Rule,
+    absolute,
+    clamp,
+    gather,
+    index_select,
+)
 
 Sizes = Sequence[int]
 

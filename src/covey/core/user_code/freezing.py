@@ -25,10 +25,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from covey.core import reach
-from covey.core.bytecode import CHANGING_METHODS, usage
 from covey.core.errors import warn
-from covey.core.reach import COLLECTIONS, Reach, is_users
+from covey.core.user_code import reach
+from covey.core.user_code.bytecode import CHANGING_METHODS, usage
+from covey.core.user_code.reach import COLLECTIONS, Reach, is_users
 
 Held = TypeVar("Held")
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.bytecode import usage
+from covey.core.user_code.bytecode import usage
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
 COLLECTIONS = (list, tuple, set, collections.deque)
@@ -25,7 +25,7 @@ ARRAY_BYTES = 32 << 20  # are copied for one function, smallest first. The rest 
 _MOST = 50_000  # objects
 
 _SETTINGS = ("pandas.core.generic", "pydantic.main", "ml_collections", "transformers.configuration")
-_COVEY = str(Path(__file__).parents[1])
+_COVEY = str(Path(__file__).parents[2])
 _LIBRARIES = (_COVEY, "<frozen", sysconfig.get_path("stdlib"), *site.getsitepackages())
 
 

@@ -23,9 +23,10 @@ from covey.learning.models.batches import TRIAL_ROWS, Examples, roles, row_losse
 from covey.learning.models.jax_model import Forward, JaxModel
 from covey.learning.models.local_work import Correction, Session
 from covey.learning.models.padding import masked
-from covey.learning.models.pytorch import graph, optimizers, update_rules
-from covey.learning.models.pytorch.graph import Graph, NotCompiled
-from covey.learning.models.pytorch.layers import Draws
+from covey.learning.models.pytorch import optimizers
+from covey.learning.models.pytorch.compiled import graph, update_rules
+from covey.learning.models.pytorch.compiled.graph import Graph, NotCompiled
+from covey.learning.models.pytorch.compiled.layers import Draws
 from covey.learning.models.pytorch.native import NativeModel, tensors
 from covey.learning.models.pytorch.objective import backward_nodes
 from covey.learning.models.pytorch.replicas import Replica, to_numpy

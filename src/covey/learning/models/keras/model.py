@@ -16,7 +16,7 @@ from covey.learning.metrics.sums import BuiltinMetric, MetricSet
 from covey.learning.models.adapted import AdaptedJaxModel, Called
 from covey.learning.models.base import ModelWeights
 from covey.learning.models.batches import Examples
-from covey.learning.models.keras_loss import KerasLoss, has_mask, overrides
+from covey.learning.models.keras.loss import KerasLoss, has_mask, overrides
 from covey.learning.trees import Array
 
 _TRACING = threading.RLock()  # a Keras layer notes its losses on itself during a call

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from covey.core.errors import InputError, InputTypeError
-from covey.core.freezing import Holder
+from covey.core.user_code.freezing import Holder
 from covey.learning.metrics.conventions import Order
 from covey.learning.metrics.sums import one_per_example
 from covey.learning.models.batches import Examples, rows_in, weighted

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from covey.core.errors import InputError
 from covey.learning.models.pytorch import optimizers
-from covey.learning.models.pytorch.graph import NotCompiled
+from covey.learning.models.pytorch.compiled.graph import NotCompiled
 from covey.learning.models.pytorch.replicas import Replica
 from covey.learning.optimizers import Optax, Optimizer
 from covey.learning.trees import Tree, Weights
