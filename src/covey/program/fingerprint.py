@@ -1,21 +1,16 @@
 """Hashes of what code does, by which a resumed run notices that it was edited.
 
 A computation counts by its IR, and JAX code by its jaxpr: so names, comments and layout do not
-matter, and everything that it calls or captures does. Other Python counts by the user's own
-bytecode and the values that it reads. A library's code counts only by its name.
+matter, and everything that it calls or captures does. Other Python counts by its
+`user_code.summary`. A library's code counts only by its name.
 """
 
 import collections
 import dataclasses
-import dis
 import enum
-import functools
 import hashlib
-import site
-import sys
-import sysconfig
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,23 +24,10 @@ from covey.core.computation import Computation, Polymorphic
 from covey.core.datasets.dataset import Dataset
 from covey.core.kernel import Kernel
 from covey.core.traversal import postorder
-from covey.core.user_code.bytecode import nested
+from covey.core.user_code import summary
 from covey.data import digest
 
 PACKAGE = Path(__file__).parents[1]
-_LIBRARIES = tuple(
-    str(Path(folder, "_"))[:-1]
-    for folder in (
-        str(PACKAGE),
-        sysconfig.get_path("stdlib"),
-        site.getusersitepackages(),
-        *site.getsitepackages(),
-    )
-)
-_WRITES = {"STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR"}
-_MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
-_CLOCKS = {"time", "perf_counter", "monotonic", "process_time"}
-_NAMESPACES = ("SimpleNamespace", "Namespace", "_Module")  # the last is a frozen module
 _DEEPEST = 60
 
 
@@ -58,21 +40,13 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint(*functions: Any) -> Fingerprint:
-    survey = _Hasher(set(), set())
-    while True:  # what matters of an object depends on the code, some of which only it leads to
-        hasher = _Hasher(set(survey.read), set(survey.written))
-        hasher.add(functions)
-        if (hasher.read, hasher.written) == (survey.read, survey.written):
-            return Fingerprint(hasher.code.hexdigest()[:16], hasher.arrays.hexdigest()[:16])
-        survey = hasher
+    hasher = _Hasher()
+    hasher.add(functions)
+    return Fingerprint(hasher.code.hexdigest()[:16], hasher.arrays.hexdigest()[:16])
 
 
 class _Hasher:
-    """`read` has the names and texts in the user's code: only such attributes of an object count.
-    `written` has the variables that it changes. Those are logs, counters or caches, and do not."""
-
-    def __init__(self, read: set[str], written: set[str]) -> None:
-        self.read, self.written = read, written
+    def __init__(self) -> None:
         self.code, self.arrays = hashlib.sha256(), hashlib.sha256()
         self._seen: dict[int, Any] = {}
         self._depth = 0
@@ -93,7 +67,7 @@ class _Hasher:
             for part in self._parts(value):
                 self.add(part)
             self._depth -= 1
-            if isinstance(value, tuple | frozenset | Jaxpr | ClosedJaxpr | types.CodeType):
+            if isinstance(value, tuple | frozenset | Jaxpr | ClosedJaxpr):
                 del self._seen[id(value)]  # whether equal ones are one object is up to a cache
 
     def _array(self, value: Any) -> None:
@@ -114,8 +88,7 @@ class _Hasher:
             case set() | frozenset():
                 return sorted(ascii(x) for x in value if isinstance(x, int | float | str | tuple))
             case dict():
-                named = [key for key in value if key in self.read]  # as in config["rate"]
-                return [(key, value[key]) for key in named or value]
+                return list(value.items())
             case Dataset():
                 return [digest.of_dataset(value)]
             case Computation():
@@ -129,15 +102,9 @@ class _Hasher:
                 return value.jaxpr, *value.consts
             case Jaxpr():
                 return self._equations(value)
-            case functools.partial():
-                return value.func, value.args, sorted(value.keywords.items())
-            case types.MethodType():
-                return value.__func__, value.__self__
-            case types.FunctionType():
-                return self._function(value)
-            case types.CodeType():
-                return self._instructions(value)
-        return self._object(value)
+        if summary.is_code(value):
+            return summary.facts(value, is_leaf=_has_own_hash)
+        return self._library_object(value)
 
     def _nodes(self, root: ir.Node) -> Iterator[Any]:
         places: dict[int, int] = {}
@@ -163,59 +130,8 @@ class _Hasher:
             places |= {id(v): (number, at) for at, v in enumerate(step.outvars)}  # type: ignore[misc]
         yield from operands(jaxpr.outvars)
 
-    def _function(self, function: types.FunctionType) -> Iterator[Any]:
-        code, cells = function.__code__, function.__closure__ or ()
-        pairs = zip(code.co_freevars, cells, strict=True)
-        known = {name: cell.cell_contents for name, cell in pairs if cell != types.CellType()}
-        if _is_library(code.co_filename):
-            yield code.co_qualname  # what it was given may be the user's; its lists may be caches
-            yield from (v for v in known.values() if not isinstance(v, list | dict | set))
-            return
-        yield from (code, function.__defaults__, sorted((function.__kwdefaults__ or {}).items()))
-        steps = [step for each in nested(code) for step in dis.get_instructions(each)]
-        names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
-        known |= {
-            name: function.__globals__[name] for name in names if name in function.__globals__
-        }
-        if any(step.argval in _CLOCKS for step in steps if step.opcode in dis.hasname):
-            known = {name: v for name, v in known.items() if not isinstance(v, float)}  # a start
-        yield from self._unwritten(known)
-
-    def _instructions(self, code: types.CodeType) -> Iterator[Any]:
-        steps = list(dis.get_instructions(code))
-        real = [step for step in steps if step.opname not in ("NOP", "EXTENDED_ARG")]
-        offsets, variables = [step.offset for step in real], dict[Any, int]()
-        writes = set()
-        for step in real:
-            argument = step.argval
-            if step.opname in _WRITES or (step.opcode in dis.hasname and argument in _MUTATORS):
-                writes.add(_start(step))
-            if step.opcode in dis.hasjrel:
-                argument = int(np.searchsorted(offsets, argument))
-            elif step.opcode in dis.haslocal or step.opcode in dis.hasfree:
-                argument = variables.setdefault(argument, len(variables))
-            elif step.opname == "KW_NAMES":
-                argument = code.co_consts[step.arg or 0]
-            elif isinstance(argument, str):
-                self.read.add(argument)
-            yield from (step.opname, argument)
-        # In `log.rows.append(x)` and `seen[key] = x`, the names begin where the write does.
-        self.written |= {
-            step.argval for step in real if isinstance(step.argval, str) and _start(step) in writes
-        }
-
-    def _object(self, value: Any) -> Iterator[Any]:
+    def _library_object(self, value: Any) -> Iterator[Any]:
         home = value if isinstance(value, type | types.ModuleType) else type(value)
-        module = home if isinstance(home, types.ModuleType) else sys.modules.get(home.__module__)
-        if not _is_library_module(module) or home.__name__ in _NAMESPACES:
-            found: dict[str, Any] = {}
-            for kind in reversed(getattr(home, "__mro__", ())):
-                if not _is_library_module(sys.modules.get(kind.__module__)):
-                    found |= {k: _plain(v) for k, v in vars(kind).items()}
-            found |= {k: _plain(v) for k, v in getattr(value, "__dict__", {}).items()}
-            wanted = (self.read | {"__call__", "forward"}) & found.keys()
-            yield from self._unwritten({k: found[k] for k in sorted(wanted - {"__name__"})})
-            return
         name = vars(value).get("__name__") if hasattr(value, "__dict__") else None
         builtin = isinstance(value, types.BuiltinFunctionType | np.ufunc)
         yield value.__name__ if builtin else name if isinstance(name, str) else home.__name__
@@ -227,27 +143,7 @@ class _Hasher:
         if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
             yield from (getattr(value, field.name) for field in dataclasses.fields(value))
 
-    def _unwritten(self, variables: Mapping[str, Any]) -> list[Any]:
-        return [v for name, v in variables.items() if callable(v) or name not in self.written]
 
-
-def _plain(member: Any) -> Any:
-    """The function in a class's attribute."""
-    if isinstance(member, staticmethod | classmethod):
-        return member.__func__
-    return member.fget if isinstance(member, property) else member
-
-
-def _start(step: dis.Instruction) -> tuple[int | None, int | None] | None:
-    return step.positions and (step.positions.lineno, step.positions.col_offset)
-
-
-def _is_library(file: str) -> bool:
-    return file.startswith((*_LIBRARIES, "<frozen"))
-
-
-def _is_library_module(module: types.ModuleType | None) -> bool:
-    if module is None or module.__name__ == "__main__":
-        return False
-    file = vars(module).get("__file__")
-    return file is None or _is_library(file)
+def _has_own_hash(value: Any) -> bool:
+    """A user's subclass of one of these counts as that does."""
+    return isinstance(value, enum.Enum | np.ndarray | Dataset | Computation | Kernel)

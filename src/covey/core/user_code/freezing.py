@@ -16,7 +16,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import inspect
 import sys
 import types
 import weakref
@@ -27,7 +26,8 @@ import numpy as np
 
 from covey.core.errors import warn
 from covey.core.user_code import reach
-from covey.core.user_code.bytecode import CHANGING_METHODS, usage
+from covey.core.user_code.bytecode import usage
+from covey.core.user_code.changes import Changes
 from covey.core.user_code.reach import COLLECTIONS, Reach, is_users
 
 Held = TypeVar("Held")
@@ -42,7 +42,6 @@ _CALLABLES = (
     *(functools.partial, staticmethod, classmethod, property),
 )
 _WRAPPERS = ("custom_jvp", "custom_vjp", "Partial")  # JAX's
-_SETTING_UP = ("__init__", "__post_init__", "__setattr__", "__setitem__", "__setstate__")
 _JIT_OPTIONS = ("static_argnums", "static_argnames", "inline")
 _MODULE = ("__builtins__", "__name__", "__package__", "__file__", "__spec__")
 
@@ -146,50 +145,15 @@ def _is_array(value: Any) -> bool:
     return kind is np.ndarray
 
 
-def _changed_by_the_code(found: Reach) -> set[int]:
-    """The ids of the objects and cells that the reached code changes. It goes by names, since a
-    method's `self` may be any object."""
-    changed: dict[int, set[Any]] = collections.defaultdict(set)  # names, by their holder
-    kept, stored, anywhere = set[int](), set[str](), set[str]()
-    for holder, _, part in found.links:
-        called = getattr(part, "__func__", part) if isinstance(part, _CALLABLES) else None
-        both = inspect.isfunction(holder) and inspect.isfunction(called) and found.owns(called)
-        if both and usage(called.__code__).changes_arguments:  # type: ignore[union-attr]
-            changed[id(holder)] |= usage(holder.__code__).passed
-    for key, value in found.objects.items():
-        if isinstance(value, types.FunctionType) and (found.owns(value) or value.__closure__):
-            use = usage(value.__code__)
-            changed[key] |= use.changed
-            kept |= {id(c) for name, c in reach.cells(value).items() if name in use.assigned_cells}
-            if found.owns(value) and value.__name__ not in _SETTING_UP:
-                stored |= {f".{name}" for name in use.assigned_attributes}
-                anywhere |= {name for name in changed[key] if name.startswith(".")}
-        elif isinstance(value, types.BuiltinMethodType) and value.__name__ in CHANGING_METHODS:
-            kept.add(id(value.__self__))
-        elif isinstance(value, functools.partial) and inspect.isfunction(value.func):
-            code = value.func.__code__
-            names = usage(code).changed
-            changed[key] |= names | {i for i, n in enumerate(code.co_varnames, 1) if n in names}
-    for holder, name, part in found.links:
-        if isinstance(name, tuple):  # a key is found by its identity
-            kept.add(id(name[0]))
-        if name in stored:
-            kept.add(id(holder))
-        written = name in anywhere or name in changed.get(id(holder), ())
-        # `optimizer.update(...)` and `np.add(...)` change nothing.
-        if written and (isinstance(part, set) or hasattr(type(part), "__setitem__")):
-            kept.add(id(part))
-    return kept
-
-
 class _Copier:
     def __init__(self, found: Reach, with_globals: bool = True) -> None:
         self.found, self.with_globals = found, with_globals
-        self.kept = _changed_by_the_code(found)
+        changes = Changes(found)
+        self.assigned_globals = changes.globals
+        # A key is found by its identity.
+        keys = {id(name[0]) for _, name, _ in found.links if isinstance(name, tuple)}
+        self.kept = changes.containers | changes.holders | changes.cells | keys
         self.done: dict[int, Any] = {}
-        functions = (f for f in found.objects.values() if isinstance(f, types.FunctionType))
-        owned = [usage(function.__code__) for function in functions if found.owns(function)]
-        self.assigned_globals = {name for use in owned for name in use.assigned_globals}
         room = reach.ARRAY_BYTES
         for array in sorted(filter(_is_array, found.objects.values()), key=lambda a: a.nbytes):
             room -= array.nbytes
@@ -242,7 +206,7 @@ class _Copier:
             options = {name: getattr(old._jit_info, name) for name in _JIT_OPTIONS}
             return sys.modules["jax"].jit(inner, **options)
         if isinstance(old, types.ModuleType):
-            new = self.done[id(old)] = _Module(old)
+            new = self.done[id(old)] = ModuleCopy(old)
             names = (self.found.names & vars(old).keys()) - self.assigned_globals
             vars(new).update({n: self(vars(old)[n]) for n in names if not n.startswith("__")})
             return new
@@ -367,7 +331,7 @@ class _Globals(dict[str, Any]):
         return super().__contains__(name) or name in self.module
 
 
-class _Module:
+class ModuleCopy:
     """Some of a module's variables, and behind them the module."""
 
     def __init__(self, module: types.ModuleType) -> None:
@@ -377,7 +341,7 @@ class _Module:
         return getattr(object.__getattribute__(self, "_module"), name)
 
 
-Named = types.FunctionType | type | _Module
+Named = types.FunctionType | type | ModuleCopy
 
 
 class _Subclass(abc.ABCMeta):

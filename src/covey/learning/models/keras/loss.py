@@ -14,6 +14,7 @@ from covey.core.user_code.freezing import Holder
 from covey.learning.metrics.conventions import Order
 from covey.learning.metrics.sums import one_per_example
 from covey.learning.models.batches import Examples, rows_in, weighted
+from covey.learning.models.keras import private
 from covey.learning.trees import Tree
 
 _MEANS = ("sum_over_batch_size", "mean", "none", None)
@@ -31,7 +32,7 @@ class KerasLoss(Holder):
                 "The model overrides compute_loss, which uses the loss that it was compiled with. "
                 "Compile it with that loss, and leave `loss` out here."
             )
-        self._weights = compiled and model._compile_loss._user_loss_weights
+        self._weights = compiled and private.loss_weights(model)
         self._plain = callable(loss) and not isinstance(loss, keras.Loss)
         self._given = compiled if loss is None else loss
         self.per_example: Callable[[Tree, Tree], jax.Array] | None = None
@@ -72,19 +73,15 @@ class KerasLoss(Holder):
                 return weighted(self.per_example(output, y), weight), penalty, state
         owner = self._model if self._custom else self._compiled_apart()
         with jax.ensure_compile_time_eval():  # the loss makes its variables when it is first used
-            if owner._compile_loss and not owner._compile_loss.built:
-                owner._compile_loss.build(y, output)
+            private.build_loss(owner, y, output)
         if not self._custom:
             with keras.StatelessScope():
                 return jnp.full(rows, owner.compute_loss(x, y, output, weight)), penalty, state
-        owner._losses_override = list(penalties)  # as Keras's own step does
-        try:
+        with private.with_penalties(owner, penalties):
             tracked = [variable.value for variable in owner.metrics_variables]
             total, (_, state, _) = owner.stateless_compute_loss(
                 *variables, tracked, x, y, output, weight, training
             )
-        finally:
-            owner._losses_override = []
         return jnp.full(rows, total), 0.0, state
 
     def _compiled_apart(self) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _python_dispatch as dispatch
+
+from covey.learning.models.pytorch import private
 
 _GLOBALS = threading.RLock()
 _this_thread = threading.local()
@@ -44,7 +45,8 @@ class Stream:
 
     def __init__(self, draws: Draws, words: Any, device: str = "cpu") -> None:
         self._on_gpu = device != "cpu"
-        self._draws = Draws.ANYWHERE if self._on_gpu else draws
+        takes_turns = self._on_gpu or not (private.CAN_INTERCEPT or draws is Draws.NEVER)
+        self._draws = Draws.ANYWHERE if takes_turns else draws
         if self._draws is not Draws.NEVER:
             seed = np.random.SeedSequence(words).generate_state(1, np.uint64)
             self._generator = torch.Generator().manual_seed(int(seed[0]))
@@ -68,25 +70,19 @@ class Stream:
         return not torch.equal(before, self._seen)
 
 
-class _DrawingFrom(dispatch.TorchDispatchMode):
+class _DrawingFrom(private.Interceptor):
     """Gives `generator` to the random operators on this thread that have none of their own."""
 
     def __init__(self, generator: Any) -> None:
         super().__init__()
         self.generator = generator
 
-    # The inherited pair also saves and restores global flags, which threads would mix up.
-    def __enter__(self) -> None:
-        dispatch._push_mode(self)
-
-    def __exit__(self, *_: Any) -> None:
-        dispatch._pop_mode()
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in func.tags or kwargs.get("generator"):
             return func(*args, **kwargs)
-        if any(each.name == "generator" and each.kwarg_only for each in func._schema.arguments):
+        arguments = private.schema(func).arguments
+        if any(each.name == "generator" and each.kwarg_only for each in arguments):
             return func(*args, **kwargs | {"generator": self.generator})
         with _as_default(self.generator):
             return func(*args, **kwargs)

@@ -225,7 +225,7 @@ class NativeModel(AdaptedModel):
             replica.set_mode(training)
             versions = replica.versions()
             stream = Stream(Draws.FORWARD, [0])
-            with torch.set_grad_enabled(training), stream.forward():
+            with torch.set_grad_enabled(training), stream.step(), stream.forward():
                 loss, _, statistics = self.objective(
                     replica.module, tensors(batch, self.input_spec)
                 )

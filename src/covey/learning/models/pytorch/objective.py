@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 from covey.core.types import StructType
@@ -153,7 +152,7 @@ def _on_one_device(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, An
     given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
     if len({each.is_cuda for each in given}) < 2:
         return args, kwargs
-    return tree_map_only(torch.Tensor, torch.Tensor.cuda, (args, kwargs))
+    return jax.tree.map(lambda x: x.cuda() if torch.is_tensor(x) else x, (args, kwargs))
 
 
 _BY_CLASS = (functional.cross_entropy, functional.nll_loss)

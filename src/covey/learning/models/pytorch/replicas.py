@@ -14,6 +14,7 @@ from covey.core.errors import InputError
 from covey.core.kernel import PLATFORM
 from covey.core.user_code.freezing import Holder
 from covey.learning.models.base import Parts
+from covey.learning.models.pytorch import private
 
 
 class Replica:
@@ -87,7 +88,7 @@ class Replica:
     def versions(self, names: Collection[str] | None = None) -> dict[str, Any]:
         """Marks that differ once a tensor is replaced or written to."""
         chosen = self._homes if names is None else names
-        return {name: (id(self[name]), self[name]._version) for name in chosen}
+        return {name: (id(self[name]), private.version(self[name])) for name in chosen}
 
     def changed(self, before: Mapping[str, Any], versions: Mapping[str, Any]) -> set[str]:
         """The names of the tensors that changed, and of the other buffers in their layers."""
@@ -214,9 +215,10 @@ def _copied(module: torch.nn.Module, replaced: dict[int, Any]) -> torch.nn.Modul
     computed = {id(t): t.detach().clone() for t in held if torch.is_tensor(t) and not t.is_leaf}
     twin = copy.deepcopy(module, replaced | computed)
     for old, new in zip(module.parameters(), twin.parameters(), strict=True):
-        for hook in (old._backward_hooks or {}).values() if new.requires_grad else ():
+        before, after = private.gradient_hooks(old)
+        for hook in before if new.requires_grad else ():
             new.register_hook(hook)
-        if old._post_accumulate_grad_hooks:
+        if after:
             raise InputError(
                 "A parameter has a post-accumulate hook, which would act on the original module. "
                 "Use register_hook, or do that work in the optimiser."

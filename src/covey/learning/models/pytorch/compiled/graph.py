@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from covey.core.errors import InputError
+from covey.learning.models.pytorch import private
 from covey.learning.models.pytorch.compiled import layers, operators
 from covey.learning.models.pytorch.replicas import to_numpy
 
@@ -173,7 +174,7 @@ class _Reader:
         return []
 
     def _step(self, node: Any, name: str, plain: Any, differentiable: bool) -> Slot:
-        schema, args = getattr(node.target, "_schema", None), list(node.args)
+        schema, args = private.schema(node.target), list(node.args)
         alias = schema.returns[0].alias_info if schema and schema.returns else None
         in_place = bool(alias and alias.is_write)
         name = name.strip("_") if in_place or name.endswith("__") else name

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey.backends.jax.constants import Watch
 from covey.backends.jax.values import Needs64Bits, on_cpu
@@ -23,7 +22,7 @@ from covey.learning.models.batches import TRIAL_ROWS, Examples, roles, row_losse
 from covey.learning.models.jax_model import Forward, JaxModel
 from covey.learning.models.local_work import Correction, Session
 from covey.learning.models.padding import masked
-from covey.learning.models.pytorch import optimizers
+from covey.learning.models.pytorch import optimizers, private
 from covey.learning.models.pytorch.compiled import graph, update_rules
 from covey.learning.models.pytorch.compiled.graph import Graph, NotCompiled
 from covey.learning.models.pytorch.compiled.layers import Draws
@@ -97,6 +96,8 @@ class CompiledModel(JaxModel):
         return update_rules.as_optax(optimizer, self._native.replicas.new(), round_number, skipped)
 
     def _checked(self, training: bool) -> Program:
+        if not private.CAN_INTERCEPT:
+            raise NotCompiled(f"covey cannot read the operators of PyTorch {torch.__version__}")
         if row_type_of(self.input_spec) is None:
             raise NotCompiled("its batches differ in more than their number of rows")
         batch, objective = trial_batch(self.input_spec), self._native.objective
@@ -141,7 +142,7 @@ class CompiledModel(JaxModel):
         after = _attributes(replica.module)
         if watch.drew() or any(before.get(key) is not value for key, value in after.items()):
             raise NotCompiled("it changes attributes or draws random numbers outside PyTorch")
-        if any(parameter._backward_hooks for parameter in replica.parameters.values()):
+        if any(private.gradient_hooks(each)[0] for each in replica.parameters.values()):
             raise NotCompiled("a parameter has a hook")
         parts = self.split(self.initial_weights)
         found = {"metrics": summed(statistics), "buffers": replica.read(parts.buffers)}
@@ -213,7 +214,7 @@ def _require_close(found: Tree, expected: Tree, rows: int) -> None:
                 )
 
 
-class _FixedDraws(TorchDispatchMode):
+class _FixedDraws(private.Interceptor):
     """PyTorch's side of `Draws(None)`."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from covey.core.errors import InputError
-from covey.learning.models.pytorch import optimizers
+from covey.learning.models.pytorch import optimizers, private
 from covey.learning.models.pytorch.compiled.graph import NotCompiled
 from covey.learning.models.pytorch.replicas import Replica
 from covey.learning.optimizers import Optax, Optimizer
@@ -133,7 +133,7 @@ def _read(builder: Optimizer, replica: Replica, round_number: int) -> tuple[Any,
         raise NotCompiled("the optimiser has a scheduler")
     if kind not in _RULES or "step" in vars(made):
         raise NotCompiled(f"covey has no JAX form of the optimiser {kind.__name__}")
-    if made._optimizer_step_pre_hooks or made._optimizer_step_post_hooks:
+    if private.may_have_step_hooks(made):
         raise NotCompiled("the optimiser has a hook")
     if any(own.get("step", 1) for own in made.state.values()):
         raise NotCompiled("the optimiser comes with a state")

@@ -1,0 +1,131 @@
+"""What a user's Python does, as a sequence of plain facts that can be hashed.
+
+Names of variables, comments and layout do not count. Nor do logs, counters and caches, which the
+code changes itself, or the members of an object that no code names.
+"""
+
+import bisect
+import collections
+import dis
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from covey.core.user_code import reach
+from covey.core.user_code.bytecode import nested, usage
+from covey.core.user_code.changes import SETTING_UP, Changes
+from covey.core.user_code.freezing import ModuleCopy
+from covey.core.user_code.reach import Reach, is_users
+
+_CLOCKS = {"time", "perf_counter", "monotonic", "process_time"}
+_CALLED_BY_LIBRARIES = {"__call__", "forward"}
+_WRAPPERS = (functools.partial, types.MethodType, staticmethod, classmethod, property)
+_NAMESPACES = ("SimpleNamespace", "Namespace")
+
+
+def is_code(value: Any) -> bool:
+    """Whether `facts` looks inside the value: a function, or something of the user's own."""
+    if isinstance(value, (types.FunctionType, ModuleCopy, *_WRAPPERS)):
+        return True
+    home = value if isinstance(value, type | types.ModuleType) else type(value)
+    return is_users(home) or (home is not value and home.__name__ in _NAMESPACES)
+
+
+def facts(root: Any, is_leaf: Callable[[Any], bool]) -> Iterator[Any]:
+    """The instructions that `root` reaches and the values that they read, in a fixed order.
+
+    Libraries' objects come as they are, and so does whatever `is_leaf` accepts.
+    """
+
+    def enters(value: Any) -> bool:
+        return not is_leaf(value) and (is_code(value) or _is_small_container(value))
+
+    reached = Reach(root, enters)
+    selection = _Selection(reached)
+    pending, seen = [root], set[int]()
+    while pending:
+        value = pending.pop()
+        if id(value) not in reached.objects or not enters(value):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, types.FunctionType):
+                code = value.__code__
+                yield from _instructions(code) if is_users(value) else [code.co_qualname]
+            pending += reversed(selection.parts_of(value))
+
+
+def _is_small_container(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple | collections.deque) and len(value) <= reach.WIDEST
+
+
+class _Selection:
+    """Chooses the links that bear on what the code computes."""
+
+    def __init__(self, reached: Reach) -> None:
+        self._changes = Changes(reached)
+        self._links = collections.defaultdict[int, dict[Any, Any]](dict)
+        for holder, name, part in reached.links:
+            self._links[id(holder)][name] = part
+        self._named = set(_CALLED_BY_LIBRARIES)
+        for value in reached.objects.values():
+            is_own_function = isinstance(value, types.FunctionType) and is_users(value)
+            if is_own_function and value.__name__ not in SETTING_UP:
+                for code in nested(value.__code__):
+                    self._named.update(code.co_names)
+                    self._named.update(text for text in code.co_consts if isinstance(text, str))
+
+    def parts_of(self, holder: Any) -> list[Any]:
+        links = self._links[id(holder)]
+        if isinstance(holder, types.FunctionType):
+            return self._variables(holder, links)
+        if isinstance(holder, dict):
+            items = {name[0]: part for name, part in links.items() if isinstance(name, tuple)}
+            keys = [key for key in items if key in self._named] or items  # as in config["rate"]
+            return [each for key in keys for each in (key, items[key])]
+        if isinstance(holder, functools.partial):
+            keywords = sorted(holder.keywords.items(), key=lambda item: item[0])
+            return [holder.func, *holder.args, *(each for item in keywords for each in item)]
+        attributes = sorted(name for name in links if isinstance(name, str))
+        read = [links[name] for name in attributes if self._is_setting(name, links[name])]
+        elements = [part for name, part in links.items() if isinstance(name, int)]
+        return [len(elements), *elements, *read]
+
+    def _is_setting(self, name: str, part: Any) -> bool:
+        if name[1:] not in self._named or name == ".__name__":
+            return False
+        changed = name in self._changes.attributes or id(part) in self._changes.containers
+        return callable(part) or not changed
+
+    def _variables(self, function: types.FunctionType, links: dict[str, Any]) -> list[Any]:
+        """In the order in which the code first uses them, so that their names do not matter."""
+        if not is_users(function):  # what it was given may be the user's; its lists may be caches
+            return [part for part in links.values() if not isinstance(part, list | dict | set)]
+        code = function.__code__
+        order = [name for each in nested(code) for name in each.co_names]
+        times_itself = bool(_CLOCKS & usage(code).names)
+        parts = []
+        for name in dict.fromkeys([*code.co_varnames, *code.co_freevars, *order]):
+            if name not in links or self._changes.is_variable(function, name):
+                continue
+            part = links[name]
+            is_start_time = times_itself and isinstance(part, float)
+            if callable(part) or not (is_start_time or id(part) in self._changes.containers):
+                parts.append(part)
+        return parts
+
+
+def _instructions(code: types.CodeType) -> Iterator[Any]:
+    steps = [s for s in dis.get_instructions(code) if s.opname not in ("NOP", "EXTENDED_ARG")]
+    offsets, variables = [step.offset for step in steps], dict[Any, int]()
+    for step in steps:
+        argument = step.argval
+        if step.opcode in dis.hasjrel:
+            argument = bisect.bisect_left(offsets, argument)
+        elif step.opcode in dis.haslocal or step.opcode in dis.hasfree:
+            argument = variables.setdefault(argument, len(variables))
+        elif step.opname == "KW_NAMES":
+            argument = code.co_consts[step.arg or 0]
+        yield step.opname
+        yield from _instructions(argument) if isinstance(argument, types.CodeType) else [argument]
