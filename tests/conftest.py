@@ -19,6 +19,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="covey-compiled-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["COVEY_COMPILATION_CACHE"] = folder.name
+        os.environ["XDG_STATE_HOME"] = os.path.join(folder.name, "state")  # for sites' ledgers
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,9 @@
 """Federated learning, evaluation and analytics over data that stays split among many clients."""
 
+from covey.core import working_folder  # noqa: F401
+
+# isort: split
+
 import importlib
 from typing import TYPE_CHECKING, Any
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pickle
 import shutil
 from collections import Counter
 
@@ -118,3 +119,52 @@ def test_a_round_that_uses_the_rows_otherwise_has_no_guarantee(process):
     for function in (measured, changed):
         with pytest.raises(ValueError, match="also uses the rows outside"):
             train(wrapped(process, function), clients(2), rounds=1, delta=1e-5)
+
+
+def doubled(batch):
+    return {name: np.concatenate([column, column]) for name, column in batch.items()}
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda rows: rows.repeat(3),
+        lambda rows: rows.repeat(2, reshuffle=1).unbatch().shuffle().take(4).batch(2),
+        lambda rows: rows.repeat(2).take(1).map(lambda batch: batch).filter(lambda batch: True),
+        lambda rows: rows.map(doubled).take(1),
+        lambda rows: rows.unbatch().take(2).flat_map(lambda row: [row, row]).batch(5),
+        lambda rows: covey.Dataset.from_tensor_slices(doubled(rows.columns())).batch(5),
+        lambda rows: pickle.loads(pickle.dumps(rows.repeat(2).take(1))),
+    ],
+)
+def test_rows_that_were_copied_are_refused(process, copy):
+    copied = clients(2).preprocess(copy)
+    stored = {name: copied.dataset(name).unbatch() for name in copied.client_ids}
+    again = covey.data.FromTensorSlicesClientData(stored).preprocess(lambda rows: rows.batch(5))
+    for data in (copied, again):
+        with pytest.raises(covey.InputError, match="each row once"):
+            process.next(process.initialize(), data.datasets())
+
+
+def test_rows_that_are_only_dealt_anew_are_taken(process):
+    def dealt(rows):
+        rows = rows.repeat(1, reshuffle=3).unbatch().flat_map(lambda row: [row])
+        return rows.shuffle().batch(4).map(lambda batch: batch)
+
+    _, metrics = process.next(process.initialize(), clients(2).preprocess(dealt).datasets())
+    assert metrics["train"]["num_examples"] == 12
+
+
+def test_a_table_model_refuses_copied_rows_too():
+    with pytest.raises(covey.InputError, match="each row once"):
+        data = clients(2).preprocess(lambda rows: rows.unbatch().repeat(2))
+        covey.tabular.train(data, label="y", epsilon=1.0, protect="rows")
+
+
+def test_a_sweep_does_not_hand_its_own_seeds_to_the_noise(expected):
+    def trial(seed):
+        return {"process": dp_sgd(linear(2), seed=seed, **SETTINGS), "data": clients(2)}
+
+    with pytest.raises(covey.InputError, match="anyone can guess"):
+        covey.program.sweep(trial, {}, rounds=1)
+    assert len(covey.program.sweep(trial, {}, seeds=[7], rounds=1).directories) == 1

@@ -10,7 +10,7 @@ from program.runs import letters
 
 from covey import aggregators, learning, privacy
 from covey.privacy.mechanisms import Gaussian, Tree
-from covey.program import EarlyStopping, RunError, open_run, train
+from covey.program import EarlyStopping, RunError, open_run, report, sweep, train
 
 
 @pytest.fixture(autouse=True)
@@ -153,3 +153,30 @@ def test_a_private_run_samples_in_secret_unless_seeded():
 def test_a_denominator_far_from_the_cohort_is_pointed_out():
     with pytest.warns(UserWarning, match="divides by 100 clients but a round has about 5"):
         train(private(Gaussian(2.0, clients_per_round=100)), letters(), rounds=1)
+
+
+def test_a_sweep_samples_in_secret_but_a_stored_one_goes_on_as_it_began(tmp_path):
+    def swept(name, rounds=30):
+        common = {"rounds": rounds, "sampling_rate": 0.5, "directory": tmp_path / name}
+        given = {"process": private(), "data": letters()}
+        return open_run(sweep(lambda seed: given, {}, seeds=1, **common).directories[0])
+
+    first = swept("first")
+    assert first.history != swept("second").history
+    assert swept("first", 31).history[:30] == first.history
+    seeded = tmp_path / "seeded" / first.directory.name
+    options = {"sampling_rate": 0.5, "settings": first.settings["custom"]}
+    train(private(), letters(), rounds=2, seed=0, directory=seeded, **options)
+    assert swept("seeded", 3).settings["sampling"]["seed"] == 0
+
+
+def test_a_run_that_hides_clients_names_none_and_is_its_owners_alone(tmp_path):
+    run = train(private(), letters(), rounds=1, directory=tmp_path / "run")
+    run.attach_evaluation({"loss": 2}, {"ann7": {"loss": 3}, "bob7": {"loss": 1}})
+    run.attach_data_summary({"ann7": 2, "bob7": 5}, {"ann7": {"ill": 2}, "bob7": {"well": 5}})
+    stored = json.loads((run.directory / "data.json").read_text())
+    assert stored["sizes"] == {"#1": 2, "#2": 5} and stored["label_counts"]["#2"] == {"well": 5}
+    assert "ann7" not in (run.directory / "evaluation.json").read_text()
+    (run.directory / "data.json").write_text(json.dumps(stored).replace("#1", "ann7"))  # as it was
+    assert "ann7" not in report(run.directory).read_text("utf-8")
+    assert run.directory.stat().st_mode & 0o777 == 0o700

@@ -209,7 +209,7 @@ def test_an_unreadable_or_changed_file_is_the_sites_failure(world, tmp_path):
         with pytest.raises(covey.InputError, match="the rows of east in data changed"):
             train(2)
         file.unlink()
-        with pytest.raises(SiteError, match=r"east: Its code or its data failed\. \(reference"):
+        with pytest.raises(SiteError, match=r"east: Its file of data is absent\. \(reference"):
             train(2)
     finally:
         file.write_text(original)

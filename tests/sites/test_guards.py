@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 from scipy import stats
-from sites.helpers import Processes, audit, connect, make_study
+from sites.helpers import Processes, audit, connect, make_study, until
 from sites.proxy import header_of, post
 
 import covey
@@ -79,6 +79,7 @@ def test_a_late_value_enters_no_stage(world, sites):
         assert program.variance(four) == pytest.approx(np.var([1, 3, 5]))
     (world.folder / "hold").unlink()
     hub.deadline = 200
+    until(lambda: "d" not in hub._gone)
     assert program.mean(sites.datasets([*"abc"])) == 3
     assert program.mean(four) == 27.25
     assert len(audit(world.study, "d", "upload")) == before + 1

@@ -1,6 +1,7 @@
 """A site's privacy budget: its own noise, its own ledger, and what it refuses."""
 
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from covey import privacy
 from covey.cli.commands import app
 from covey.privacy.mechanisms import RowNoise
 from covey.sites import Refusal, SiteError, read_ledger
-from covey.sites.ledger import Ledger
+from covey.sites.keys import Key
+from covey.sites.ledger import Ledger, copies_for
 
 PROGRAM = """
 import numpy as np, optax, covey
@@ -118,7 +120,7 @@ def test_a_ledger_counts_before_it_has_a_budget_and_a_refusal_costs_nothing(tmp_
     [
         lambda text: text[:-9],
         lambda text: "[]",
-        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: text.replace('"version": 1', '"version": 0'),
         lambda text: text.replace('"steps": 4', '"steps": -4'),
     ],
 )
@@ -135,3 +137,76 @@ def test_a_budget_needs_an_epsilon(tmp_path):
         Ledger(tmp_path).set_budget(None, 1e-6, ())
     with pytest.raises(ValueError, match="not the state folder"):
         read_ledger(tmp_path)
+
+
+STEPS = [RowNoise(2.0, 0.25, 4)]
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Starts the site north, which dials nobody, and returns the budget that it logged."""
+    study, stop = make_study(tmp_path, NAMES), threading.Event()
+    (tmp_path / "north.csv").write_text("age\n50\n")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    stop.set()
+
+    def start(state="state", key="north.key", **options):
+        places = {"key": tmp_path / key, "data": tmp_path / "north.csv", "state": tmp_path / state}
+        covey.sites.run_site(study.path, approve=study.digest, stop=stop, **places, **options)
+        lines = (tmp_path / state / "audit.jsonl").read_text().splitlines()
+        return [e for e in map(json.loads, lines) if e["event"] == "start"][-1].get("budget")
+
+    return start
+
+
+def ledger_of(folder, state="state"):
+    return Ledger(folder / state, copies_for(Key.read(folder / "north.key")))
+
+
+@pytest.mark.parametrize("change", ["folder", "lost", "backup", "moved key", "other user"])
+def test_a_budget_and_its_steps_stay_with_the_key(start, tmp_path, monkeypatch, change):
+    start()
+    path, where = tmp_path / "state" / "ledger.json", {"state": "elsewhere"}
+    backup = path.read_bytes()
+    assert start(epsilon=3) == 3
+    ledger_of(tmp_path).charge(STEPS)
+    if change in ("lost", "backup"):
+        where = {"state": "state"}
+        path.unlink() if change == "lost" else path.write_bytes(backup)
+    elif change == "moved key":
+        (tmp_path / "keys").mkdir()
+        where["key"] = (tmp_path / "north.key").rename(tmp_path / "keys" / "north.key")
+    elif change == "other user":
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another home"))
+    assert start(**where) == 3 and start(**where, epsilon=3) == 3
+    assert read_ledger(tmp_path / where["state"]).epsilon == after(4)
+    assert start(**where, epsilon=np.inf) is None and start(**where) is None
+
+
+def test_two_sites_with_one_key_spend_one_budget(start, tmp_path):
+    start("one"), start("two")
+    one, two = (ledger_of(tmp_path, state) for state in ("one", "two"))
+    one.set_budget(after(6), None, ())
+    one.charge(STEPS)
+    with pytest.raises(Refusal, match="past its budget"):
+        two.charge(STEPS)
+    with pytest.raises(Refusal, match="without noise"):
+        two.allow_exact("counts")
+
+
+def test_a_ledger_that_is_lost_with_all_its_copies_stops_the_site(start, tmp_path):
+    start(epsilon=3)
+    for path in (tmp_path / "state/ledger.json", *copies_for(Key.read(tmp_path / "north.key"))):
+        path.unlink()
+    for options in ({}, {"epsilon": 3}):
+        with pytest.raises(covey.InputError, match=r"ledger\.json is missing"):
+            start(**options)
+    with pytest.raises(covey.InputError, match="is missing"):
+        read_ledger(tmp_path / "state")
+    assert start(epsilon=np.inf) is None
+
+
+def test_a_rehearsal_sets_no_budget(start, tmp_path):
+    places = {"key": tmp_path / "north.key", "data": tmp_path / "north.csv"}
+    covey.sites.rehearse(tmp_path / "study", epsilon=1, **places)
+    assert start() is None and not (tmp_path / "home").exists()

@@ -118,11 +118,27 @@ def test_one_upload_looks_uniform_and_so_does_a_total_that_lacks_a_site(study):
         assert stats.chisquare(np.bincount(seen, minlength=256)).pvalue > 1e-9
 
 
-def test_a_scale_that_could_overflow_is_refused(study):
+def test_a_scale_that_is_no_number_is_refused(study):
     layout, (masks, cohort) = Layout([covey.TensorType("float32", [99_999])]), masks_of(study)
-    for scale in ([1e-9], [math.nan], [math.inf], []):
-        with pytest.raises(Refusal, match="overflow"):
+    for scale in ([-1.0], [math.nan], [math.inf], []):
+        with pytest.raises(Refusal, match="does not fit"):
             next(layout.encode([np.ones(99_999, "f4")], scale, masks["a"].among(cohort)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("scale", [0.0, 2.0**-30, 2.0**-12])
+def test_a_scale_that_is_too_small_shows_the_total_and_no_sites_value(study, dtype, scale):
+    layout, totals = Layout([covey.TensorType(dtype, [99_999])]), []
+    for values in ([37.25, -5e6, 5e6 + 0.5], [30.0, 7.0, 0.75]):  # the same sum
+        (masks, cohort), total = masks_of(study), Total(layout)
+        for own, value in zip(masks.values(), values, strict=True):
+            tensors = [np.full(99_999, value, dtype)]
+            total.add(0, np.concatenate([*layout.encode(tensors, [scale], own.among(cohort))]))
+        totals.append(total.decode([scale])[0])
+    modulus = 2.0 ** (math.frexp(scale)[1] + 12)
+    assert (totals[0] == totals[1]).all()
+    assert totals[0][0] == (37.75 + modulus / 2) % modulus - modulus / 2
 
 
 def test_a_cohort_needs_three_keys_that_were_signed_for_the_request(study):

@@ -55,8 +55,8 @@ def test_a_signed_header_with_a_wrong_field_is_refused(parties):
 
 
 def test_another_version_is_named(parties):
-    message = messages.sealed(parties[0], Header("wait", "s", "a", version=2), Body.of())
-    with pytest.raises(Refusal, match="version 2 of covey's messages"):
+    message = messages.sealed(parties[0], Header("wait", "s", "a", version=7), Body.of())
+    with pytest.raises(Refusal, match=r"a runs covey \d.*version 7 of covey's messages"):
         read(message, parties[1])
 
 

@@ -4,6 +4,9 @@ import hashlib
 import json
 import os
 import shutil
+import ssl
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,6 +78,30 @@ def test_show_gives_the_digest_of_the_files_and_imports_none(run):
         part in text for part in (shown["digest"], "reveal that site's", "clear, top", *names)
     )
     assert not Path("imported").exists()
+
+
+@pytest.mark.parametrize("flag", [["-m", "covey"], ["-Bmcovey"]])
+def test_python_imports_nothing_from_inside_a_studys_folder(run, flag):
+    run(f"{NEW} --site c.pub")
+    for name in ("typer", "typing", "numpy", "json"):
+        Path(f"s/{name}.py").write_text(TELLS)
+    subprocess.run([sys.executable, *flag, "study", "show", "."], cwd="s", check=True)
+    assert not Path("s/imported").exists()
+
+
+def test_a_party_keeps_its_place_with_a_new_key_and_the_coordinator_can_move(run):
+    run(f"{NEW} --site c.pub")
+    Path("new").mkdir()
+    for name in ("hub", "a", "b"):
+        covey.sites.keygen(f"new/{name}")
+    run("study change s --key hub.key --remove a --add new/a.pub --replace new/b.pub")
+    assert "no party 'd'" in run("study change s --key hub.key --replace d.pub", 2)
+    assert "its coordinator" in run("study change s --key hub.key --replace new/hub.pub", 2)
+    run("study change s --key new/hub.key --replace new/hub.pub --url https://localhost:2")
+    study = covey.sites.read_study("s")
+    assert list(study.sites) == ["a", "b", "c"] and study.url == "https://localhost:2"
+    assert all(study.key_of(f"new/{name}.key", coordinator=False) for name in "ab")
+    ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain("s/certificate.pem", "new/hub.key")
 
 
 @pytest.mark.parametrize(

@@ -121,15 +121,22 @@ def change(
     key: HubKey,
     add: Annotated[list[Path] | None, flag("The public key of a site to add.", "FILE")] = None,
     remove: Annotated[list[str] | None, flag("The name of a site to remove.", "NAME")] = None,
+    replace: Annotated[
+        list[Path] | None, flag("The new public key of a site, or of the coordinator.", "FILE")
+    ] = None,
+    url: Annotated[
+        str | None, flag("A new address. The same one renews the certificate.", "https://HOST:PORT")
+    ] = None,
     quorum: Quorum = None,
     as_json: Json = False,
 ) -> None:
-    """Add or remove sites. Every site must then get the folder, and approve it anew.
+    """Change the sites, a key or the address. Every site must then approve the study anew.
 
     Example: `covey study change heart --key hub.key --add west.pub`
     """
-    changes = {"add": add or (), "remove": remove or (), "quorum": quorum}
-    _present(sites.change_study(path, key=key, **changes), as_json)  # type: ignore[arg-type]
+    changes: dict[str, Any] = {"add": add or (), "remove": remove or (), "replace": replace or ()}
+    changes |= {"url": url, "quorum": quorum}
+    _present(sites.change_study(path, key=key, **changes), as_json)
 
 
 def _present(found: "sites.Study", as_json: bool) -> None:
@@ -137,6 +144,20 @@ def _present(found: "sites.Study", as_json: bool) -> None:
         output.print_json(found.to_json())
     else:
         study_pages.show_study(found, Terminal())
+
+
+def audit(
+    state: Annotated[Path, typer.Argument(metavar="FOLDER", help="A site's state folder.")],
+    as_json: Json = False,
+) -> None:
+    """Check a site's audit log, and list what was asked and what left.
+
+    Example: `covey audit north-state`
+    """
+    summary = sites.read_audit(state)
+    output.present(summary, as_json)
+    if not summary.intact:
+        raise InputError(f"The audit log in {state} is not whole. {summary.problems[0]}")
 
 
 @with_flags(Format)

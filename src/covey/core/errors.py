@@ -41,6 +41,18 @@ class PlacementError(FederatedTypeError):
     """A value is not in the place where it is used."""
 
 
+class EmptyTableError(InputError):
+    """A table has no rows."""
+
+
+class EncodingError(InputError):
+    """A file's text is not in the encoding that it is read with."""
+
+
+class SchemaError(InputError):
+    """A table does not fit its schema."""
+
+
 class RunError(InputError):
     """The folder is no run, is in use, is damaged, or holds a run with other settings or data."""
 
@@ -104,6 +116,16 @@ def spelling_options(*, as_flags: bool = False, **renamed: str) -> Iterator[None
     """Within it `option` writes a command's flags, or a caller's own names for some options."""
     outer_flags, outer_renamed = _SPELLING.get()
     token = _SPELLING.set((as_flags or outer_flags, {**outer_renamed, **renamed}))
+    try:
+        yield
+    finally:
+        _SPELLING.reset(token)
+
+
+@contextlib.contextmanager
+def spelling_keywords() -> Iterator[None]:
+    """Within it `option` writes keywords again, for a user's code that a command has called."""
+    token = _SPELLING.set((False, {}))
     try:
         yield
     finally:

@@ -306,6 +306,9 @@ class _Preprocessed(_Computed):
     def _arguments(self, client_ids: Sequence[str]) -> Iterable[Any]:
         return self._source._load(client_ids)
 
+    def _call(self, argument: Any, client_id: str) -> Dataset:
+        return super()._call(argument, client_id)._derived_from(argument)
+
     def _sizes(self, client_ids: Sequence[str]) -> Sequence[int] | None:
         return self._source._sizes(client_ids)
 

@@ -25,7 +25,7 @@ class InMemory(ClientData):
 
     def __init__(self, client_ids: Iterable[str], table: Table, sizes: Iterable[int]) -> None:
         super().__init__(client_ids)
-        self._table = Table(table.columns, table.row_type, shared=True)
+        self._table = Table(table.columns, table.row_type, shared=True, multiplied=table.multiplied)
         self._starts = list(itertools.accumulate(map(int, sizes), initial=0))
 
     @staticmethod
@@ -34,7 +34,9 @@ class InMemory(ClientData):
     ) -> InMemory:
         """Clients that hold copies of these rows of `table`, so many each as `sizes` says."""
         columns = (_taken(column, rows) for column in table.columns)
-        return InMemory(client_ids, Table(columns, table.row_type), sizes)
+        return InMemory(
+            client_ids, Table(columns, table.row_type, multiplied=table.multiplied), sizes
+        )
 
     @property
     def element_type(self) -> Type:

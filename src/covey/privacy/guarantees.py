@@ -72,7 +72,13 @@ class Guarantee:
     neighbours: str
     unprotected: tuple[str, ...] = ()
 
+    @property
+    def hides_clients(self) -> bool:
+        """Whether it hides whole clients, and not single rows."""
+        return self.neighbours != _ONE_ROW
 
+
+_ONE_ROW = "one row of a client's data is there or is blank"
 _SECRET_COHORTS = "who was sampled in each round, and the sampler's seed or state, which tells it"
 
 
@@ -164,8 +170,7 @@ def spent_on_rows(uses: Iterable[RowNoise], delta: float) -> Guarantee:
         f"{by} of the Gaussian mechanism with Poisson sampling of rows at rate {rates}, in at most "
         f"{steps.total()} steps of any client"
     )
-    neighbours = "one row of a client's data is there or is blank"
-    return Guarantee(epsilon, delta, bound, neighbours, tuple(dict.fromkeys(unprotected)))
+    return Guarantee(epsilon, delta, bound, _ONE_ROW, tuple(dict.fromkeys(unprotected)))
 
 
 def noise_for(

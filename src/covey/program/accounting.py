@@ -116,6 +116,19 @@ def claims_privacy(process: object) -> bool:
     return _mechanism(process) is not None or _has_private_steps(round_of(process))
 
 
+def hides_clients(process: object) -> bool:
+    return _mechanism(process) is not None
+
+
+def has_seeded_noise(process: object) -> bool:
+    if hides_clients(process):
+        return Mechanism.SEED in _mechanism(process).unprotected
+    round_ = round_of(process)
+    if round_ is None or not _has_private_steps(round_):
+        return False
+    return any(noise.seed is not None for noise in flow.row_noises(plan_of(round_)))
+
+
 def _mechanism(process: object) -> Any:
     return getattr(getattr(process, "aggregator", None), "mechanism", None)
 

@@ -55,10 +55,11 @@ class Member(NamedTuple):
         """For each thing that a seed can change in this run, what it is here."""
         process, sampling = self.settings.get("process", {}), self.settings["sampling"]
         random = sampling["kind"] in ("fixed size", "Poisson") or sampling["dropout"]
+        cohorts = self.directory if sampling["seed"] is None else sampling["seed"]
         found = {
             "the data": self.settings["data"]["content"],
             "the first weights": process.get("initial weights"),
-            "the cohorts": sampling["seed"] if random else None,
+            "the cohorts": cohorts if random else None,
             "the shuffling": process.get("seed") if process.get("shuffle") else None,
         }
         more = {

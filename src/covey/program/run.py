@@ -54,13 +54,15 @@ class Run:
     ) -> None:
         """Stores metrics of `weights` for the report: over all clients, and by client id.
 
-        The report leaves them out once further training has changed the weights.
+        The report leaves them out once further training has changed the weights. A run that hides
+        whole clients stores numbers in place of their ids, here and in `attach_data_summary`.
         """
         found = records.plain({"overall": overall, "clients": clients or {}})
         if not all(isinstance(one, dict) for one in (found["overall"], *found["clients"].values())):
             raise InputTypeError(
                 "Metrics are a dict of names and values, overall and for each client."
             )
+        [found["clients"]] = self._without_ids(found["clients"])
         note = {"round": self.weights_round, **records.strict(found)}
         self._folder().write_note("evaluation", note)
 
@@ -75,7 +77,20 @@ class Run:
             for client_id, counts in (label_counts or {}).items()
         }
         examples = {client_id: int(size) for client_id, size in sizes.items()}
+        examples, labels = self._without_ids(examples, labels)
         self._folder().write_note("data", {"sizes": examples, "label_counts": labels})
+
+    def _without_ids(self, *by_client: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Tables by client id. If the run hides clients, they are numbered in the order of their
+        values, which tells nothing of who they are."""
+        if not (self.privacy and self.privacy.hides_clients):
+            return list(map(dict, by_client))
+        ids = {client_id for table in by_client for client_id in table}
+        order = sorted(ids, key=lambda each: repr([table.get(each) for table in by_client]))
+        return [
+            {f"#{number}": table[each] for number, each in enumerate(order, 1) if each in table}
+            for table in by_client
+        ]
 
     def _folder(self) -> Folder:
         if self.directory is None:

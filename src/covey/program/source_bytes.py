@@ -47,6 +47,8 @@ def dump_dataset(dataset: Dataset) -> bytes:
     columns = {str(i): part for i, part in enumerate(table.read(dataset._start, dataset._stop))}
     cuts = None if dataset._cuts is None else np.asarray(dataset._cuts).tolist()
     header = {"row_type": str(table.row_type), "cuts": cuts, "owner": dataset._owner}
+    if table.multiplied:
+        header["multiplied"] = True
     return tensor_file.dump(columns, header)
 
 
@@ -58,4 +60,5 @@ def load_dataset(buffer: bytes) -> Dataset:
         column = values[str(index)]
         columns.append(stack(list(column), leaf) if column.dtype == object else column)
     cuts = np.array(cuts) if isinstance(cuts, list) else cuts
-    return Dataset(Table(columns, row_type), cuts=cuts, owner=header["owner"])
+    table = Table(columns, row_type, multiplied=header.get("multiplied", False))
+    return Dataset(table, cuts=cuts, owner=header["owner"])

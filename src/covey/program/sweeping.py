@@ -19,8 +19,10 @@ from covey.core.checks import check_instance, check_integer
 from covey.core.errors import InputError, InputTypeError
 from covey.data import digest
 from covey.formats import PathLike, files
+from covey.program.accounting import has_seeded_noise, hides_clients
 from covey.program.comparison import LABELS, Comparison, compare
 from covey.program.store import logs
+from covey.program.store.folder import Folder
 from covey.program.store.settings import as_json
 from covey.program.training import train
 from covey.runtime.base import Runtime
@@ -61,7 +63,9 @@ def sweep(
     `grid` has a list of numbers or texts for each setting, or a dict from labels to any objects.
     A list of grids is their union. `seeds` is a list, or how many from 0 up. The seed goes to
     `train`, and to the generators of Python, NumPy and PyTorch before `trial` is called. Pass it
-    on to the partition, to JAX's keys and to the algorithm.
+    on to the partition, to JAX's keys and to the algorithm. But it is no secret, so a private run
+    samples its clients from the system's entropy, and its noise may have a seed only if you list
+    the `seeds` yourself.
 
     With a `directory`, each run has a folder in it, and the same call resumes. Runs that differ
     only in rates, other floats or seeds share their compiled code. With `runtime=runtime.ray()`,
@@ -72,7 +76,7 @@ def sweep(
     if runtime is not None:
         check_instance("runtime", runtime, Runtime, "one such as covey.runtime.ray()")
     jobs = _jobs([grid] if isinstance(grid, Mapping) else grid, seeds)
-    run = functools.partial(_train, trial, common)
+    run = functools.partial(_train, trial, common, isinstance(seeds, Iterable))
     with contextlib.ExitStack() as stack:
         root = Path(directory or stack.enter_context(tempfile.TemporaryDirectory()))
         if spread := getattr(runtime, "_spread", None):
@@ -123,7 +127,9 @@ def _points(grid: Grid) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         yield labels, values
 
 
-def _train(trial: Callable[..., Any], common: dict[str, Any], job: Job, folder: Path) -> None:
+def _train(
+    trial: Callable[..., Any], common: dict[str, Any], seeds_listed: bool, job: Job, folder: Path
+) -> None:
     random.seed(job.seed)
     np.random.seed(job.seed)
     if torch := sys.modules.get("torch"):
@@ -141,10 +147,26 @@ def _train(trial: Callable[..., Any], common: dict[str, Any], job: Job, folder: 
                 raise InputError(f"Each run of a sweep has its own {taken[0]}. Leave that out.")
             given["settings"] = {**given.get("settings", {}), LABELS: as_json(job.labels)}
             given.setdefault("progress", False)
-            train(**given, seed=job.seed, directory=folder)
+            train(**given, seed=_seed_for(job, given, seeds_listed, folder), directory=folder)
     except Exception as error:
         error.add_note(f"  in the sweep's run {job.labels} with the seed {job.seed}")
         raise
+
+
+def _seed_for(job: Job, given: dict[str, Any], seeds_listed: bool, path: Path) -> int | None:
+    """The job's seed, unless a guarantee rests on what it would choose. A run that has begun keeps
+    its own."""
+    folder, process = Folder(path), given.get("process")
+    if folder.has_begun():
+        return folder.settings()["sampling"]["seed"]
+    if not seeds_listed and has_seeded_noise(process):
+        raise InputError(
+            "The noise of this private run follows from a seed, and anyone can guess a sweep's. "
+            "Give the aggregator or build_dp_sgd no seed. For an experiment on data that is not "
+            "secret, list the seeds, as in seeds=[0, 1, 2]."
+        )
+    sampled = given.get("clients_per_round") or given.get("sampling_rate")
+    return None if sampled and hides_clients(process) else job.seed
 
 
 def _elsewhere(run: Callable[..., None], given: tuple[Job, dict[str, bytes]]) -> Any:
@@ -161,6 +183,7 @@ def _packed(folder: Path) -> dict[str, bytes]:
 
 def _unpack(contents: dict[str, bytes], folder: Path) -> Path:
     """At any point the folder resumes: the settings and the log come before the checkpoints."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # the run may be private
     first = "run.json", "metrics.jsonl"
     for name in sorted(contents, key=lambda name: (name not in first, name.endswith(".json"))):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

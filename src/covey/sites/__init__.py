@@ -10,6 +10,7 @@ from covey.core.checks import require
 
 if TYPE_CHECKING:
     from covey.core.errors import Refusal, SiteError
+    from covey.sites.audit.summary import read_audit
     from covey.sites.coordinator import Sites, connect
     from covey.sites.keys import keygen
     from covey.sites.ledger import read_ledger
@@ -26,6 +27,7 @@ __all__ = [
     "connect",
     "keygen",
     "new_study",
+    "read_audit",
     "read_ledger",
     "read_study",
     "rehearse",
@@ -36,6 +38,7 @@ _MODULES = {
     **dict.fromkeys(["Sites", "connect"], "sites.coordinator"),
     **dict.fromkeys(["Study", "change_study", "new_study", "read_study"], "sites.study"),
     "keygen": "sites.keys",
+    "read_audit": "sites.audit.summary",
     "read_ledger": "sites.ledger",
     "rehearse": "sites.rehearsal",
     "run_site": "sites.site",

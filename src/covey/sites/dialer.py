@@ -1,20 +1,17 @@
 """A site's line to the coordinator: it dials out over HTTPS, and tries until it gets an answer."""
 
 import contextlib
-import os
 import random
 import secrets
-import ssl
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 import httpx
-import truststore
 
 from covey.core.errors import Refusal
-from covey.sites import messages
+from covey.sites import https_client, messages
 from covey.sites.keys import Key
 from covey.sites.messages import EMPTY, Body, Header
 from covey.sites.study import Study
@@ -34,23 +31,18 @@ class Dialer(contextlib.AbstractContextManager["Dialer"]):
     ) -> None:
         self._study, self._key, self._notice, self._stop = study, key, notice, stop
         self.session, self._count, self._condition = "", 0, ("", "")
-        trust = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        trust.load_verify_locations(cadata=study.certificate)
-        for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"):
-            if os.environ.get(name):
-                trust.load_verify_locations(os.environ[name])
-        timeout = httpx.Timeout(messages.POLL + 40, connect=10)
-        self._client = httpx.Client(verify=trust, timeout=timeout)
+        self._clients = [https_client.pinned(study), https_client.by_authority(study)]
 
     def __exit__(self, *_: object) -> None:
-        self._client.close()
+        for client in self._clients:
+            client.close()
 
     def send(self, kind: str, body: Body = EMPTY, **fields: Any) -> tuple[Header, bytes]:
         """The coordinator's reply. Every message may be repeated, so any fault is a retry."""
         began = time.monotonic()
         while not self._stop.is_set():
             try:
-                reply, content = self._once(kind, body, fields)
+                reply, content = self._with_either_trust(kind, body, fields)
                 if reply.kind == "refused":
                     raise Refusal(f"The coordinator refuses: {messages.parse(content, str)}")
                 if reply.kind == "again":  # it is in a new session, or this site is
@@ -62,10 +54,26 @@ class Dialer(contextlib.AbstractContextManager["Dialer"]):
             except Refusal as error:
                 self._now("refusal", str(error))
             except httpx.HTTPError as error:
-                self._now(*_trouble(error, self._study.url))
+                why = str(error) or type(error).__name__
+                self._now("waiting", f"Waiting for the coordinator at {self._study.url} ({why}).")
             pause = min(0.05 + (time.monotonic() - began) / 10, _LONGEST_PAUSE)
             self._stop.wait(pause * random.uniform(0.5, 1))
         raise Stopped
+
+    def _with_either_trust(
+        self, kind: str, body: Body, fields: dict[str, Any]
+    ) -> tuple[Header, bytes]:
+        """The client that last accepted the certificate goes first."""
+        rejections = []
+        for _ in range(len(self._clients)):
+            try:
+                return self._once(kind, body, fields)
+            except httpx.HTTPError as error:
+                if (rejection := https_client.certificate_error(error)) is None:
+                    raise
+                rejections.append(rejection)
+                self._clients.reverse()
+        raise Refusal(https_client.why_untrusted(rejections, self._study.url))
 
     def _once(self, kind: str, body: Body, fields: dict[str, Any]) -> tuple[Header, bytes]:
         self._count, nonce, name = self._count + 1, secrets.token_hex(16), self._key.party.name
@@ -74,7 +82,7 @@ class Dialer(contextlib.AbstractContextManager["Dialer"]):
         # httpx leaves each request to the cycle collector. A spent iterator holds no bytes.
         sent, pieces, size = iter([b"".join([start, *body.pieces])]), [], 0
         headers = _PLAIN | {"Content-Length": str(len(start) + body.size)}
-        with self._client.stream("POST", self._study.url, content=sent, headers=headers) as got:
+        with self._clients[0].stream("POST", self._study.url, content=sent, headers=headers) as got:
             for piece in got.iter_raw():
                 pieces.append(piece)
                 if (size := size + len(piece)) > messages.CHUNK + 2 * messages.LARGEST_HEADER:
@@ -98,12 +106,3 @@ class Dialer(contextlib.AbstractContextManager["Dialer"]):
 
 
 _PLAIN = {"Content-Type": "application/octet-stream", "Accept-Encoding": "identity"}
-
-
-def _trouble(error: httpx.HTTPError, url: str) -> tuple[str, str]:
-    if "certificate" in str(error).lower():
-        return "refusal", (
-            f"The certificate at {url} is neither the study's nor from a trusted authority "
-            f"({error}). If a proxy inspects TLS, name its authority's file in SSL_CERT_FILE."
-        )
-    return "waiting", f"Waiting for the coordinator at {url} ({error or type(error).__name__})."

@@ -71,12 +71,15 @@ class Exchange:
         self._rates = {site: Bucket(RATE, BURST) for site in study.sites}
         self._log_rate, self._said = Bucket(_LOGGED, _LOGGED), ""
         self._turned_away: dict[str, str] = {}
+        self._gone: set[str] = set()  # those that missed a deadline, and have not called since
+        self.software: dict[str, str] = {}  # what each site that has called runs
         self._step: Step | None = None
         self._changed = threading.Condition()
 
     def collect(self, step: Step, least: int) -> dict[str, str | None]:
         """Waits until all have answered, the deadline has passed, or fewer than `least` are left.
-        Returns why each of the others has not answered, as far as it is to blame."""
+        Returns why each of the others has not answered, as far as it is to blame. A site that is
+        gone is waited for only if it is needed."""
         due, shown = time.monotonic() + 3 * _PATIENCE, None
         with self._changed:
             self._step = step
@@ -86,6 +89,9 @@ class Exchange:
                     if len(waiting) + len(step.done) < least:
                         return step.declined
                     if (now := time.monotonic()) > step.progress + self.deadline:
+                        self._gone.update(waiting)
+                        break
+                    if len(step.done) >= least and self._gone.issuperset(waiting):
                         break
                     away = [site for site in waiting if site not in step.told]
                     if now > due - _PATIENCE * (2 if away else 0) and shown != (waiting, away):
@@ -94,15 +100,13 @@ class Exchange:
                     self._changed.wait(0.1)
             finally:
                 self._step = None
-        late = f"by the deadline of {self.deadline:g} s"
-        return step.declined | {
-            site: f"It {self._whereabouts(step, site)} {late}." for site in waiting
-        }
+        return step.declined | {site: self._why_absent(step, site) for site in waiting}
 
-    def _whereabouts(self, step: Step, site: str) -> str:
+    def _why_absent(self, step: Step, site: str) -> str:
         if site in self._turned_away:
-            return f"has approved another study ({self._turned_away[site]}), and was not admitted"
-        return "had not finished" if site in step.told else "had not called"
+            return f"It was not admitted. {self._turned_away[site]}"
+        what = "finished" if site in step.told else "called"
+        return f"It had not {what} by the deadline of {self.deadline:g} s."
 
     def _show(self, step: Step, waiting: list[str]) -> None:
         there = [site for site in step.sites if site in step.told]
@@ -114,11 +118,15 @@ class Exchange:
 
     def admit(self, start: bytes) -> tuple[Header, Reply | None]:
         """Checks a message before its body is read. If it gives a reply, that is the end of it."""
-        header = messages.opened(start, self.study.sites)
+        try:
+            header = messages.opened(start, self.study.sites)
+        except messages.OtherVersion as error:
+            self._turned_away[error.sender] = str(error)
+            raise
         site = header.sender
         if header.study != self.study.digest:
-            self._turned_away[site] = "its program, rules or roster differ"
             why = f"{site} has approved another study: the program, rules or roster differ."
+            self._turned_away[site] = why
             self.refused(why, again=False)
             return header, self._reply(header, "refused", Body.json(why))
         if header.session != self._session or header.count <= self._counts[site]:
@@ -129,10 +137,21 @@ class Exchange:
             return header, self._reply(header, "again", count=self._counts[site])
         self._counts[site] = header.count
         self._turned_away.pop(site, None)
+        self._gone.discard(site)
+        self._note_software(site, messages.printable(header.software))
         if not self._rates[site].take():
             self.refused(f"{site} sends more than {RATE} messages a second.", again=False)
             return header, self._reply(header, "slower")
         return header, None
+
+    def _note_software(self, site: str, software: str) -> None:
+        if self.software.get(site) == software:
+            return
+        self.software[site] = software
+        if software == messages.software():
+            LOG.info("%s runs %s.", site, software)
+        else:
+            LOG.warning("%s runs %s, and the coordinator %s.", site, software, messages.software())
 
     def refused(self, why: str, level: int = logging.WARNING, again: bool = True) -> None:
         if (again or why != self._said) and self._log_rate.take():

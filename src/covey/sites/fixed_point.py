@@ -78,15 +78,22 @@ class Layout:
     def encode(
         self, tensors: Sequence[np.ndarray], magnitudes: Sequence[float], mask: Mask
     ) -> Iterator[np.ndarray]:
-        """Yields the masked bytes of finite tensors. `magnitudes` is the sites' sum of theirs."""
-        own = self.magnitudes(tensors)
-        if len(magnitudes) != len(own) or not all(own <= magnitudes) or math.inf in magnitudes:
-            raise Refusal("The scale that the coordinator chose could overflow the total.")
+        """Yields the masked bytes of finite tensors. `magnitudes` is the sites' sum of theirs.
+
+        If one is too small, the values wrap around, as the total would. To refuse it would tell
+        the coordinator something of this site's own values.
+        """
+        if len(magnitudes) != len(self.scaled) or not all(0 <= x < math.inf for x in magnitudes):
+            raise Refusal("The scale that the coordinator chose does not fit the sums.")
+        pairs = zip(self.scaled, self.magnitudes(tensors), magnitudes, strict=True)
+        too_large = {index for index, own, agreed in pairs if own > agreed}
         mask(check := np.zeros(1, np.uint64))
         yield check.view(np.uint8)
         for run, unit in self._with_units(magnitudes):
             parts = [_flat(tensors[index]) for index in run.tensors]
             values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=run.dtype)
+            if run.tensors[0] in too_large:
+                values = _wrapped(values, unit + 32 * run.digits)
             for block in _blocks(run):
                 numbers = _to_numbers(values[block], run.digits, unit)
                 mask(numbers)
@@ -171,6 +178,15 @@ def _shaped(values: np.ndarray, type_: TensorType) -> np.ndarray:
 def _blocks(run: _Run) -> Iterator[slice]:
     step = _BLOCK // (4 * run.digits)
     return (slice(start, start + step) for start in range(0, run.size, step))
+
+
+def _wrapped(values: np.ndarray, exponent: int) -> np.ndarray:
+    """The values modulo 2**exponent, around zero. This is exact."""
+    if exponent > 1023:
+        return values
+    modulus = math.ldexp(1, exponent)
+    rest = np.fmod(values.astype(np.float64), modulus)
+    return rest - modulus * (rest >= modulus / 2) + modulus * (rest < -modulus / 2)
 
 
 def _to_numbers(values: np.ndarray, digits: int, unit: int) -> np.ndarray:

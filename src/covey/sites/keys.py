@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, hmac, serialization
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
@@ -99,11 +99,8 @@ class Key:
     def sign(self, message: bytes) -> bytes:
         return self._signing.sign(message)
 
-    def keyed_hash(self, message: bytes) -> str:
-        """A hash that nobody else can compute, and so test guesses against."""
-        mac = hmac.HMAC(derive(self._signing.private_bytes_raw(), b"covey mark"), hashes.SHA256())
-        mac.update(message)
-        return mac.finalize().hex()[:32]
+    def secret(self, purpose: bytes) -> bytes:
+        return derive(self._signing.private_bytes_raw(), purpose)
 
     def certificate(self, host: str) -> bytes:
         """For TLS at this host, for ten years. It is signed by itself, and can sign no other."""

@@ -4,6 +4,8 @@ The signature covers the header, which holds the size and hash of the body. So a
 speaks before it reads a body.
 """
 
+import functools
+import importlib.metadata
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ from covey.core.codec import Buffer
 from covey.core.errors import Refusal
 from covey.sites.keys import Key, Party
 
-VERSION = 1
+VERSION = 2
 CHUNK = 4 << 20  # the largest body, in bytes
 LARGEST_HEADER = 1024
 PREFIX = 66  # the bytes before the header
@@ -24,7 +26,8 @@ _DOMAIN = b"covey message\n"
 
 class Header(NamedTuple):
     """A site counts its messages within the coordinator's `session`, so none can be replayed. A
-    reply repeats the message's `nonce`. A body may be the chunk `index` of a `request`'s `step`."""
+    reply repeats the message's `nonce`. A body may be the chunk `index` of a `request`'s `step`.
+    `software` is what the sender runs, and `version` is that of the messages."""
 
     kind: str
     study: str
@@ -38,7 +41,26 @@ class Header(NamedTuple):
     last: bool = True
     size: int = 0
     hash: str = ""
+    software: str = ""
     version: int = VERSION
+
+
+class OtherVersion(Refusal):
+    """A party of the study, the `sender`, runs a covey that cannot work with this one."""
+
+    def __init__(self, sender: str, fields: dict[str, Any]) -> None:
+        runs = printable(str(fields.get("software") or "an earlier covey"))[:80]
+        super().__init__(
+            f"{sender} runs {runs}, with version {quoted(fields.get('version'))} of covey's "
+            f"messages. That cannot work with {software()}, which has version {VERSION}. Install "
+            "the same version of covey everywhere."
+        )
+        self.sender = sender
+
+
+@functools.cache
+def software() -> str:
+    return f"covey {importlib.metadata.version('covey')}"
 
 
 class Body(NamedTuple):
@@ -88,7 +110,8 @@ def hash_of(chunk_hashes: Iterable[str]) -> str:
 
 def sealed(key: Key, header: Header, body: Body) -> bytes:
     """The bytes that go before the body."""
-    text = json.dumps(header._replace(size=body.size, hash=body.hash)._asdict()).encode()
+    header = header._replace(size=body.size, hash=body.hash, software=software())
+    text = json.dumps(header._asdict()).encode()
     return key.sign(_DOMAIN + text) + len(text).to_bytes(2) + text
 
 
@@ -111,10 +134,7 @@ def opened(start: bytes, parties: dict[str, Party]) -> Header:
     if not party.signed(_DOMAIN + text, start[: PREFIX - 2]):
         raise Refusal(f"The signature is bad: it was not made with the key of {party.name}.")
     if fields.get("version") != VERSION:
-        raise Refusal(
-            f"{party.name} speaks version {quoted(fields.get('version'))} of covey's messages, "
-            f"not {VERSION}. Install the same version of covey everywhere."
-        )
+        raise OtherVersion(party.name, fields)
     header = Header(**checked(fields, Header.__annotations__))
     if header.size > CHUNK:
         raise Refusal(f"A message holds at most {CHUNK:,} bytes, not {header.size:,}.")

@@ -63,7 +63,7 @@ def rehearse(
     with (
         contextlib.ExitStack() as afterwards,
         tempfile.TemporaryDirectory() as state,
-        working(found, own, data, state, min_rows, form) as work,
+        working(found, own, data, state, min_rows, form, rehearsing=True) as work,
         warnings.catch_warnings(action="ignore"),
     ):
         work.state.ledger.set_budget(epsilon, delta, unprotected)

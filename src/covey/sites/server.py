@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+import datetime
 import ipaddress
 import socket
 import ssl
 import threading
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 
 import numpy as np
 import uvicorn
+from cryptography import x509
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
-from covey.core.errors import InputError, Refusal, option
+from covey.core.errors import InputError, Refusal, option, warn
 from covey.formats import PathLike
 from covey.sites import messages
 from covey.sites.exchange import Exchange, Reply
@@ -23,6 +26,7 @@ from covey.sites.study import CERTIFICATE, address
 
 _AT_ONCE = 8  # large bodies in memory, however many sites there are
 _PIECE = 1 << 18  # bytes that are written at a time
+_NOTICE = 30  # days before a certificate expires
 _SILENCE = 30  # seconds after which a message that has stalled is dropped
 
 
@@ -52,6 +56,7 @@ def serving(exchange: Exchange, listen: str | None, certificate: PathLike | None
             f"{config.ssl_certfile} is not a certificate that goes with its key. For "
             f"{option('certificate')}, put the chain and its private key into one PEM file."
         ) from None
+    _check_dates(Path(config.ssl_certfile or ""), is_the_studys=not certificate)
     server, loop = uvicorn.Server(config), asyncio.new_event_loop()
 
     async def run() -> None:
@@ -74,6 +79,17 @@ def serving(exchange: Exchange, listen: str | None, certificate: PathLike | None
         finally:
             loop.call_soon_threadsafe(stopping.set)
             thread.join()
+
+
+def _check_dates(path: Path, is_the_studys: bool) -> None:
+    """No site would accept a certificate that has expired, and the coordinator would only wait."""
+    end = x509.load_pem_x509_certificates(path.read_bytes())[0].not_valid_after_utc
+    left = end - datetime.datetime.now(datetime.UTC)
+    cure = "`covey study change --url` makes a new one" if is_the_studys else "Get a new one"
+    if left.days < 0:
+        raise InputError(f"The certificate {path} expired on {end:%Y-%m-%d}. {cure}.")
+    if is_the_studys and left.days < _NOTICE:
+        warn(f"The certificate {path} expires on {end:%Y-%m-%d}. {cure}.")
 
 
 def _listener(url: str, listen: str | None) -> socket.socket:

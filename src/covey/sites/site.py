@@ -15,12 +15,14 @@ import numpy as np
 from covey.core import codec
 from covey.core.checks import check_integer
 from covey.core.datasets.table import aligned
-from covey.core.errors import Refusal, option, warn
+from covey.core.errors import Refusal, option, spelling_options, warn
 from covey.formats import PathLike
 from covey.sites import messages, protocol
 from covey.sites.catalog import Catalog
 from covey.sites.dialer import Dialer, Stopped
+from covey.sites.failures import kind_of_failure
 from covey.sites.keys import Key, sha256
+from covey.sites.ledger import copies_for
 from covey.sites.masks import Masks, check_cohort
 from covey.sites.messages import CHUNK, Body, Header
 from covey.sites.state import Lost, State
@@ -56,9 +58,9 @@ def run_site(
     for `read_table`. `state` is the folder for the audit log and the clients' state, by default
     NAME-state. `min_rows` may be stricter than the study's.
 
-    `epsilon` and `delta` (1e-5) are the privacy budget of each row, over all runs. The state folder
-    remembers them. With a budget, the site refuses whatever uses its rows without noise, unless its
-    name matches a pattern in `unprotected`.
+    `epsilon` and `delta` (1e-5) are the privacy budget of each row, over all runs. They are
+    remembered for the key, whatever the state folder. With a budget, the site refuses whatever uses
+    its rows without noise, unless its name matches a pattern in `unprotected`.
     """
     found = read_study(study).approved(approve)
     own = found.key_of(key, coordinator=False)
@@ -71,11 +73,24 @@ def run_site(
 
 @contextlib.contextmanager
 def working(
-    study: Study, key: Key, data: PathLike, state: PathLike, min_rows: int | None, form: Format
+    study: Study,
+    key: Key,
+    data: PathLike,
+    state: PathLike,
+    min_rows: int | None,
+    form: Format,
+    *,
+    rehearsing: bool = False,
 ) -> Iterator[Work]:
     least = study.rules.min_rows
     least = least if min_rows is None else check_integer(option("min_rows"), min_rows, least)
-    with State(state, key.party.name) as folder, Catalog(study) as catalog:
+    copies = [] if rehearsing else copies_for(key)
+    analysts_names = spelling_options(text="categorical", numbers="numeric")  # in its messages
+    with (
+        analysts_names,
+        State(state, key.party.name, copies) as folder,
+        Catalog(study) as catalog,
+    ):
         yield Work(catalog, key, folder, Path(data), vars(form), least)
 
 
@@ -97,7 +112,8 @@ class Site:
 
     def run(self) -> None:
         budget = self.state.ledger.balance()
-        self.state.audit("start", site=self.key.party.name, study=self.study.digest, **budget)
+        facts = {"study": self.study.digest, "software": messages.software(), **budget}
+        self.state.audit("start", site=self.key.party.name, **facts)
         if budget:
             LOG.info("Epsilon spent: %(epsilon).4g of %(budget)g, at delta %(delta)g.", budget)
         try:
@@ -105,6 +121,7 @@ class Site:
                 self.work.describe({"part": None, "steps": []})
             except Exception as error:
                 warn(f"Until this is put right, the site may fail when it is asked: {error}")
+            self.work.reread()  # the first coordinator may come much later
             reply = self.line.send("wait")
             while True:
                 reply = self._answer(*reply)
@@ -120,8 +137,10 @@ class Site:
         """Does what the coordinator has asked, and returns what it asks next."""
         if header.kind == "wait":
             return self.line.send("wait")
-        if self._session not in (None, header.session):
+        if self._session != header.session:
             self.work.reread()
+            LOG.info("The coordinator runs %s.", messages.printable(header.software))
+            self.state.audit("session", coordinator=header.software)
         self._session = header.session
         try:
             if header.kind == "order":
@@ -140,7 +159,7 @@ class Site:
         """Logs an error, and returns what the coordinator may hear of it."""
         reference, refused = secrets.token_hex(4), isinstance(error, Refusal)
         # Only the first line: those after it say in which client's data, and perhaps at what.
-        reason = str(error).partition("\n")[0] if refused else "Its code or its data failed."
+        reason = str(error).partition("\n")[0] if refused else kind_of_failure(error)
         facts = {"request": request, "reference": reference, "reason": reason}
         if not refused or error.__cause__:
             facts["details"] = "".join(traceback.format_exception(error))
@@ -231,6 +250,7 @@ class Site:
         kind = {"clear": "clear", "sums": "masked", "magnitudes": "masked scale"}[step]
         facts = {"kind": kind, "type": type_, "size": size, "hash": messages.hash_of(hashes)}
         self.state.audit("upload", request=request, name=title, **facts, cohort=[*asked["cohort"]])
+        self.state.seal(request, step, hashes)
         LOG.debug("Sent %s bytes for %s (%s).", f"{size:,}", title, kind)
         return hashes
 

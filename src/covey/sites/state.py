@@ -1,7 +1,8 @@
 """A site's state folder.
 
 site.json     its version, and whose it is
-audit.jsonl   each request, refusal, failure and upload
+secret.json   the key of the hashes that show whether its rows have changed
+audit.jsonl   each request, refusal, failure and upload; audit.last says where it ends
 masked.txt    each request for which it has uploaded, and a hash of the cohort
 ledger.json   the privacy budget, and what has been spent of it
 outbox/       the latest request's uploads as they were sent, to send them again
@@ -9,28 +10,41 @@ clients/      what algorithms such as SCAFFOLD keep at the site
 """
 
 import contextlib
-import datetime
-import functools
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
+import msgspec
+from cryptography.hazmat.primitives import hmac
+from cryptography.hazmat.primitives.hashes import SHA256
 
 from covey.core import codec
 from covey.core.errors import InputError, Refusal
 from covey.core.types import Type
 from covey.core.values import RuntimeValue
-from covey.formats import PathLike, files
-from covey.sites.keys import sha256
+from covey.formats import Format, PathLike, files
+from covey.sites.audit.log import AuditLog
+from covey.sites.keys import Key, sha256
 from covey.sites.ledger import Ledger
 from covey.sites.messages import CHUNK, Body, chunks
 
-_FORMAT, _VERSION = "covey site", 1
 _TOKEN = re.compile("[0-9a-f]{32}")
+
+
+class _Owner(msgspec.Struct):
+    site: str
+
+
+class _Secret(msgspec.Struct):
+    secret: bytes
+
+
+_SITE = Format("covey site", 1, _Owner)
+_SECRET = Format("covey site secret", 1, _Secret)
 
 
 class Lost(Exception):
@@ -38,56 +52,65 @@ class Lost(Exception):
 
 
 class State(contextlib.ExitStack):
-    def __init__(self, path: PathLike, name: str) -> None:
+    """`ledger_copies` are the places outside the folder where its ledger is kept too."""
+
+    def __init__(self, path: PathLike, name: str, ledger_copies: Sequence[Path] = ()) -> None:
         super().__init__()
-        self.path, self._name = Path(path), name
-        self._audit, self._masked = self.path / "audit.jsonl", self.path / "masked.txt"
+        self.path, self._name, self._ledger_copies = Path(path), name, ledger_copies
+        self._masked = self.path / "masked.txt"
         self._outbox, self._clients = self.path / "outbox", self.path / "clients"
 
     def __enter__(self) -> Self:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
-        own, note = {"format": _FORMAT, "version": _VERSION, "site": self._name}, "site.json"
-        if (self.path / note).exists():
-            with contextlib.suppress(ValueError):
-                own = {} if json.loads((self.path / note).read_bytes()) == own else own
-            if own:
-                raise InputError(
-                    f"{self.path} is the state of another site or of a newer covey, or its {note} "
-                    "is damaged. Give each site a folder of its own."
-                )
+        note = self.path / "site.json"
+        if note.exists() and _SITE.read(note).site != self._name:
+            raise InputError(
+                f"{self.path} is the state of another site. Give each site a folder of its own."
+            )
         try:
             self.enter_context(filelock.FileLock(self.path / "lock").acquire(timeout=0))
         except filelock.Timeout:
             raise InputError(f"Another site is running with {self.path}. Stop it first.") from None
-        if own:
-            files.write(self.path / note, json.dumps(own).encode())
-        for folder in (self._outbox, self._clients):
-            folder.mkdir(0o700, exist_ok=True)
-        for log in (self._audit, self._masked):
-            with log.open("a+b") as file:  # a crash may have cut the last line
-                file.seek(max(file.tell() - 1, 0))
-                file.write(b"" if file.read(1) in b"\n" else b"\n")
-        lines = (line.split() for line in self._masked.read_text("ascii", "replace").splitlines())
-        self.cohorts = {line[0]: line[1] for line in lines if len(line) == 2}
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._open(note)
+            on_failure.pop_all()
         return self
 
-    @functools.cached_property
-    def ledger(self) -> Ledger:
-        return Ledger(self.path)
+    def _open(self, note: Path) -> None:
+        used = note.exists() or (self.path / "audit.jsonl").exists()
+        self.ledger = Ledger(self.path, self._ledger_copies, used)
+        if not used:
+            self.ledger.set_budget(None, None, ())  # from now on, its absence is a loss
+        if not note.exists():
+            _SITE.write(note, _Owner(self._name))
+        for folder in (self._outbox, self._clients):
+            folder.mkdir(0o700, exist_ok=True)
+        self._log = AuditLog(self.path)
+        self._masked.touch()
+        lines = (line.split() for line in self._masked.read_text("ascii", "replace").splitlines())
+        self.cohorts = {line[0]: line[1] for line in lines if len(line) == 2}
 
     def audit(self, event: str, **facts: Any) -> None:
         """An upload is on the disk's record before it leaves."""
-        time = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-        line = json.dumps({"time": time, "event": event, **facts})
-        files.append(self._audit, line.encode() + b"\n")
-        if event == "upload":
-            files.sync(self._audit)
+        self._log.append(event, **facts)
+
+    def keyed_hash(self, key: Key, message: bytes) -> str:
+        """A hash that nobody else can compute, and so test guesses against. Its secret comes from
+        the first key that the folder was used with, so that a run outlives that key."""
+        path = self.path / "secret.json"
+        if not path.exists():
+            _SECRET.write(path, _Secret(key.secret(b"covey mark")), private=True)
+        mac = hmac.HMAC(_SECRET.read(path).secret, SHA256())
+        mac.update(message)
+        return mac.finalize().hex()[:32]
 
     def bind(self, request: str, cohort: object) -> None:
         """Remembers for good that this request's values go to this cohort, and refuses another."""
         digest = sha256(json.dumps(cohort, sort_keys=True).encode())[:32]
         if request not in self.cohorts:
-            files.append(self._masked, f"{request} {digest}\n".encode())
+            # It begins a line, since a crash or a full disk may have cut the last.
+            files.append(self._masked, f"\n{request} {digest}".encode())
             files.sync(self._masked)
         if self.cohorts.setdefault(request, digest) != digest:
             raise Refusal(
@@ -95,14 +118,17 @@ class State(contextlib.ExitStack):
             )
 
     def put(self, request: str, step: str, pieces: Iterable[codec.Buffer]) -> list[str]:
-        """Stores an upload, and returns the hashes of its chunks."""
+        """Stores an upload, and returns the hashes of its chunks. It is not `stored` until it is
+        on record, and then sealed."""
         hashes = []
         with (self._outbox / f"{request}.{step}").open("wb") as file:
             for body in chunks(pieces):
                 file.writelines(body.pieces)
                 hashes.append(body.hash)
-        (self._outbox / f"{request}.{step}.json").write_text(json.dumps(hashes))
         return hashes
+
+    def seal(self, request: str, step: str, hashes: list[str]) -> None:
+        (self._outbox / f"{request}.{step}.json").write_text(json.dumps(hashes))
 
     def stored(self, request: str, step: str) -> list[str] | None:
         """The hashes of an upload's chunks, if all of it has survived."""

@@ -4,6 +4,7 @@ It has `study.json` (the parties, the address and the rules), the coordinator's 
 and perhaps a `schema.toml` and a folder `program`. Reading it runs none of it.
 """
 
+import dataclasses
 import shutil
 import tempfile
 import urllib.parse
@@ -237,20 +238,41 @@ def change_study(
     key: PathLike,
     add: Iterable[PathLike] = (),
     remove: Iterable[str] = (),
+    replace: Iterable[PathLike] = (),
+    url: str | None = None,
     quorum: int | None = None,
 ) -> Study:
-    """Adds sites by their public keys, and removes others by name. The digest changes, so every
-    site must get the folder and approve it anew."""
+    """Adds sites by their public keys, and removes others by name. `replace` has new public keys of
+    parties that keep their names; if the coordinator is among them, `key` is its new one. With
+    `url` the coordinator has that address, and a new certificate. The digest changes, so every site
+    must get the folder and approve it anew. Runs go on after a new key or address."""
     study, remove = read_study(path), _several(remove)
-    study.key_of(key, coordinator=True)
     for name in set(remove) - study.sites.keys():
         raise InputError(f"The study has no site {name!r}. It has {', '.join(study.sites)}.")
-    staying = [site for site in study.sites.values() if site.name not in remove]
-    sites = [site._asdict() for site in (*staying, *map(Party.read, _several(add)))]
-    settings: dict[str, Any] = study.settings | {"sites": sites}
+    added = list(map(Party.read, _several(add)))
+    new_keys = {party.name: party for party in map(Party.read, _several(replace))}
+    for name in new_keys.keys() - {study.coordinator.name, *study.sites}:
+        raise InputError(f"The study has no party {name!r} whose key could be replaced.")
+    # A site that is removed and added again keeps its place, on which a run depends.
+    returning = {party.name: party for party in added if party.name in remove}
+    sites = [
+        (new_keys | returning).get(name, site)
+        for name, site in study.sites.items()
+        if name not in remove or name in returning
+    ]
+    sites += [party for party in added if party.name not in returning]
+    coordinator = new_keys.get(study.coordinator.name, study.coordinator)
+    settings: dict[str, Any] = study.settings | {
+        "url": url or study.settings["url"],
+        "coordinator": coordinator._asdict(),
+        "sites": [site._asdict() for site in sites],
+    }
+    hub = dataclasses.replace(study, settings=settings).key_of(key, coordinator=True)
     if quorum is not None:
         settings["rules"] = settings["rules"] | {"quorum": check_integer(option("quorum"), quorum)}
     _check(settings)
+    if url or coordinator != study.coordinator:
+        files.write(study.path / CERTIFICATE, hub.certificate(address(settings["url"])[0]))
     _write(study.path, settings)
     return read_study(path)
 

@@ -11,7 +11,7 @@ import numpy as np
 from covey.backends.evaluate import Names, prepared
 from covey.core import codec, values
 from covey.core.datasets.dataset import Dataset
-from covey.core.errors import FederatedTypeError, InputError, Refusal
+from covey.core.errors import FederatedTypeError, InputError, Refusal, spelling_keywords
 from covey.core.types import Type
 from covey.core.values import RuntimeValue
 from covey.data import ClientData, FromTensorSlicesClientData, digest, read_table
@@ -138,7 +138,8 @@ class Work:
         )
         if not load:
             return {None: OwnData(self._name, lambda: self._read().pooled(), self._read)}
-        loaded = load(str(self._path))
+        with spelling_keywords():
+            loaded = load(str(self._path))
         named = loaded if isinstance(loaded, Mapping) else {None: loaded}
         parts = {
             name: OwnData(self._name, functools.partial(_as_dataset, rows), self._agreeing(rows))
@@ -172,7 +173,7 @@ class Work:
 
     def _marked(self, recipe: str) -> str:
         rows = self._data(recipe).dataset(self._name)
-        return self._key.keyed_hash(f"{recipe} {digest.of_dataset(rows)}".encode())
+        return self.state.keyed_hash(self._key, f"{recipe} {digest.of_dataset(rows)}".encode())
 
     def _dataset(self, recipe: str, type_: Type, _: str) -> Dataset:
         rows = self._data(recipe).dataset(self._name)

@@ -27,7 +27,7 @@ from covey.tabular.options import Protection, Recipe, Target
 
 USUAL_ROWS = 32  # a client is taken to have so many, since the true number must choose nothing
 UNPROTECTED = (
-    "the test results, the counts of rows and cells, each client's id, size and label counts, and "
+    "the test results, the counts of rows and cells, each client's size and label counts, and "
     "the warnings, here and in the report. `covey export` writes the model without them",
     "the columns' names and types, and any schema, which are taken to be public",
 )

@@ -19,7 +19,9 @@ from covey.data.readers.tables.codebook import Codebook
 from covey.data.readers.tables.missing import Codes
 from covey.data.remote import RemoteClients
 from covey.formats import records
+from covey.learning.kit.privacy import require_original_rows
 from covey.program.accounting import method_for
+from covey.program.report.model_sections import without_ids
 from covey.program.store import settings
 from covey.program.store.folder import Folder
 from covey.report.terminal import progress_bar
@@ -57,7 +59,7 @@ _UNPROTECTED = (
     "the preprocessing statistics stored with the model: means, deviations, categories, classes "
     "and fill-in values",
     "the batch size, epochs, rate and weight decay, which were chosen from the table's size",
-    "the test results, and each client's id, size and label counts, here and in the report",
+    "the test results, and each client's size and label counts, here and in the report",
 )
 
 
@@ -89,6 +91,9 @@ def train(
         algorithms.check_at_sites(recipe, budget, data)
         if ray is not None:
             raise Refusal(f"Sites work on their own machines. Leave out {option('ray')}.")
+    elif isinstance(data, ClientData) and budget.protect == "rows":
+        for dataset in data.datasets():
+            require_original_rows(dataset)
     if leave_one_out:
         recipe = validation.checked(recipe, budget, data)
     origin: dict[str, Any] = {"client": client, "columns": form.columns}
@@ -158,6 +163,7 @@ def train(
         run = fit.run(train_data, test_data, out, notes, progress)
         tested = steps.knowing(counts)
         scores = scoring.score(models or [run.weights], tested, test_data or train_data, rule)
+        scores = without_ids(scores, run)
         if recipe.model == "linear":
             scores["coefficients"] = scoring.coefficients(run.weights, steps, positive)
         elif recipe.model == "trees":
@@ -257,7 +263,7 @@ class _Fit:
             if test_data is not None:
                 how["evaluate"] = networks.evaluation(network=network)
                 how["eval_data"] = networks.batched(_with_quorum(test_data))
-                how["evaluate_every"] = min(math.ceil(plan.clients / plan.clients_per_round), 10)
+                how["evaluate_every"] = self._evaluate_every(plan, out)
         run = program.train(
             **how,
             rounds=recipe.rounds,
@@ -272,6 +278,12 @@ class _Fit:
         )
         write_notes()
         return run
+
+    def _evaluate_every(self, plan: algorithms.Plan, out: str | os.PathLike[str] | None) -> int:
+        """For the learning curve. At sites an evaluation takes as many requests as a round."""
+        if out is not None and Folder(out).has_begun():
+            return Folder(out).settings()["evaluation"]["evaluate_every"]
+        return 10 if self._at_sites else min(math.ceil(plan.clients / plan.clients_per_round), 10)
 
 
 def _with_quorum(clients: ClientData) -> ClientData:

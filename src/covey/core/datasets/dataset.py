@@ -177,7 +177,10 @@ class Dataset:
 
     def flat_map(self, function: Callable[[Any], Iterable[Any]]) -> Self:
         """Joins the elements of the datasets or lists that `function` returns."""
-        results = self._like([part for element in self for part in function(element)])
+        groups = [list(function(element)) for element in self]
+        results = self._like([part for group in groups for part in group])
+        if self._cuts is None and any(len(group) > 1 for group in groups):
+            results._table.multiplied = True
         # As in `map`: batches that happen to have one size keep their type.
         if self._cuts is not None and self.element_type.is_assignable_from(results.element_type):
             return results._as(map_leaves(_free_first_axis, results.element_type))
@@ -247,7 +250,15 @@ class Dataset:
         """Other elements, for the same client. With none to go by, the type stays."""
         result = self.from_elements(values, element_type if values else self.element_type)
         result._owner = self._owner
-        return result
+        return result._derived_from(self)
+
+    def _derived_from(self, source: Dataset) -> Self:
+        """This dataset, marked if it has more rows than its source, or if that is marked."""
+        multiplied = source._table.multiplied or self.num_examples > source.num_examples
+        if not multiplied or self._table.multiplied:
+            return self
+        table = Table(self._table.columns, self._table.row_type, multiplied=True)
+        return type(self)(table, self._start, self._stop, self._cuts, self._owner)
 
     def _bounds(self) -> np.ndarray:
         """The row at which each element starts, then the number of rows."""
@@ -271,7 +282,8 @@ class Dataset:
 
     def _gather(self, rows: np.ndarray, sizes: np.ndarray) -> Self:
         cuts = None if self._cuts is None else elements.cuts_for(sizes)
-        return type(self)(self._table.take(self._start + rows), cuts=cuts, owner=self._owner)
+        taken = type(self)(self._table.take(self._start + rows), cuts=cuts, owner=self._owner)
+        return taken._derived_from(self)
 
     def _element(self, leaves: Iterable[Any]) -> Any:
         return structs.build(map(self._leaf, leaves), self._table.row_type)

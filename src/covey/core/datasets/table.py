@@ -26,22 +26,29 @@ ALIGNMENT = 64  # JAX reads a buffer that starts on this boundary without copyin
 class Table:
     """One immutable column for each leaf of `row_type`.
 
-    `shared` marks a table that holds many clients, and is worth keeping on the device.
+    `shared` marks a table that holds many clients, and is worth keeping on the device. `multiplied`
+    marks one in which several rows may come from one original, as after `Dataset.repeat`.
     """
 
-    __slots__ = ("__weakref__", "cache", "columns", "length", "row_type", "shared")
+    __slots__ = ("__weakref__", "cache", "columns", "length", "multiplied", "row_type", "shared")
 
-    def __init__(self, columns: Iterable[Column], row_type: Type, shared: bool = False) -> None:
+    def __init__(
+        self,
+        columns: Iterable[Column],
+        row_type: Type,
+        shared: bool = False,
+        multiplied: bool = False,
+    ) -> None:
         self.columns = tuple(map(_seal, columns, row_type.tensors))
         self.row_type = row_type
         self.length = len(self.columns[0]) if self.columns else 0
-        self.shared = shared
+        self.shared, self.multiplied = shared, multiplied
         self.cache: dict[Any, Any] = {}  # what is derived from the columns, so dies with them
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A slice of an Arrow array would take all of that array along.
         columns = [c if isinstance(c, np.ndarray) else concatenate([c]) for c in self.columns]
-        return Table, (columns, self.row_type, self.shared)
+        return Table, (columns, self.row_type, self.shared, self.multiplied)
 
     @staticmethod
     def from_slices(value: Any, copy: bool = True) -> Table:
@@ -68,11 +75,11 @@ class Table:
             concatenate([table.columns[index][start:stop] for table, start, stop in parts])
             for index in range(len(first.columns))
         )
-        return Table(columns, first.row_type, shared)
+        return Table(columns, first.row_type, shared, any(part[0].multiplied for part in parts))
 
     def take(self, rows: np.ndarray) -> Table:
         taken = (c[rows] if isinstance(c, np.ndarray) else c.take(rows) for c in self.columns)
-        return Table(taken, self.row_type)
+        return Table(taken, self.row_type, multiplied=self.multiplied)
 
     def read(self, start: int, stop: int) -> list[np.ndarray]:
         """Each column's rows as a NumPy array."""
@@ -87,7 +94,7 @@ class Table:
             indexes = structs.build(range(len(self.columns)), self.row_type)
             order = zip(structs.leaves_of(indexes, row_type), row_type.tensors, strict=True)
             columns = [self._cast(index, leaf) for index, leaf in order]
-            self.cache[row_type.key] = Table(columns, row_type, self.shared)
+            self.cache[row_type.key] = Table(columns, row_type, self.shared, self.multiplied)
         return self.cache[row_type.key]
 
     def _cast(self, index: Any, want: TensorType) -> Column:

@@ -65,11 +65,21 @@ class _Sealed:
     """Stands for a client's dataset in its step, and shows only what is public."""
 
     def __init__(self, data: Dataset, allowance: "itertools.count[int]") -> None:
+        require_original_rows(data)
         self._data, self._taken = data, allowance
         self.num_examples, self.client_seed = data.num_examples, data.client_seed
 
     def __getattr__(self, name: str) -> NoReturn:
         _refuse()
+
+
+def require_original_rows(data: Dataset) -> None:
+    if data._table.multiplied:
+        raise InputError(
+            "Privacy for each row needs each row once, but these were repeated or split into "
+            "several, and each copy would spend the budget again. Leave out `repeat`, and any "
+            "step that adds rows. For more training, raise `steps`."
+        )
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:

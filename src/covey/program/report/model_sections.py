@@ -49,7 +49,13 @@ _MOST_SITES = 40
 def results_of(folder: Folder, run: Run) -> Json:
     """Empty if there are none, or if further training has changed the weights."""
     results = records.lenient(folder.read_note("results"))
-    return results if results.get("rounds") == run.weights_round else {}
+    return without_ids(results, run) if results.get("rounds") == run.weights_round else {}
+
+
+def without_ids(results: Json, run: Run) -> dict[str, Any]:
+    """The results, which name no client if the run hides clients."""
+    clients, intervals = run._without_ids(results["clients"], results["client_intervals"])
+    return {**results, "clients": clients, "client_intervals": intervals}
 
 
 def prediction(results: Json) -> list[Block]:

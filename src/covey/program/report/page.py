@@ -65,6 +65,8 @@ def _blocks(directory: PathLike) -> list[Block | None]:
         run = dataclasses.replace(run, privacy=dataclasses.replace(run.privacy, **stated))
         budget = budget and float(budget) + more["epsilon"]
     withheld = folder.read_note("sites").get("withheld")
+    [by_client] = run._without_ids(evaluation.get("clients", {}))
+    sizes, labels = run._without_ids(data.get("sizes", {}), data.get("label_counts", {}))
     return [
         *_summary(run, records.lenient(evaluation.get("overall", {}))),
         Note(f"Withheld: {withheld}") if withheld else None,
@@ -72,12 +74,10 @@ def _blocks(directory: PathLike) -> list[Block | None]:
         round_sections.learning(series, run.weights_round if _kept_best(run) else None),
         round_sections.costs(series),
         round_sections.attack(run.settings.get("attack"), series),
-        client_sections.results(evaluation.get("clients", {})),
-        client_sections.data(data.get("sizes", {}), data.get("label_counts", {})),
+        client_sections.results(by_client),
+        client_sections.data(sizes, labels),
         round_sections.participation(series, len(run.history)),
-        round_sections.privacy(
-            run.privacy, budget, series, bool(data or evaluation.get("clients"))
-        ),
+        round_sections.privacy(run.privacy, budget, series, bool(data or by_client)),
         _settings(readable(run.settings)),
     ]
 

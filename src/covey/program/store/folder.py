@@ -36,6 +36,9 @@ class Folder:
         """Locks the folder for a run with these settings, which it makes or checks."""
         self._refuse_if_foreign()
         self.path.mkdir(parents=True, exist_ok=True)
+        if "privacy" in given:  # its checkpoints hold the keys of its cohorts and its noise
+            with contextlib.suppress(OSError):  # some network drives have no modes
+                self.path.chmod(0o700)
         with self._locked():
             if self.has_begun():
                 self._refuse_if_different(given)

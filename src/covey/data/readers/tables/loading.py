@@ -10,7 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.errors import InputError, InputTypeError, MissingFileError, option, warn
+from covey.core.errors import (
+    EmptyTableError,
+    InputError,
+    InputTypeError,
+    MissingFileError,
+    option,
+    warn,
+)
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory
 from covey.data.readers.tables.client_column import Owners
@@ -170,7 +177,9 @@ def _table_files(path: Path) -> list[Path]:
             if others := sorted(entry.name for entry in set(entries) - set(tables)):
                 warn(f"In {path}, these are not read as tables: {listed(others, 5)}.")
             return tables
-    raise InputError(f"The folder {path} has no table in it: no file ends in {', '.join(_TABLES)}.")
+    raise EmptyTableError(
+        f"The folder {path} has no table in it: no file ends in {', '.join(_TABLES)}."
+    )
 
 
 def _open_source(path: Path, options: Options) -> Source:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from covey.core.datasets.table import Table
-from covey.core.errors import InputError, option, warn
+from covey.core.errors import EmptyTableError, InputError, option, warn
 from covey.core.types import StructType
 from covey.data.readers.tables.columns import arrays
 from covey.data.readers.tables.columns.inference import Column, decimal_marks
@@ -71,7 +71,7 @@ class Scan:
             yield chunk, start
             start += chunk.length
         if not start:
-            raise InputError(f"{source.name} has no rows of data. Add some, or leave it out.")
+            raise EmptyTableError(f"{source.name} has no rows of data. Add some, or leave it out.")
 
     def partly_labelled(self) -> list[str]:
         """The columns that one file gave as labels, and another as codes for want of some labels.

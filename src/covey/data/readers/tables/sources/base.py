@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
-from covey.core.errors import InputError, add_context, option
+from covey.core.errors import EncodingError, InputError, add_context, option
 from covey.data.readers.limits import MAX_COLUMNS, MAX_NESTING, MAX_ROW_BYTES
 from covey.data.variables import Variable
 
@@ -98,7 +98,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
 
 
 def not_encoded(place: str, encoding: str) -> InputError:
-    return InputError(
+    return EncodingError(
         f"{place}: this is not {encoding.removesuffix('-sig')} text. Name the file's encoding, "
         f"such as cp1252 or utf-16, with {option('encoding')}."
     )
@@ -113,7 +113,7 @@ def lines(file: TextIO, path: Path) -> Iterator[str]:
 
 
 def row_too_long(place: str) -> InputError:
-    return InputError(f"{place}: the row is longer than the limit of {MAX_ROW_BYTES >> 20} MB.")
+    return EncodingError(f"{place}: the row is longer than the limit of {MAX_ROW_BYTES >> 20} MB.")
 
 
 def too_deep(place: str) -> InputError:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from covey.core.errors import InputError, option, warn
+from covey.core.errors import InputError, SchemaError, option, warn
 from covey.data.readers.tables.codebook import SECONDS_IN, Codebook, Definition
 from covey.data.readers.tables.columns import arrays, cells
 from covey.data.readers.tables.columns.inference import Column, decimal_marks
@@ -103,7 +103,7 @@ class Harmonised(Source):
                     raise InputError(f"{self.name} has two columns like {name!r}. Rename one.")
                 columns[key(name)] = name, array
             if not used & columns.keys():
-                raise InputError(
+                raise SchemaError(
                     f"{self.name} has none of the schema's variables. Its columns are "
                     f"{listed(chunk.names)}. Name them with `column` in the schema."
                 )
@@ -127,8 +127,11 @@ class Harmonised(Source):
         for _, start, columns in self._read():
             for name in found.keys() & columns.keys():
                 found[name].observe(columns[name][1], True, self._source, start)
-        for column in found.values():
-            column.settle()
+        try:
+            for column in found.values():
+                column.settle()
+        except InputError as error:
+            raise SchemaError(*error.args) from None
         marks = decimal_marks(list(found.values()), self._source, self._options.decimal)
         return dict(zip(found, zip(found.values(), marks, strict=True), strict=True))
 
@@ -158,7 +161,7 @@ class Harmonised(Source):
             if key(way.column) not in columns:
                 if way.column != agreed.column:
                     have = listed(written for written, _ in columns.values())
-                    raise InputError(
+                    raise SchemaError(
                         f"{self.name} has no column {way.column!r}, in which the schema has "
                         f"{name!r}. Its columns are {have}."
                     )
@@ -167,7 +170,7 @@ class Harmonised(Source):
             cell = functools.partial(self._cell, written, start)
             values, shape, _ = arrays.unnest(array, cell)
             if shape:
-                raise InputError(f"{self.name}: the column {written!r} holds lists.")
+                raise SchemaError(f"{self.name}: the column {written!r} holds lists.")
             fault = self._fault(written, values.take(rows), start + rows)
             stored = chunk.variables.get(written, Variable("text"))
             if way.type == "number":
@@ -189,7 +192,7 @@ class Harmonised(Source):
         """For a variable that the source holds as durations. Without a unit, it gets seconds."""
         unit = self._book.variables[name].unit or SECONDS
         if unit not in SECONDS_IN:
-            raise InputError(
+            raise SchemaError(
                 f"{self.name} holds {name!r} as durations. In the schema, give it one of the "
                 f"units {listed(SECONDS_IN)}, or a `scale` that turns seconds into {unit}."
             )
@@ -201,7 +204,8 @@ class Harmonised(Source):
 
     def _fault(self, column: str, values: "pa.Array | np.ndarray", rows: np.ndarray) -> Fault:
         def fault(at: int, problem: str) -> InputError:
-            return Cell(self, int(rows[at]), column, values[at : at + 1].tolist()[0]).error(problem)
+            cell = Cell(self, int(rows[at]), column, values[at : at + 1].tolist()[0])
+            return SchemaError(*cell.error(problem).args)
 
         return fault
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from covey.core.errors import InputError, option
+from covey.core.errors import EmptyTableError, InputError, option
 from covey.data.readers.limits import MAX_COLUMNS, MAX_TITLE_ROWS
 from covey.data.readers.tables.columns.cells import ANY_DATE, MISSING
 from covey.data.readers.tables.names import key
@@ -27,7 +27,7 @@ Row = list[str]
 def find_header(rows: list[Row], name: str, options: Options) -> tuple[list[str], int]:
     """The columns' names, empty where the header has a blank, and how many rows precede data."""
     if not any(map(any, rows)):
-        raise InputError(f"{name} has no rows.")
+        raise EmptyTableError(f"{name} has no rows.")
     if (widest := max(map(len, rows))) > MAX_COLUMNS:
         raise InputError(f"{name} has {widest:,} columns, and the limit is {MAX_COLUMNS:,}.")
     if options.columns is not None:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from covey.core.checks import require
-from covey.core.errors import InputError, option, warn
+from covey.core.errors import EncodingError, InputError, option, warn
 from covey.data.readers.tables.columns import arrays, cells
 from covey.data.readers.tables.names import key
 from covey.data.readers.tables.options import Options
@@ -120,7 +120,7 @@ class StatisticsFile(Source):
             raise self._wrong_encoding() from None
 
     def _wrong_encoding(self) -> InputError:
-        return InputError(
+        return EncodingError(
             f"{self.name} does not say which encoding its text has. Name it, such as cp1252, "
             f"with {option('encoding')}."
         )

@@ -17,7 +17,7 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from covey.core.errors import InputError, option, warn
+from covey.core.errors import EmptyTableError, InputError, option, warn
 from covey.data.readers.tables.columns import arrays, cells
 from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.options import Options
@@ -157,7 +157,7 @@ class Workbook(Source):
         shown = (each for each in worksheets if each.visible == SheetVisibleEnum.Visible)
         filled = [sheet for each in shown if (sheet := book.get_sheet_by_name(each.name)).height]
         if not filled:
-            raise InputError(f"{self.name} has no rows.")
+            raise EmptyTableError(f"{self.name} has no rows.")
         if len(filled) == 1:
             return filled[0]
         fitting = [sheet for sheet in filled if self._has_named_columns(sheet)]
