@@ -203,7 +203,10 @@ class _Copier:
         if reach.is_jitted(old):
             if (inner := self(old.__wrapped__)) is old.__wrapped__:
                 return old
-            options = {name: getattr(old._jit_info, name) for name in _JIT_OPTIONS}
+            try:
+                options = {name: getattr(old._jit_info, name) for name in _JIT_OPTIONS}
+            except AttributeError:  # they are private. It then keeps what JAX has traced.
+                return old
             return sys.modules["jax"].jit(inner, **options)
         if isinstance(old, types.ModuleType):
             new = self.done[id(old)] = ModuleCopy(old)
