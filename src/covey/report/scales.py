@@ -91,7 +91,7 @@ def ratios(low: float, high: float) -> Scale:
         ticks = [tick for tick in every if max(low - step, low / 2) < tick < high + step]
     else:
         multiples = (1,) if high > 40 * low else (1, 2, 5)
-        powers = range(-3, 4, 3 if high > 2e4 * low else 1)
+        powers = range(-2, 3, 2) if high > 2e4 * low else range(-3, 4)
         every = [m * 10.0**power for power in powers for m in multiples]
         ticks = [tick for tick in every if low / 1.5 <= tick <= high * 1.5]
     return Scale(min(low, ticks[0]) / 1.001, max(high, ticks[-1]) * 1.001, ticks, True)

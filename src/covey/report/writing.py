@@ -1,18 +1,19 @@
 """Writes reports: any blocks, or a study's results with what is gathered across them."""
 
+import importlib
 import importlib.metadata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from covey.core.errors import InputError, InputTypeError
 from covey.formats import PathLike, files
-from covey.report import page, sheets, svg
+from covey.report import sheets, svg
 from covey.report.blocks import Block, Blocks, Bullets, Note, Paragraph, Section, Table, walk
 from covey.report.figures import Figure
 from covey.report.result import Reportable, slug
 from covey.report.wording import count, listed
 
-_RENDERERS = {".html": page.render, ".htm": page.render}
+_RENDERERS = {".html": "page", ".htm": "page", ".docx": "documents.word", ".tex": "documents.latex"}
 _AT_SITES = (
     "The rows stayed at the sites. Sums were masked, so that the coordinator could read only their "
     "total. Each site's audit log records what it sent."
@@ -30,11 +31,14 @@ def write(
     title: str = "",
     csv: PathLike | None = None,
     figures: PathLike | None = None,
+    word: PathLike | None = None,
+    latex: PathLike | None = None,
 ) -> Path:
     """Writes results as the report of a study, and returns its path.
 
     `out` is one HTML file that needs no scripts and no network. `csv` is a folder in which to write
-    every table, and `figures` one for every figure, as SVG.
+    every table, and `figures` one for every figure, as SVG. `word` (.docx) and `latex` (.tex) are
+    files for the text and the tables, with the figures' captions. `out` may be of those kinds too.
     """
     if not results:
         raise InputError("Give some results to report.")
@@ -54,7 +58,7 @@ def write(
         _what_left(results),
         _methods(results),
     ]
-    path = save(blocks, out, title=title or "Study report")
+    path = save(blocks, out, title=title or "Study report", word=word, latex=latex)
     parts: list[tuple[str, Blocks]] = [("included", [included])]
     for result, *its_blocks in zip(results, sections, by_site, strict=True):
         parts.append((result.file_stem(), its_blocks))
@@ -69,18 +73,28 @@ def save(
     title: str,
     csv: PathLike | None = None,
     figures: PathLike | None = None,
+    word: PathLike | None = None,
+    latex: PathLike | None = None,
 ) -> Path:
     """Writes these blocks and no others under a title. The arguments are as for `write`."""
-    path = Path(out)
-    render = _RENDERERS.get(path.suffix.lower())
-    if render is None:
-        raise InputError(f"The name of a report ends in .html, but got {path}.")
-    content = render(title, blocks)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    files.write(path, content)
+    paths = [_named(out, ".html", ".htm", ".docx", ".tex")]
+    paths += [_named(path, suffix) for path, suffix in ((word, ".docx"), (latex, ".tex")) if path]
+    for path in paths:
+        renderer = importlib.import_module(f"covey.report.{_RENDERERS[path.suffix.lower()]}")
+        content = renderer.render(title, blocks)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write(path, content)
     parts = [(each.title if isinstance(each, Section) else title, [each]) for each in blocks]
     _export(parts, csv, figures)
-    return path
+    return paths[0]
+
+
+def _named(given: PathLike, *suffixes: str) -> Path:
+    """So that a slip cannot overwrite a file of another kind."""
+    if Path(given).suffix.lower() not in suffixes:
+        endings = " or ".join(suffix for suffix in suffixes if suffix != ".htm")
+        raise InputError(f"The name of this report ends in {endings}, but got {given}.")
+    return Path(given)
 
 
 def _export(

@@ -1,6 +1,6 @@
 """Real sites: organisations that keep their data, and a coordinator that gets masked sums.
 
-It needs the extra `sites`. The names load on first use.
+Running either needs the extra `sites`. The names load on first use.
 """
 
 import importlib
@@ -43,12 +43,17 @@ _MODULES = {
     "rehearse": "sites.rehearsal",
     "run_site": "sites.site",
 }
+_PACKAGES = {
+    **dict.fromkeys(["Sites", "connect"], ("starlette", "uvicorn")),
+    "rehearse": ("httpx", "starlette", "truststore", "uvicorn"),
+    "run_site": ("httpx", "truststore"),
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for package in ("httpx", "starlette", "truststore", "uvicorn"):
+    for package in _PACKAGES.get(name, ()):
         require(package, extra="sites")
     return getattr(importlib.import_module(f"covey.{_MODULES[name]}"), name)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from covey.program.report import client_sections, comparison_page, model_section
 from covey.program.run import Run, open_run
 from covey.program.store.folder import Folder
 from covey.program.store.settings import readable
-from covey.report import Block, Facts, Note, Paragraph, Section, save
+from covey.report import Block, Facts, Note, Paragraph, Reportable, Section, save
 from covey.report.wording import counted, number
 
 _ENDINGS = {
@@ -29,26 +29,46 @@ def report(
     output: PathLike | None = None,
     *,
     title: str = "",
+    csv: PathLike | None = None,
     figures: PathLike | None = None,
+    word: PathLike | None = None,
+    latex: PathLike | None = None,
 ) -> Path:
     """Writes a run as one HTML file that needs no scripts and no network, and returns its path.
 
     `output` is report.html in the run's folder unless given. For the sections about clients, see
     `Run.attach_evaluation` and `Run.attach_data_summary`. Several runs, a sweep or its folder
-    give a comparison, by default in that folder or else in comparison.html. `figures` is a folder
-    in which to write each figure as SVG.
+    give a comparison, by default in that folder or else in comparison.html. The other keywords are
+    those of `covey.report.write`.
     """
+    also = {"csv": csv, "figures": figures, "word": word, "latex": latex}
     if not isinstance(directory, Comparison | str | os.PathLike):
         several = list(directory)
         directory = several[0] if len(several) == 1 else compare(several)
     if isinstance(directory, Comparison):
         blocks, title = comparison_page.blocks(directory), title or "Comparison of runs"
-        return save(blocks, output or "comparison.html", title=title, figures=figures)
+        return save(blocks, output or "comparison.html", title=title, **also)
     output = output or Path(directory, "report.html")
     if runs_in(Path(directory)):
-        return report(compare(directory), output, title=title, figures=figures)
-    title = title or f"Run {Path(directory).resolve().name}"
-    return save(_blocks(directory), output, title=title, figures=figures)
+        return report(compare(directory), output, title=title, **also)
+    run = StoredRuns(Path(directory))
+    return save(run.blocks(), output, title=title or run.title, **also)
+
+
+@dataclasses.dataclass(repr=False)
+class StoredRuns(Reportable):
+    """A run or a sweep in its folder, as a part of any report."""
+
+    folder: Path
+
+    @property
+    def title(self) -> str:
+        return f"{'Sweep' if runs_in(self.folder) else 'Run'} {self.folder.resolve().name}"
+
+    def blocks(self) -> Sequence[Block | None]:
+        if runs_in(self.folder):
+            return comparison_page.blocks(compare(self.folder))
+        return _blocks(self.folder)
 
 
 def _blocks(directory: PathLike) -> list[Block | None]:

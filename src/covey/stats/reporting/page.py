@@ -7,24 +7,31 @@ from typing import Any
 from covey import program, tabular
 from covey.core.errors import InputError, InputTypeError, option
 from covey.formats import PathLike, records
+from covey.program.comparison import runs_in
 from covey.program.report import model_sections
+from covey.program.report.page import StoredRuns
 from covey.program.store.folder import Folder
-from covey.report import write
+from covey.report import Reportable, write
 from covey.stats.reporting import sections
 from covey.stats.reporting.sections import Model
 from covey.stats.results import KINDS, Analysis, stored
+from covey.tabular.preprocessing import MODEL
 
 
 def report(
-    *results: PathLike | Analysis | tabular.Model,
+    *results: PathLike | Analysis | tabular.Model | Reportable,
     out: PathLike | None = None,
     title: str = "",
     csv: PathLike | None = None,
+    figures: PathLike | None = None,
+    word: PathLike | None = None,
+    latex: PathLike | None = None,
 ) -> Path:
     """Writes a study as one HTML file that needs no scripts and no network, and returns its path.
 
-    `results` are analyses and trained models, or the folders that their `out` named. `out` is
-    report.html in the first folder unless given. `csv` is a folder in which to write every table.
+    `results` are any results and trained models, or the folders of analyses, runs and sweeps. `out`
+    is report.html in the first folder unless given.
+    The other keywords are as for `covey.report.write`.
     """
     folders = [Path(each) for each in results if isinstance(each, str | os.PathLike)]
     if not results or (out is None and not folders):
@@ -33,13 +40,16 @@ def report(
     found = [part for each in results for part in _contents(each)]
     analyses = [each for each in found if isinstance(each, Analysis)]
     analyses.sort(key=lambda each: list(KINDS).index(each["kind"]))
-    models = [each for each in found if not isinstance(each, Analysis)]
-    reported = [*map(sections.OfAnalysis, analyses), *map(sections.OfModel, models)]
-    return write(*reported, out=path, title=title, csv=csv)
+    others = [each for each in found if not isinstance(each, Analysis)]
+    reported: list[Reportable] = list(map(sections.OfAnalysis, analyses))
+    reported += [
+        each if isinstance(each, Reportable) else sections.OfModel(each) for each in others
+    ]
+    return write(*reported, out=path, title=title, csv=csv, figures=figures, word=word, latex=latex)
 
 
-def _contents(given: Any) -> list[Analysis | Model]:
-    if isinstance(given, Analysis):
+def _contents(given: Any) -> list[Analysis | Model | Reportable]:
+    if isinstance(given, Analysis | Reportable):
         return [given]
     if isinstance(given, tabular.Model) and given.results is not None:
         return [records.plain(dict(given.results))]
@@ -48,8 +58,13 @@ def _contents(given: Any) -> list[Analysis | Model]:
             "A report takes the results of covey.stats or of tabular.train, or their folders, "
             f"not this {type(given).__name__}."
         )
-    found: list[Analysis | Model] = [*stored(folder := Path(given))]
-    if (folder / "run.json").exists():
+    found: list[Analysis | Model | Reportable] = [*stored(folder := Path(given))]
+    is_run = (folder / "run.json").exists()
+    is_model = is_run and MODEL.claims(Folder(folder).settings().get("custom"))
+    is_sweep = not found and runs_in(folder)
+    if is_sweep or (is_run and not is_model):
+        found.append(StoredRuns(folder))
+    elif is_model:
         if not (model := model_sections.results_of(Folder(folder), program.open_run(folder))):
             raise InputError(
                 f"The run in {folder} has no test results of its last weights. Repeat its "

@@ -1,0 +1,1 @@
+"""Reports as documents for a paper: Word and LaTeX."""
