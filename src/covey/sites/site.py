@@ -118,10 +118,9 @@ class Site:
             LOG.info("Epsilon spent: %(epsilon).4g of %(budget)g, at delta %(delta)g.", budget)
         try:
             try:
-                self.work.describe({"part": None, "steps": []})
+                self.work.check_data()
             except Exception as error:
                 warn(f"Until this is put right, the site may fail when it is asked: {error}")
-            self.work.reread()  # the first coordinator may come much later
             reply = self.line.send("wait")
             while True:
                 reply = self._answer(*reply)

@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -64,6 +65,16 @@ class Work:
         self._data = functools.lru_cache(16)(self._derived)
         self._mark = functools.cache(self._marked)
         self._typed = functools.lru_cache(4)(self._dataset)
+
+    def check_data(self) -> None:
+        """At the start. A table is only looked for: its readers would take 60 MB while the site
+        waits."""
+        self.state.keyed_hash(self._key, b"")  # its secret is stored before the key can change
+        if self.catalog.study.settings["program"]:
+            self.describe({"part": None, "steps": []})
+            self.reread()  # the first coordinator may come much later
+        else:
+            os.stat(os.path.expanduser(self._path))
 
     def describe(self, rows: dict[str, Any]) -> dict[str, str]:
         recipe = _recipe(rows)
