@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most modules of the frameworks are never imported, so compiling them all would be wasted.
 PIP := $(BIN)/pip install --quiet --no-compile
 INSTALL ?= $(PIP)
-EXTRAS := datasets,flax,keras,privacy,ray,readstat,sites,tensorboard,tensorflow,torch
+EXTRAS := databases,datasets,flax,keras,privacy,ray,readstat,sites,tensorboard,tensorflow,torch
 # What the slow tests and the examples need beside the extras.
 TOOLS := matplotlib tensorboard transformers uv
 # Any release from 2.6 works. Pinned so that a machine with a CPU build of it at hand uses that.
@@ -58,7 +58,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core requirements-dev.txt
-	$(INSTALL) --editable ".[datasets,privacy,sites]" --requirement requirements-dev.txt
+	$(INSTALL) --editable ".[databases,datasets,privacy,sites]" --requirement requirements-dev.txt
 	touch $@
 
 $(VENV)/.extras: $(VENV)/.dev

@@ -1,5 +1,7 @@
+import glob
 import importlib
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -72,3 +74,14 @@ def need():
         return importlib.import_module(name)
 
     return load
+
+
+@pytest.fixture(scope="session")
+def system_program():
+    """`system_program(name, folders)` is its path: in folders of that pattern, or on the PATH."""
+
+    def find(name, folders):
+        path = os.pathsep.join([*glob.glob(folders), os.environ["PATH"]])
+        return Path(shutil.which(name, path=path) or lacking(name))
+
+    return find

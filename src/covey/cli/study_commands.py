@@ -164,7 +164,10 @@ def audit(
 def site(
     path: Study,
     key: Annotated[Path, flag("This site's private key.", "FILE")],
-    data: Annotated[Path, flag("This site's table, or what the program loads.", "PATH")],
+    data: Annotated[
+        list[str],
+        flag("This site's table or database, or what the program loads; or NAME=PATH.", "PATH"),
+    ],
     approve: Annotated[str | None, flag("The digest of the reviewed study.", "DIGEST")] = None,
     state: Annotated[
         Path | None, flag("For the audit log and state.", "FOLDER", show_default="NAME-state")
@@ -187,7 +190,7 @@ def site(
 
     Example: `covey site heart --key north.key --data north.csv --approve DIGEST`
     """
-    options |= {"key": key, "data": data, "min_rows": min_rows}
+    options |= {"key": key, "data": data[0] if len(data) == 1 else data, "min_rows": min_rows}
     options |= {"epsilon": epsilon, "delta": delta, "unprotected": unprotected or ()}
     if rehearse:
         found = sites.rehearse(path, approve=approve, **options)

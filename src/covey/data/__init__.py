@@ -19,17 +19,22 @@ from covey.data.readers.hosted import (
 )
 from covey.data.readers.images import read_images
 from covey.data.readers.leaf import read_leaf
+from covey.data.readers.tables.addresses import DatabaseTable
 from covey.data.readers.tables.read import read_table
 from covey.data.readers.tff_sqlite import read_tff_sqlite
 from covey.data.split import split_across_clients, split_within_clients
+from covey.data.sql.cohorts import check_sql, cohort_from_sql, read_cohorts
 from covey.data.variables import Variable
 
 __all__ = [
     "ClientData",
+    "DatabaseTable",
     "FromTensorSlicesClientData",
     "Variable",
     "as_days",
     "as_decimals",
+    "check_sql",
+    "cohort_from_sql",
     "load_celeba",
     "load_cifar100",
     "load_emnist",
@@ -40,6 +45,7 @@ __all__ = [
     "partition_like",
     "partition_shards",
     "partition_skewed",
+    "read_cohorts",
     "read_images",
     "read_leaf",
     "read_table",

@@ -23,6 +23,12 @@ def as_days(dates: Any) -> np.ndarray:
     >>> as_days(["2024-03-02 12:00", ""]) - as_days(["2024-02-27", "2024-02-27"])
     array([4.5, nan])
     """
+    microseconds = as_timestamps(dates).cast("int64")
+    return microseconds.to_numpy(zero_copy_only=False) / (SECONDS_A_DAY * 1e6)
+
+
+def as_timestamps(dates: Any) -> Any:
+    """The same dates as an Arrow array of timestamps, with nulls."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -42,9 +48,7 @@ def as_days(dates: Any) -> np.ndarray:
         zoned = pc.if_else(has_zone, with_zone, None).cast(pa.timestamp("us", "UTC"))
     except pa.ArrowInvalid as error:
         raise _no_date(str(error).split("'")[1]) from None  # Arrow quotes the value
-    microseconds = pc.coalesce(plain.cast(pa.int64()), zoned.cast(pa.int64()))
-    days = microseconds.to_numpy(zero_copy_only=False) / (SECONDS_A_DAY * 1e6)
-    return days[encoded.indices.to_numpy()]
+    return pc.coalesce(plain, zoned.cast(plain.type)).take(encoded.indices)
 
 
 def as_decimals(numbers: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ from covey.sites.protocol import Trip
 from covey.sites.runtime import SiteRuntime
 from covey.sites.site import working
 from covey.sites.study import read_study
-from covey.sites.work import Work
+from covey.sites.work import SiteData, Work
 from covey.stats import example
 from covey.tabular.options import Format, with_keywords
 from covey.templates import IterativeProcess
@@ -42,7 +42,7 @@ def rehearse(
     study: PathLike,
     *,
     key: PathLike,
-    data: PathLike,
+    data: SiteData,
     approve: str | None = None,
     min_rows: int | None = None,
     epsilon: float | None = None,

@@ -7,7 +7,6 @@ import secrets
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +26,7 @@ from covey.sites.masks import Masks, check_cohort
 from covey.sites.messages import CHUNK, Body, Header
 from covey.sites.state import Lost, State
 from covey.sites.study import Study, read_study
-from covey.sites.work import Uploads, Work
+from covey.sites.work import SiteData, Uploads, Work
 from covey.tabular.options import Format, with_keywords
 
 LOG = logging.getLogger("covey.sites")
@@ -42,7 +41,7 @@ def run_site(
     study: PathLike,
     *,
     key: PathLike,
-    data: PathLike,
+    data: SiteData,
     approve: str,
     state: PathLike | None = None,
     min_rows: int | None = None,
@@ -54,9 +53,10 @@ def run_site(
 ) -> None:
     """Answers the coordinator of the study whose digest is `approve`, until Ctrl-C or `stop`.
 
-    `data` goes to the program's `load`, or else is a table, which the other keywords describe as
-    for `read_table`. `state` is the folder for the audit log and the clients' state, by default
-    NAME-state. `min_rows` may be stricter than the study's.
+    `data` goes to the program's `load` as text, or as a list if it is several. Or else it is a
+    table, in a file or a database, which the other keywords describe as for `read_table`. `state`
+    is the folder for the audit log and the clients' state, by default NAME-state. `min_rows` may be
+    stricter than the study's.
 
     `epsilon` and `delta` (1e-5) are the privacy budget of each row, over all runs. They are
     remembered for the key, whatever the state folder. With a budget, the site refuses whatever uses
@@ -75,7 +75,7 @@ def run_site(
 def working(
     study: Study,
     key: Key,
-    data: PathLike,
+    data: SiteData,
     state: PathLike,
     min_rows: int | None,
     form: Format,
@@ -91,7 +91,7 @@ def working(
         State(state, key.party.name, copies) as folder,
         Catalog(study) as catalog,
     ):
-        yield Work(catalog, key, folder, Path(data), vars(form), least)
+        yield Work(catalog, key, folder, data, vars(form), least)
 
 
 class Ready(NamedTuple):

@@ -4,7 +4,7 @@ import base64
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from covey.core.values import RuntimeValue
 from covey.data import ClientData, FromTensorSlicesClientData, digest, read_table
 from covey.data.built_ins import CLEAR_VIEWS
 from covey.data.readers.tables import codebook
+from covey.data.readers.tables.addresses import hiding_passwords
 from covey.data.remote import MIN_ROWS, OwnData
 from covey.formats import PathLike
 from covey.runtime.executor import Clients
@@ -28,6 +29,8 @@ from covey.sites.keys import Key
 from covey.sites.messages import quoted
 from covey.sites.protocol import UPLOADS, Protocol, Trip, check_finite, limit_of
 from covey.sites.state import Lost, State
+
+SiteData = PathLike | Sequence[PathLike]  # what --data gives, once or several times
 
 
 class Uploads(NamedTuple):
@@ -45,7 +48,7 @@ class Work:
         catalog: Catalog,
         key: Key,
         state: State,
-        data: PathLike,
+        data: SiteData,
         form: Mapping[str, Any],
         min_rows: int,
     ) -> None:
@@ -67,14 +70,14 @@ class Work:
         self._typed = functools.lru_cache(4)(self._dataset)
 
     def check_data(self) -> None:
-        """At the start. A table is only looked for: its readers would take 60 MB while the site
+        """At the start. A file is only looked for: its readers would take 60 MB while the site
         waits."""
         self.state.keyed_hash(self._key, b"")  # its secret is stored before the key can change
-        if self.catalog.study.settings["program"]:
+        is_path = isinstance(self._path, str | os.PathLike)
+        is_there = is_path and os.path.exists(os.path.expanduser(str(self._path)))
+        if self.catalog.study.settings["program"] or not is_there:
             self.describe({"part": None, "steps": []})
             self.reread()  # the first coordinator may come much later
-        else:
-            os.stat(os.path.expanduser(self._path))
 
     def describe(self, rows: dict[str, Any]) -> dict[str, str]:
         recipe = _recipe(rows)
@@ -149,8 +152,10 @@ class Work:
         )
         if not load:
             return {None: OwnData(self._name, lambda: self._read().pooled(), self._read)}
-        with spelling_keywords():
-            loaded = load(str(self._path))
+        given = [self._path] if isinstance(self._path, str | os.PathLike) else self._path
+        texts = [os.fspath(each) for each in given]
+        with spelling_keywords(), hiding_passwords(*texts):
+            loaded = load(texts[0] if len(texts) == 1 else texts)
         named = loaded if isinstance(loaded, Mapping) else {None: loaded}
         parts = {
             name: OwnData(self._name, functools.partial(_as_dataset, rows), self._agreeing(rows))

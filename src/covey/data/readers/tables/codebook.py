@@ -193,7 +193,7 @@ def _checked(variable: Definition, place: str) -> Definition:
         (odd, f"has a code for {listed(odd)}, which is none of its levels"),
         (twice, "has a code with two meanings"),
         (
-            variable.format and not _is_date_format(variable.format),
+            variable.format and not is_date_format(variable.format),
             'needs a `format` with the year, month and day, such as "%d/%m/%Y"',
         ),
         (limits and (len(limits) != 2 or limits[0] >= limits[1]), "needs a range of [low, high]"),
@@ -210,7 +210,7 @@ def _checked(variable: Definition, place: str) -> Definition:
     return variable
 
 
-def _is_date_format(format: str) -> bool:
+def is_date_format(format: str) -> bool:
     day = datetime.datetime(2001, 2, 3, tzinfo=datetime.UTC)
     try:
         return datetime.datetime.strptime(day.strftime(format), format).date() == day.date()

@@ -20,6 +20,7 @@ from covey.core.errors import (
 )
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory
+from covey.data.readers.tables.addresses import DatabaseTable, without_passwords
 from covey.data.readers.tables.client_column import Owners
 from covey.data.readers.tables.codebook import Codebook
 from covey.data.readers.tables.columns.scan import Scan
@@ -27,6 +28,7 @@ from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.on_disk import FilePerClient, SortedCopy
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.sources.base import Chunk, Source
+from covey.data.readers.tables.sources.database import SortedDatabase
 from covey.data.readers.tables.sources.delimited import Delimited
 from covey.data.readers.tables.sources.frames import Frame
 from covey.data.readers.tables.sources.harmonised import Harmonised, as_written, warn_of_strangers
@@ -41,7 +43,7 @@ _JSON_LINES = (".jsonl", ".ndjson")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _TABLES = (".csv", ".tsv", ".tab", ".data", *_PARQUET, *_JSON_LINES, *_WORKBOOKS)
 _MAYBE_TABLES = (".txt", ".dat")  # in a folder, these count only where there is nothing else
-_NOT_DATA = re.compile(
+NOT_DATA = re.compile(
     r"[.~]|_(success|(common_)?metadata)$|(readme|licen[cs]e)\b|(thumbs\.db|desktop\.ini)$"
     r"|.*\.sas7bcat$",
     re.I,
@@ -52,19 +54,9 @@ MEMORY_BUDGET = 2**30  # bytes of cells; converting them takes about three times
 
 def load(table: Any, options: Options, in_memory: bool | None, book: Codebook | None) -> ClientData:
     written = as_written(options, book) if book else options
-    if isinstance(table, str | os.PathLike):
-        paths = _table_files(Path(table).expanduser())
-        if options.client is None:
-            _require_distinct_ids(paths)
-        sources = {_open_source(p, written): _split(p)[0] for p in paths}
-    elif isinstance(table, Mapping) or hasattr(table, "__arrow_c_stream__"):
-        sources = _frames(table, written)
+    sources = open_sources(table, written)
+    if not isinstance(table, str | os.PathLike):
         in_memory = True
-    else:
-        raise InputTypeError(
-            "Expected a path, a pandas or Arrow table, or a dict of columns, but got a "
-            f"{type(table).__name__}."
-        )
     _require_use(options, sources)
     by_row = book and (options.client or book.client)
     if book and not by_row:  # first, since a site that is read by another's codes may fail
@@ -101,6 +93,34 @@ def load(table: Any, options: Options, in_memory: bool | None, book: Codebook | 
         clients = (FilePerClient if options.client is None else SortedCopy)(scan, owners)
     clients._variables = scan.variables
     return clients
+
+
+def open_sources(table: Any, options: Options) -> dict[Source, str]:
+    """A table's parts, each with the id that it has as a client."""
+    if isinstance(table, DatabaseTable):
+        return {SortedDatabase(table, options): table.table or "table"}
+    if isinstance(table, str | os.PathLike):
+        paths = table_files(require_path(table))
+        if options.client is None:
+            _require_distinct_ids(paths)
+        return {_open_source(path, options): name_and_suffix(path)[0] for path in paths}
+    if isinstance(table, Mapping) or hasattr(table, "__arrow_c_stream__"):
+        return _frames(table, options)
+    raise InputTypeError(
+        "Expected a path, a pandas or Arrow table, or a dict of columns, but got a "
+        f"{type(table).__name__}."
+    )
+
+
+def require_path(given: str | os.PathLike[str]) -> Path:
+    path = Path(given).expanduser()
+    if not os.path.exists(path):  # it may be a database's address, mistyped
+        shown = without_passwords(str(path), given, path)
+        message = f"There is no file or folder {shown}."
+        if re.match(r"[\w+]{2,}:[/\\]", shown):
+            message += " If this is a database's address, give it in a TOML file."
+        raise MissingFileError(message)
+    return path
 
 
 def _in_memory(
@@ -156,19 +176,17 @@ def _require_use(options: Options, sources: Collection[Source]) -> None:
 def _require_distinct_ids(paths: list[Path]) -> None:
     seen: dict[str, Path] = {}
     for path in paths:
-        name = _split(path)[0]
+        name = name_and_suffix(path)[0]
         if (other := seen.setdefault(name, path)) != path:
             raise InputError(f"{other} and {path} would both be the client {name!r}. Rename one.")
 
 
-def _table_files(path: Path) -> list[Path]:
+def table_files(path: Path) -> list[Path]:
     """The file itself, or the tables in a folder, in the order of their names."""
-    if not path.exists():
-        raise MissingFileError(f"There is no file or folder {path}.")
     if not path.is_dir():
         return [path]
-    entries = sorted(entry for entry in path.iterdir() if not _NOT_DATA.match(entry.name))
-    files = {entry: _split(entry) for entry in entries if not entry.is_dir()}
+    entries = sorted(entry for entry in path.iterdir() if not NOT_DATA.match(entry.name))
+    files = {entry: name_and_suffix(entry) for entry in entries if not entry.is_dir()}
     exported = {name for name, suffix in files.values() if suffix in _TABLES + _MAYBE_TABLES}
     # A file of SPSS, Stata or SAS gives way to its own export.
     files = {f: (n, s) for f, (n, s) in files.items() if s not in READERS or n not in exported}
@@ -191,7 +209,7 @@ def _open_source(path: Path, options: Options) -> Source:
         raise InputError(
             f"There is no encoding {encoding!r}. Try utf-8, cp1252 or utf-16."
         ) from None
-    suffix = _split(path)[1]
+    suffix = name_and_suffix(path)[1]
     if suffix == ".numbers":
         raise InputError(f"{path} is a file of Apple's Numbers. Export it as CSV or .xlsx.")
     if suffix in _WORKBOOKS:
@@ -205,7 +223,7 @@ def _open_source(path: Path, options: Options) -> Source:
     return Delimited(path, encoding, options)
 
 
-def _split(path: Path) -> tuple[str, str]:
+def name_and_suffix(path: Path) -> tuple[str, str]:
     """A file's name and its format's suffix, without that of any compression."""
     plain = Path(path.stem) if path.suffix in _COMPRESSED else path
     return plain.stem, plain.suffix.lower()

@@ -29,6 +29,10 @@ class Codes:
                 own.setdefault(name, []).append(code)
         return cls(written, own, [text for text in written if any(_readings(text))])
 
+    def joined(self, other: Self) -> Self:
+        own = {n: [*self.own.get(n, ()), *other.own.get(n, ())] for n in {**self.own, **other.own}}
+        return type(self)([*self.written, *other.written], own, [*self.unchecked, *other.unchecked])
+
     def of(self, column: str, header: Collection[str]) -> list[str]:
         return [*self.written, *self.only_in(column, header)]
 

@@ -1,15 +1,16 @@
 """`read_table`, and the checks of its arguments."""
 
-import os
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from covey.core.checks import check_choice, check_instance
-from covey.core.errors import InputError, InputTypeError, option
+from covey.core.errors import InputError
 from covey.data.client_data import ClientData
+from covey.data.readers.tables.addresses import DatabaseTable
 from covey.data.readers.tables.codebook import Codebook, SchemaLike
-from covey.data.readers.tables.missing import Codes, spelled_out
+from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.options import Options
+from covey.formats import PathLike
 
 
 class ArrowStream(Protocol):
@@ -18,9 +19,7 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
 
 
-_SPELLED = {"tab": "\t", "space": " ", "\\s+": " "}  # a shell makes these hard to type
-
-TableLike = str | os.PathLike[str] | Mapping[str, Any] | ArrowStream
+TableLike = PathLike | Mapping[str, Any] | ArrowStream | DatabaseTable | Sequence[PathLike]
 
 
 def read_table(
@@ -51,6 +50,7 @@ def read_table(
     Args:
         table: A CSV, TSV, Excel, Parquet, JSON Lines, SPSS, Stata or SAS file, or a folder of
             them. Or a pandas or Arrow table, a dict of columns, or a dict of such tables by id.
+            Or a database's table: a `DatabaseTable`, "ADDRESS#TABLE", or a TOML file that lists it.
         client: The column of client ids, which is left out of the rows unless it is selected.
             Without it each file is one client, whose id is its name without the extension.
         select: The columns to read, in this order. By default, all.
@@ -77,60 +77,42 @@ def read_table(
     (['007', '7'], {'age': array([61, 50])})
     """
     from covey.data.readers.tables.loading import load
+    from covey.data.readers.tables.locations import only_table
 
-    if client is not None:
-        check_instance(option("client"), client, str, "the name of a column")
-    if sheet is not None:
-        check_instance(option("sheet"), sheet, str, "the name of a sheet")
-    if not isinstance(missing, Codes):
-        written = spelled_out(missing) if isinstance(missing, Mapping) else missing
-        missing = Codes.parse(_strings("missing", written))
-    options = Options(
+    options = Options.checked(
         client,
-        None if select is None else _names("select", select),
-        _strings("ignore", ignore),
-        _strings("text", text),
-        _strings("numbers", numbers),
-        missing,
-        check_choice(option("decimal"), decimal, (".", ",", None)),
-        None if columns is None else _names("columns", columns),
-        encoding,
-        *_dialect(separator, quote),
-        sheet,
+        select=select,
+        ignore=ignore,
+        text=text,
+        numbers=numbers,
+        missing=missing,
+        columns=columns,
+        encoding=encoding,
+        decimal=decimal,
+        separator=separator,
+        quote=quote,
+        sheet=sheet,
     )
+    location = only_table(table)
+    options = _with_own(options, location.options)
     book = None if schema is None else Codebook.of(schema)
-    clients = load(table, options, in_memory, book)
-    clients._read_with = {"client": client, "columns": options.columns, "missing": missing.written}
+    clients = load(location.table, options, in_memory, book)
+    clients._read_with = {
+        "client": client,
+        "columns": options.columns,
+        "missing": options.missing.written,
+    }
     clients._read_with |= {"schema": book.stored} if book else {}  # type: ignore[operator]
     return clients
 
 
-def _dialect(separator: str | None, quote: str | None) -> tuple[str | None, str | None]:
-    if quote is not None:
-        check_instance(option("quote"), quote, str, "one character, or 'none'")
-        quote = "" if quote.lower() == "none" else quote
-        if len(quote) > 1 or quote.isspace() or quote.isalnum() or not quote.isascii():
-            raise InputError(f'{option("quote")} is one mark such as ", or none, not {quote!r}.')
-    if separator is not None:
-        check_instance(option("separator"), separator, str, "text such as ';'")
-        separator = _SPELLED.get(separator.lower(), separator.replace("\\t", "\t"))
-        if not separator or set(separator) & {"\n", "\r", '"' if quote is None else quote}:
-            raise InputError(
-                f"{option('separator')} is what stands between cells, such as ;, tab or space, "
-                f"and holds no line end and no quote. It cannot be {separator!r}."
-            )
-    return separator, quote
-
-
-def _strings(name: str, given: Iterable[str]) -> list[str]:
-    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(value, str) for value in values):
-        raise InputTypeError(f"{option(name)} is a list of strings, not {given!r}.")
-    return values
-
-
-def _names(name: str, given: Iterable[str]) -> list[str]:
-    names = _strings(name, given)
-    if not names or len(set(names)) < len(names):
-        raise InputError(f"{option(name)} needs at least one name, and none twice: {names}.")
-    return names
+def _with_own(options: Options, listed: Mapping[str, Any]) -> Options:
+    """Adds what the file that lists a table says of it."""
+    if "date_format" in listed:
+        raise InputError("`date_format` is for SQL. Give the dates a `format` in a schema.")
+    own = Options.checked(**listed)
+    changes = {name: getattr(own, name) for name in listed}
+    changes["text"] = [*options.text, *own.text]
+    changes["numbers"] = [*options.numbers, *own.numbers]
+    changes["missing"] = options.missing.joined(own.missing)
+    return dataclasses.replace(options, **changes)

@@ -80,8 +80,8 @@ def is_missing(cells: pa.Array, spellings: Sequence[str], decimal: str | None = 
 
 
 def has_padding(cells: pa.Array) -> bool:
-    """Whether some cell is like 007."""
-    return pc.match_substring_regex(cells, r"^0\d+$").true_count > 0
+    """Whether some cell is like 007 or 038.9."""
+    return pc.match_substring_regex(cells, r"^0\d+(\.\d+)?$").true_count > 0
 
 
 def to_numbers(cells: pa.Array, dtype: np.dtype, decimal: str, missing: Sequence[str]) -> pa.Array:

@@ -24,6 +24,7 @@ CellAt = Callable[[SupportsInt], Cell]
 _MARKED = (Kind.POINT, Kind.COMMA, Kind.POINT_3, Kind.COMMA_3)
 _SHOWS = {Kind.POINT: ".", Kind.COMMA: ","}
 _NUMBERS = (Kind.INTEGER, Kind.PLAIN, *_MARKED)
+_CATEGORIES = ("none", "None", "NONE", "Na")  # missing among numbers, but not by themselves
 
 
 class Column:
@@ -42,6 +43,7 @@ class Column:
         self._inferred = self._raw = self._padded = self._stored_numbers = False
         self._declared: dict[Source, Variable] = {}
         self._only_dates = True  # whether every word so far is a date
+        self._has_category = False
 
     def observe(
         self,
@@ -95,12 +97,14 @@ class Column:
         as_codes = [source for source in labelled if labelled[source] == "number"]
         return "category" in labelled.values() and any(map(self._has_values, as_codes))
 
-    def settle(self) -> None:
+    def settle(self, has_nulls: bool = False) -> None:
         if self._shape and (gap := self._first.get("no list")):
             raise arrays.no_list(gap)
         if self._raw and self._dtypes:
             raise self._first[Kind.PLAIN].error("is a number, but elsewhere the column has bytes.")
-        dtype = self._number_dtype() if self._holds_numbers() else STRING
+        is_category = has_nulls and self.is_blank and self._has_category and not self.forced
+        is_numeric = not is_category and self._holds_numbers()
+        dtype = self._number_dtype(has_nulls) if is_numeric else STRING
         self.type = TensorType(dtype, self._shape or ())
         self.variable = self._variable()
 
@@ -181,6 +185,8 @@ class Column:
             self._first.setdefault(kind, first)
             if kind in _MARKED:
                 self.marks[source].setdefault(kind, first)
+        if self.is_blank:
+            self._has_category |= pc.is_in(values, pa.array(_CATEGORIES)).true_count > 0
         if self._only_dates:
             words = values.filter(kinds == Kind.WORD)
             parts = (words[:100], words[100:])  # other text fails at once
@@ -252,13 +258,13 @@ class Column:
             f"is not a plain number, in a column of numbers. {cure}, or write ? if it is missing."
         )
 
-    def _number_dtype(self) -> np.dtype:
+    def _number_dtype(self, has_nulls: bool) -> np.dtype:
         dtypes = set(self._dtypes)
         written = {kind for kind, cell in self._first.items() if isinstance(cell.value, str)}
         for kind in filter(written.__contains__, (*_NUMBERS, Kind.BOOLEAN)):
             dtypes.add(np.dtype({Kind.INTEGER: "int64", Kind.BOOLEAN: "bool"}.get(kind, "float64")))
         dtype = np.result_type(*dtypes) if dtypes else np.dtype(np.float64)
-        if dtype.kind != "f" and Kind.MISSING in self._first:
+        if dtype.kind != "f" and Kind.MISSING in self._first and not has_nulls:
             dtype = np.dtype(np.float64)
         fault = self._first.get({"f": "no float", "i": "no int"}.get(dtype.kind, ""))
         if fault is not None:

@@ -22,10 +22,13 @@ from covey.data.variables import Variable
 
 
 class Scan:
-    """First `observe` every source, then `settle`, and then `convert` every chunk."""
+    """First `observe` every source, then `settle`, and then `convert` every chunk.
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    Where the batches go to what `has_nulls`, as SQL does, integers with gaps stay integers.
+    """
+
+    def __init__(self, options: Options, has_nulls: bool = False) -> None:
+        self._options, self._has_nulls = options, has_nulls
         self._spellings = spellings = Spellings()
         self._select = None if options.select is None else spellings.resolve(options.select)
         self._client = None if options.client is None else spellings.resolve([options.client])[0]
@@ -95,7 +98,7 @@ class Scan:
         self._fill_in_absent_columns()
         columns = list(self._columns.values())
         for column in columns:
-            column.settle()
+            column.settle(self._has_nulls)
         given = self._options.decimal
         self._decimals = {source: decimal_marks(columns, source, given) for source in self._headers}
         self.row_type = StructType({column.name: column.type for column in columns})

@@ -49,7 +49,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def chunks(self) -> Iterator[Chunk]:
-        """All rows that are not empty."""
+        """All rows that are not empty. A table without any may give a chunk for its names."""
 
     def row_number(self, record: int) -> int:
         """The number, as the user's editor shows it, of the row at this position in `chunks`."""
@@ -72,6 +72,10 @@ class Cell:
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self}: {reprlib.repr(self.value)} {problem}")
+
+
+def no_rows(names: list[str]) -> Chunk:
+    return Chunk(names, [pa.nulls(0)] * len(names), [False] * len(names), 0)
 
 
 def check_width(count: int, source: Source) -> None:

@@ -53,6 +53,8 @@ class Delimited(Source):
             self._refuse_broken_rows(cursor)
         if last:
             header.refuse_totals(last, self, count)
+        else:
+            yield base.no_rows(self.names)
 
     def row_number(self, record: int) -> int:
         """The row in a spreadsheet, which is the line unless some cells have several."""

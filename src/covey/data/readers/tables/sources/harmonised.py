@@ -44,7 +44,7 @@ def as_written(options: Options, book: Codebook) -> Options:
         text=text,
         numbers=numbers,
         missing=Codes(),
-        schema_columns=columns,
+        needed=columns,
     )
 
 

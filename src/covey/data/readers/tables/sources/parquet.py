@@ -29,6 +29,8 @@ class Parquet(Source):
                 names = file.schema_arrow.names
                 unread = self.options.unread(names)
                 needed = [name for name in names if name not in unread] if unread else None
+                if not file.metadata.num_rows:
+                    yield base.no_rows(names)
                 for batch in file.iter_batches(base.rows_per_chunk(8 * row_bytes), columns=needed):
                     columns = list(zip(batch.schema.names, batch.columns, strict=True))
                     columns += [(name, pa.nulls(len(batch))) for name in names if name in unread]

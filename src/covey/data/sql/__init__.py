@@ -1,0 +1,1 @@
+"""A cohort that SQL makes from a site's tables."""
