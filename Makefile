@@ -6,7 +6,9 @@ PIP := $(BIN)/pip install --quiet --no-compile
 INSTALL ?= $(PIP)
 EXTRAS := databases,datasets,flax,keras,privacy,ray,readstat,sites,tensorboard,tensorflow,torch
 # What the slow tests and the examples need beside the extras.
-TOOLS := matplotlib tensorboard transformers uv
+TOOLS := datasets lightning matplotlib peft tensorboard transformers uv
+# Flower pins old releases of our own dependencies, for servers that the tests do not start.
+FLOWER := --no-deps flwr==1.42.0 grpcio-health-checking iterators pycryptodome
 # Any release from 2.6 works. Pinned so that a machine with a CPU build of it at hand uses that.
 TORCH ?= torch==2.13.0
 # How many random programs `make fuzz` draws for each test, and the seed of the first.
@@ -64,6 +66,7 @@ $(VENV)/.dev: $(VENV)/.core requirements-dev.txt
 $(VENV)/.extras: $(VENV)/.dev
 	$(PIP) "$(TORCH)"
 	$(INSTALL) --editable ".[$(EXTRAS)]" $(TOOLS)
+	$(INSTALL) $(FLOWER)
 	touch $@
 
 # Every lower bound becomes a pin. On Linux this downloads PyTorch's CUDA build, about 3 GB.
@@ -73,4 +76,5 @@ $(VENV)/lowest/.extras: pyproject.toml requirements-dev.txt | $(BIN)/python
 	grep -oE '[[:alnum:]-]+>=[0-9.]+' pyproject.toml | tr '>' = > $(@D)/pins.txt
 	$(BIN)/uv pip install --quiet --python $(@D) --constraint $(@D)/pins.txt \
 		--editable ".[$(EXTRAS)]" --requirement requirements-dev.txt $(TOOLS)
+	$(BIN)/uv pip install --quiet --python $(@D) $(FLOWER)
 	touch $(@D)/.core $(@D)/.dev $@

@@ -8,6 +8,7 @@ import functools
 import sys
 import threading
 import types
+import warnings
 
 import cloudpickle
 import numpy as np
@@ -228,3 +229,38 @@ def test_code_made_in_a_loop_keeps_its_value_and_code_made_once_follows_a_sweep(
     scale = 5
     with pytest.warns(UserWarning, match="make the model again"):
         assert [each.for_building()() for each in waiting] == [2, 3]
+
+
+def test_a_setting_is_kept_beside_what_the_code_writes():
+    config = {"rate": 2, "more": {"rates": [3], "log": []}, "calls": 0}
+    options = types.SimpleNamespace(rate=5, seen=0)
+
+    def scale(x):
+        config["calls"] += 1
+        config["seen"] = options.seen = int(x)
+        config["more"]["log"].append(int(x))
+        return x * config["rate"] * config["more"]["rates"][0] * options.rate
+
+    one, other = (covey.python_computation("int32", returns="int32")(scale) for _ in range(2))
+    config["rate"] = config["more"]["rates"][0] = options.rate = 100
+    assert (one(1), other(2)) == (30, 60)
+    assert (config["calls"], config["seen"], options.seen, config["more"]["log"]) == (
+        2,
+        2,
+        2,
+        [1, 2],
+    )
+    config["calls"] = 10
+    with warnings.catch_warnings(action="error"):
+        one(1)
+    assert config["calls"] == 11
+
+
+def test_an_edit_between_two_calls_is_named_once(held):
+    read, change = held
+    total = covey.python_computation("float32", returns="float32")(lambda x: x * read())
+    total(1)
+    change()
+    with warnings.catch_warnings(record=True, action="always") as said:
+        assert total(1) == total(1) == 1
+    assert len(said) == 1 and "changed since the last call" in str(said[0].message)

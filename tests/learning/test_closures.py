@@ -2,6 +2,7 @@
 
 # ruff: noqa: B023
 import types
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -165,3 +166,18 @@ def test_a_wide_integer_in_a_model_keeps_its_value():
     held = {"scale": np.array([2**32 + 2**31])}
     model = functional(lambda w, x, training: (x * held["scale"] / 2**30).astype("float32") @ w)
     assert one_round(learning.build_fed_avg(model, optax.sgd(0.1)))[0] == 0.2 * 6
+
+
+def test_a_setting_that_is_edited_between_rounds_is_named_and_others_are_not(set_scale):
+    config = {"rate": 0.1, "rounds": 0}
+    process = learning.build_fed_avg(scaled_model(), lambda _: optax.sgd(config["rate"]))
+    one_round(process)
+    config["rounds"] += 1
+    with warnings.catch_warnings(action="error"):
+        one_round(process)
+    config["rate"] = 0.0
+    with pytest.warns(UserWarning, match=r"^config\['rate'\] changed.*function of the round"):
+        assert one_round(process)[0] == 0.2
+    set_scale(3.0)
+    with pytest.warns(UserWarning, match="^SCALE changed"):
+        assert one_round(process)[0] == 0.2

@@ -97,6 +97,18 @@ def regression(loss, **more):
     return lambda k: (stack(k, TABLE, out=1), {"loss": loss(k)}, {"x": TABLE, "y": NUMBERS, **more})
 
 
+def with_loss(loss, x, y, out=9, **more):
+    return lambda k: (stack(k, x, out=out), {"loss": loss(k.losses)}, {"x": x, "y": y, **more})
+
+
+def ignoring(losses):
+    return losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
+
+
+def ignoring_function(losses):
+    return lambda y_true, y_pred: losses.sparse_categorical_crossentropy(y_true, y_pred, True, 0)
+
+
 def masking(layers):
     return layers.Embedding(9, 4, mask_zero=True)
 
@@ -135,6 +147,10 @@ CASES = {
         sample_weight=WEIGHTS,
     ),
     "summed": regression(lambda k: k.losses.MeanAbsoluteError(reduction="sum")),
+    "ignore_class": with_loss(ignoring, SERIES, TOKENS),
+    "ignore_class, rows": with_loss(ignoring, TABLE, CLASSES, sample_weight=WEIGHTS),
+    "ignore_class, function": with_loss(ignoring_function, TABLE, CLASSES),
+    "whole_batch": with_loss(lambda losses: losses.Dice(), TABLE, np.float32(TABLE > 0), out=5),
     "attention": attention,
     "named inputs and outputs": several,
     "listed inputs and outputs": listed,
@@ -147,7 +163,7 @@ CASES = {
 def test_it_trains_as_keras_does(keras, name):
     module, options, columns = CASES[name](keras)
     spec, given = client(columns).element_type, {}
-    if name in ("mlp", "masked steps", "masked steps, function"):
+    if name in ("mlp", "masked steps", "masked steps, function", "ignore_class, function"):
         given = options
     else:
         module.compile(keras.optimizers.SGD(0.1), **options)

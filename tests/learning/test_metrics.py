@@ -1,9 +1,11 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import covey
 from covey import learning
 from covey.learning import metrics
+from covey.learning.metrics.sums import summed
 
 
 def measure(scores, labels, **chosen):
@@ -120,3 +122,32 @@ def test_several_tags_for_each_example(need, multi_label):
         "recall": sklearn.recall_score(tags, logits > 0, average="macro"),
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=2e-3)
+
+
+def measured(metric, output, label):
+    return float(metric.finalize(summed(metric.statistics(output, label))))
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+@pytest.mark.parametrize("name", ["dice", "iou"])
+def test_dice_and_iou_are_scikit_learns_on_the_pooled_pixels(need, name, xp):
+    reference = getattr(need("sklearn.metrics"), {"dice": "f1_score", "iou": "jaccard_score"}[name])
+    make, rng = getattr(learning.metrics, name), np.random.default_rng(0)
+    scores, label = rng.normal(size=(4, 3, 5, 6)), rng.integers(0, 3, (4, 5, 6))
+    predicted, seen = scores.argmax(1), label != 2
+    by_class = reference(label.ravel(), predicted.ravel(), average=None)
+    masks = np.moveaxis(np.eye(3)[label], -1, 1)
+    by_mask = [reference(masks[:, c].ravel(), scores[:, c].ravel() > 0) for c in range(3)]
+    for options, output, given, expected in [
+        ({}, scores, label, by_class.mean()),
+        ({"positive": 2}, np.moveaxis(scores, 1, -1), label, by_class[2]),
+        ({"ignore": 2, "positive": 1}, scores, label, reference(label[seen], predicted[seen] == 1)),
+        ({"class_axis": 1}, scores, masks, np.mean(by_mask)),
+        ({}, scores[:, :1], masks[:, :1], by_mask[0]),
+        ({}, scores[:, 0], masks[:, 0], by_mask[0]),
+    ]:
+        found = measured(make(**options), xp.asarray(output), xp.asarray(given))
+        assert found == pytest.approx(expected, rel=1e-5)
+    assert np.isnan(measured(make(), scores, label + 1))
+    with pytest.raises(TypeError, match="class_axis"):
+        measured(make(), scores, masks)

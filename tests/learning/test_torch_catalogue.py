@@ -1,6 +1,8 @@
 """Ordinary PyTorch models, losses and optimisers, against PyTorch's own training loop."""
 
 import copy
+import random
+import re
 import types
 
 import jax
@@ -146,7 +148,21 @@ def convolutional(t):
     )
 
 
+def decoding(t):
+    nn = t.nn
+    return nn.Sequential(
+        nn.ConvTranspose2d(6, 4, 3, 2),
+        nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.Tanh(),
+        nn.ConvTranspose2d(4, 3, 2, 2),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    )
+
+
 MODULES = {
+    "decoder": (decoding, IMAGES),
     "mlp": (lambda t: t.mlp(), TABLE),
     "batch norm": (lambda t: t.mlp(t.nn.BatchNorm1d(8)), TABLE),
     "frozen batch norm": (lambda t: t.mlp(t.nn.BatchNorm1d(8).eval()), TABLE),
@@ -203,7 +219,16 @@ def test_modules(t, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["frozen layer", "resnet, batch norm", "resnet, group norm", "lstm", "transformer"]
+    "name",
+    [
+        "decoder",
+        "batch norm",
+        "frozen layer",
+        "resnet, batch norm",
+        "resnet, group norm",
+        "lstm",
+        "transformer",
+    ],
 )
 def test_compiled_modules(t, name):
     build, x = MODULES[name]
@@ -412,3 +437,187 @@ def test_what_would_silently_go_wrong_is_refused(t):
         with pytest.raises(covey.CoveyError, match=message):
             learning.from_torch(module, **{"loss": t.nn.MSELoss(), "input_spec": spec} | options)
     assert module[0].weight.grad is None
+
+
+def clients_losses(model, t, count=4, workers=1, columns=None):
+    process = learning.build_fed_avg(model, t.sgd, client_results=True)
+    cohort = [client(columns or {"x": TABLE, "y": CLASSES})] * count
+    with covey.runtime.local(workers=workers):
+        clients = process.next(process.initialize(), cohort).metrics["clients"]
+    return [each["metrics"]["loss"] for each in clients]
+
+
+def stateful(t, kind):
+    """A module and a loss, of which one depends on the number of its calls."""
+
+    class Counter:
+        calls = 0
+
+        def __call__(self, output, label):
+            self.calls += 1
+            return t.F.cross_entropy(output / self.calls, label)
+
+    class Decaying(t.nn.CrossEntropyLoss):
+        def forward(self, output, label):
+            self.scale.mul_(0.5)
+            return super().forward(output * self.scale, label)
+
+    def forward(module, x):
+        module._calls = getattr(module, "_calls", 0) + 1
+        module.seen["sizes"].append(1)
+        module.total += 1
+        return module.head(x) * module._calls * len(module.seen["sizes"]) / module.total**3
+
+    if kind == "module":
+        parts = {"head": t.mlp(), "seen": {"sizes": []}, "total": t.torch.zeros(())}
+        return t.Net(forward, **parts), t.F.cross_entropy
+    if kind == "object":
+        return t.mlp(), Counter()
+    return t.mlp(), changed(
+        Decaying(), lambda loss: loss.register_buffer("scale", t.torch.ones(()))
+    )
+
+
+@pytest.mark.parametrize("kind", ["module", "object", "buffer"])
+def test_python_state_starts_anew_for_each_client(t, kind):
+    (module, loss), columns = stateful(t, kind), {"x": TABLE, "y": CLASSES}
+    losses = clients_losses(adapted(module, columns, "auto", loss=loss), t)
+    reported, expected = check(t, module, loss, columns)
+    same([reported, *losses], [expected] * 5)
+
+
+def test_state_that_all_clients_would_share_is_refused_and_a_log_is_not(t):
+    calls, columns = [], {"x": TABLE, "y": CLASSES}
+
+    def warming(output, label):
+        calls.append(1)
+        return t.F.cross_entropy(output, label) * len(calls)
+
+    def logging(output, label):
+        calls.append(1)
+        return t.F.cross_entropy(output, label)
+
+    with pytest.raises(covey.InputError, match="state that all clients would share"):
+        adapted(t.mlp(), columns, loss=warming)
+    process = learning.build_fed_avg(adapted(t.mlp(), columns, "auto", loss=logging), t.sgd)
+    calls.clear()
+    process.next(process.initialize(), [client(columns)])
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("source", ["numpy", "python", "held"])
+def test_draws_outside_pytorch_follow_the_seed(t, source):
+    draw = {"numpy": np.random, "python": random, "held": np.random.default_rng()}[source]
+    module = t.Net(lambda m, x: m.head(x * draw.uniform(0, 2)), head=t.mlp())
+    model = adapted(module, {"x": TABLE, "y": CLASSES}, "auto", loss=t.F.cross_entropy)
+    losses = clients_losses(model, t)
+    assert losses == clients_losses(model, t, workers=3) and len(set(losses)) == 4
+
+
+@pytest.mark.parametrize(("trains", "different"), [(True, 2), (False, 1)])
+def test_a_block_that_arrives_in_evaluation_mode_trains_unless_it_is_frozen(t, trains, different):
+    block = t.nn.Sequential(t.nn.Linear(8, 8), t.nn.Dropout(0.5)).eval().requires_grad_(trains)
+    model = adapted(t.mlp(block), {"x": TABLE, "y": CLASSES}, loss=t.F.cross_entropy)
+    assert len(set(clients_losses(model, t, 2))) == different
+
+
+BAD_DATA = {
+    "label": (lambda t: (t.mlp(), t.F.cross_entropy), TABLE, CLASSES + 1),
+    "token": (lambda t: (tied(t), t.F.cross_entropy), TOKENS + 1, CLASSES),
+    "one-hot": (
+        lambda t: (t.mlp(), lambda out, label: t.F.mse_loss(out, t.F.one_hot(label, 3).float())),
+        TABLE,
+        CLASSES + 1,
+    ),
+    "probability": (
+        lambda t: (t.mlp(out=1), lambda out, label: t.F.binary_cross_entropy(out.sigmoid(), label)),
+        TABLE,
+        NUMBERS,
+    ),
+    "one row": (lambda t: (t.mlp(t.nn.BatchNorm1d(8)), t.F.cross_entropy), TABLE[:9], CLASSES[:9]),
+}
+
+
+@pytest.mark.parametrize("name", BAD_DATA)
+def test_compiled_code_raises_pytorchs_error_about_data(t, name):
+    build, x, y = BAD_DATA[name]
+    (module, loss), columns = build(t), {"x": x, "y": y}
+    model = adapted(module, columns, "compiled", loss=loss)
+    with pytest.raises((IndexError, RuntimeError, ValueError)) as theirs:
+        for batch in tensors(t, batches(columns)):
+            loss(module(batch["x"]), batch["y"])
+    with pytest.raises(theirs.type, match=re.escape(str(theirs.value)) + r"\s+in client 0"):
+        one_round(model, t.sgd, columns)
+    if name == "label":
+        with pytest.raises(theirs.type):
+            evaluated(model, client(columns))
+
+
+def scheduler(name, interval="step", kind="SGD", **settings):
+    def build(t, parameters):
+        made = getattr(t.optim, kind)(parameters, lr=0.05)
+        stepped = getattr(t.optim.lr_scheduler, name)(made, **settings)
+        recipe = {"optimizer": made, "scheduler": stepped}
+        return recipe if interval == "step" else recipe | {"interval": interval}
+
+    return build
+
+
+COMPILED_OPTIMIZERS = {
+    "by epoch": scheduler("StepLR", "epoch", step_size=1, gamma=0.3),
+    "cycle": scheduler("OneCycleLR", max_lr=0.3, total_steps=6),
+    "cycle of adam": scheduler("OneCycleLR", kind="Adam", max_lr=0.1, total_steps=8),
+    "adagrad's group": lambda t, p: t.optim.Adagrad(
+        [{"params": list(p), "initial_accumulator_value": 5.0}], 0.1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COMPILED_OPTIMIZERS)
+def test_compiled_optimizers(t, name):
+    def optimizer(parameters):
+        return COMPILED_OPTIMIZERS[name](t, parameters)
+
+    columns = {"x": TABLE, "y": CLASSES}
+    same(*check(t, t.mlp(), t.F.cross_entropy, columns, optimizer, 2, "compiled"))
+
+
+def test_a_round_that_compiled_code_cannot_follow_runs_in_pytorch(t):
+    def optimizer(parameters, number):
+        made = t.optim.SGD(parameters, 0.1, momentum=0.9 if number == 3 else 0)
+        return made, t.optim.lr_scheduler.ExponentialLR(made, 0.9 ** (1 + number))
+
+    def weights(engine):
+        model = adapted(module, columns, engine, loss=t.F.cross_entropy)
+        process = learning.build_fed_avg(model, optimizer)
+        state = process.initialize()
+        for _ in range(5):
+            state, _ = process.next(state, [client(columns)])
+        return process.get_model_weights(state)
+
+    module, columns = t.mlp(), {"x": TABLE, "y": CLASSES}
+    jax.tree.map(same, weights("compiled"), weights("native"))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_with_a_padding_mask_evaluates_as_in_pytorch(t):
+    layer = t.nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+    module = t.Net(
+        lambda m, x: m.encode(m.table(x), src_key_padding_mask=x == 0).mean(1),
+        table=t.nn.Embedding(9, 4),
+        encode=t.nn.TransformerEncoder(layer, 1),
+    )
+    columns = {"x": TOKENS, "y": CLASSES}
+    model, given = adapted(module, columns, "auto", loss=t.F.cross_entropy), tensors(t, columns)
+    with t.torch.no_grad():
+        expected = t.F.cross_entropy(module.eval()(given["x"]), given["y"])
+    same(evaluated(model, client(columns))["loss"], expected)
+
+
+def test_a_layers_setting_that_is_edited_between_rounds_is_named(t):
+    module, columns = t.mlp(t.nn.Dropout(0.1)), {"x": TABLE, "y": CLASSES}
+    process = learning.build_fed_avg(adapted(module, columns, loss=t.F.cross_entropy), t.sgd)
+    state, _ = process.next(process.initialize(), [client(columns)])
+    module.eval()[1].p = 0.5
+    with pytest.warns(UserWarning, match=r"^module\.1\.p changed"):
+        process.next(state, [client(columns)])

@@ -60,6 +60,15 @@ EXPRESSIONS = {
         F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.3)
         F.scaled_dot_product_attention(x, x, x, y[:, :4, None] > y[:, None, :4])
     """,
+    "resampling": """
+        F.conv_transpose1d(x, x[0].view(4, 2, 3), x[0, :, 0], 2, 1, 1, 2, 2)
+        F.conv_transpose2d(x.view(-1, 2, 3, 4), x[0].view(2, 3, 2, 2), x[0, 0, :3], 2)
+        F.conv_transpose2d(x.view(-1, 2, 3, 4), x[0].view(2, 2, 3, 2), None, (2, 1), (1, 0))
+        F.interpolate(x[:, None], None, 2) + F.interpolate(x[:, None], (8, 12), mode="bilinear")
+        F.interpolate(x, scale_factor=1.7) + F.interpolate(x, 10, mode="nearest-exact")
+        F.interpolate(x, 4, None, "linear", True) + F.interpolate(x, None, 0.7, "linear")
+        F.instance_norm(x, weight=x[0, :, 0]) + F.pixel_shuffle(x.view(-1, 4, 2, 3), 2)[:, 0]
+    """,
     "losses": """
         F.cross_entropy(x, y, torch.arange(4.0), ignore_index=2, label_smoothing=0.2)
         F.cross_entropy(x, x.softmax(1), torch.arange(4.0), label_smoothing=0.1)
@@ -114,6 +123,7 @@ OPTIMIZERS = [
 
 @pytest.mark.parametrize(("kind", "settings"), OPTIMIZERS)
 def test_optimizers_take_pytorchs_steps(torch, kind, settings):
+    from covey.learning.models.pytorch.compiled.schedules import Schedule
     from covey.learning.models.pytorch.compiled.update_rules import as_optax
     from covey.learning.models.pytorch.replicas import Replica
 
@@ -124,7 +134,8 @@ def test_optimizers_take_pytorchs_steps(torch, kind, settings):
 
     module = torch.nn.Linear(3, 2)
     weights = {name: p.detach().numpy().copy() for name, p in module.named_parameters()}
-    ours, theirs = as_optax(build, Replica(module), 0, ()), build(module.parameters())["optimizer"]
+    schedule = Schedule(build, Replica(module))
+    ours, theirs = as_optax(schedule, schedule.table(0)), build(module.parameters())["optimizer"]
     state, update = ours.init(weights), jax.jit(ours.update)
     for _ in range(5):
         for parameter in module.parameters():
@@ -182,10 +193,10 @@ def test_the_engines_agree_on_tied_and_unused_weights_a_changing_rate_and_metric
 
 def test_a_rate_that_follows_the_round_has_the_same_form_in_every_process(torch):
     from covey.learning.models.pytorch import replicas
-    from covey.learning.models.pytorch.compiled import update_rules
+    from covey.learning.models.pytorch.compiled import schedules
 
     replica = replicas.Replica(torch.nn.Linear(1, 1))
-    (_, [(settings, _)], *_), _ = update_rules._read(torch.optim.Adam, replica, 0)
+    [(settings, _)] = schedules.Schedule(torch.optim.Adam, replica).form.groups
     assert list(settings) == sorted(settings)  # a resumed run compares it, in this order
 
 
@@ -212,7 +223,8 @@ def test_a_label_that_is_no_class_does_not_pass(torch):
     spec, module = client(columns).element_type, torch.nn.Linear(5, 3)
     model = learning.from_torch(module, loss=torch.nn.CrossEntropyLoss(), input_spec=spec)
     process = learning.build_fed_avg(model, torch.optim.SGD)
-    assert process.next(process.initialize(), [client(columns)]).metrics["rejected"] == 1
+    with pytest.raises(IndexError, match="Target -1 is out of bounds"):
+        process.next(process.initialize(), [client(columns)])
 
 
 def test_the_check_for_a_gpu_passes_on_the_cpu(torch):
@@ -275,7 +287,7 @@ def test_the_choice_follows_the_module_and_the_optimiser(torch):
     nn, plain = torch.nn, regression(torch, torch.nn.Linear(5, 1))
     assert "no JAX form of the optimiser LBFGS" in engine_of(plain, torch.optim.LBFGS)
     norm = regression(torch, nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 1)))
-    assert "one row" in engine_of(norm, torch.optim.SGD)
+    assert "is compiled" in engine_of(norm, torch.optim.SGD)
     viewing = network(
         torch, lambda m, x: m.conv(x.view(-1, 1, 5, 1)).view(-1, 10)[:, :1], conv=nn.Conv2d(1, 2, 1)
     )

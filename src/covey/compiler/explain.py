@@ -37,7 +37,14 @@ def _describe(stage: Stage) -> Iterator[tuple[str, str]]:
     if work := _server_work(stage.server):
         yield "server", work
     for reference in stage.broadcast:
-        yield "broadcast", _sized(reference.type_signature)
+        type_, marks = reference.type_signature, stage.is_resident(reference)
+        if not any(marks):
+            yield "broadcast", _sized(type_)
+            continue
+        pairs = list(zip(type_.tensors, marks, strict=True))
+        yield "broadcast", _sized(StructType(tensor for tensor, mark in pairs if not mark))
+        held = StructType(tensor for tensor, mark in pairs if mark)
+        yield "frozen", f"{_sized(held)}, which the clients hold; only their hashes travel"
     local = kernels(stage.work)
     yield "clients", _names(local) or "no work of their own"
     yield from (("engine", f"{each.name} is {each.engine}") for each in local if each.engine)

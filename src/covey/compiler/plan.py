@@ -54,6 +54,8 @@ class Stage:
     kept: tuple[ir.Reference, ...]
     released: tuple[ir.Reference, ...] = ()
     among: int = 1  # the number of stages in the plan
+    # For some of the server's values, which of their tensors every party holds already.
+    resident: dict[str, list[bool]] = field(default_factory=dict)
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)  # a runtime's compiled code
 
     @cached_property
@@ -62,6 +64,10 @@ class Stage:
         the aggregations' zeros refer to."""
         zeros = free_variables(ir.Struct(each.zero for each in self.aggregations))
         return (*(reference.name for reference in self.broadcast), *zeros)
+
+    def is_resident(self, reference: ir.Reference) -> list[bool]:
+        """For each of a broadcast value's tensors."""
+        return self.resident.get(reference.name) or [False] * len(reference.type_signature.tensors)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"cache": {}}

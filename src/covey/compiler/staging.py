@@ -7,7 +7,7 @@ work runs as late as possible, so that it keeps little from one stage to the nex
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from covey.compiler.lowering import lower, unresolved
 from covey.compiler.placement import erase, strip_placement
@@ -45,7 +45,32 @@ def _compile(computation: Computation) -> Plan:
     flat = simplify(ir.Block([(result.name, call)], ir.Struct(leaves_of(result))))
     bindings, outputs = (flat.bindings, flat.result) if isinstance(flat, ir.Block) else ((), flat)
     keeps = computation._client_state is not None and computation._client_state.advances
-    return _Cutter(inputs, dict(bindings)).cut(outputs.children, type_.result.leaves, keeps)
+    plan = _Cutter(inputs, dict(bindings)).cut(outputs.children, type_.result.leaves, keeps)
+    if computation._resident:
+        _mark_resident(plan, computation._resident)
+    return plan
+
+
+def _mark_resident(plan: Plan, positions: Collection[int]) -> None:
+    """Follows those tensors of the first input through the server's groupings and selections."""
+    count = len(plan.inputs[0].type_signature.tensors)
+    known = {plan.inputs[0].name: [position in positions for position in range(count)]}
+
+    def marks(node: ir.Node) -> list[bool]:
+        match node:
+            case ir.Reference(name) if name in known:
+                return known[name]
+            case ir.Struct(items):
+                return [mark for item in items for mark in marks(item)]
+            case ir.Selection(source, index):
+                start = sum(len(t.tensors) for t in unplaced(source.type_signature).parts[:index])
+                return marks(source)[start : start + len(node.type_signature.tensors)]
+        return [False] * len(node.type_signature.tensors)
+
+    for stage in plan.stages:
+        for name, node in stage.server:
+            known[name] = marks(node)
+        stage.resident.update(known)
 
 
 def assemble(leaves: Iterable[ir.Node], type_: Type) -> ir.Node:

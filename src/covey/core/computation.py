@@ -16,7 +16,9 @@ from typing import Any, NamedTuple, Protocol, overload
 from covey.core import ir
 from covey.core.errors import FederatedTypeError, InputTypeError, add_user_line
 from covey.core.kernel import Kernel
+from covey.core.traversal import kernels
 from covey.core.types import FunctionType, StructType, Type, TypeSpec, to_type
+from covey.core.user_code.edits import Edits
 from covey.core.user_code.freezing import frozen
 from covey.core.values import type_of
 
@@ -39,6 +41,9 @@ class Computation:
     traced."""
 
     _client_state: ClientState | None = None
+    _source = Edits()  # over the user's function, of which the kernels have copies
+    _resident: frozenset[int] = frozenset()  # the parameter's leaves that every party holds
+    _readable: Python | None = None  # what a result passes through on its way to the caller
 
     def __init__(self, node: ir.Node, name: str = "computation") -> None:
         if not isinstance(getattr(node, "type_signature", None), FunctionType):
@@ -57,7 +62,17 @@ class Computation:
         if not args and kwargs.keys() == {self._keyword}:
             args, kwargs = tuple(kwargs.values()), {}
         argument = pack(self.__name__, self.type_signature.parameter, args, kwargs)
-        return (active_context() or Defaults.runtime()).call(self, argument)
+        context = active_context() or Defaults.runtime()
+        if not context.runs:
+            return context.call(self, argument)
+        self._edits.check()
+        result = context.call(self, argument)
+        return self._readable(result) if self._readable else result
+
+    @functools.cached_property
+    def _edits(self) -> Edits:
+        """Code that is not pure sees every change."""
+        return self._source if all(kernel.pure for kernel in kernels(self.node)) else Edits()
 
     def __repr__(self) -> str:
         return f"<computation {self.__name__}: {self.type_signature}>"
@@ -65,6 +80,8 @@ class Computation:
 
 class Context(abc.ABC):
     """What handles a call of a computation: a runtime, or the function that is being traced."""
+
+    runs = False  # whether a call gives real values
 
     @abc.abstractmethod
     def call(self, computation: Computation, argument: object) -> Any:
@@ -150,8 +167,8 @@ Builder = Callable[[Function], Computation | Kernel]
 class Polymorphic:
     """A computation without declared types. It is traced once for each type of argument."""
 
-    def __init__(self, python: Python, build: Builder) -> None:
-        self.__name__ = name_of(python)
+    def __init__(self, python: Python, build: Builder, source: Edits | None = None) -> None:
+        self.__name__, self._source = name_of(python), source
         functools.update_wrapper(self, python, updated=())
         self._python = python
         self._build = build
@@ -177,7 +194,9 @@ class Polymorphic:
     def _instance(self, parameter: Type | None, spread: Sequence[str | None] | None) -> Computation:
         key = parameter and parameter.key, None if spread is None else tuple(spread)
         if key not in self._instances:
-            self._instances[key] = _define(Function(self._python, parameter, spread), self._build)
+            instance = _define(Function(self._python, parameter, spread), self._build)
+            instance._source = self._source or instance._source
+            self._instances[key] = instance
         return self._instances[key]
 
 
@@ -214,7 +233,7 @@ def _decorate(build: Builder, keep: Python, types: list[Type], python: Python) -
         raise InputTypeError(f"Only a function can become a computation, not {python!r}.")
     names = [p.name for p in _signature(python).parameters.values() if p.kind in _POSITIONAL]
     if not types and _signature(python).parameters:
-        return Polymorphic(keep(python), build)
+        return Polymorphic(keep(python), build, Edits(python) if keep is frozen else None)
     if len(types) <= 1:
         parameter = types[0] if types else None
         function = Function(python, parameter, _choose_spread(python, parameter, spread=False))
@@ -229,6 +248,7 @@ def _decorate(build: Builder, keep: Python, types: list[Type], python: Python) -
 
 
 def _define(function: Function, build: Builder) -> Computation:
+    source = Edits(function.python)
     try:
         built = build(function)
     except FederatedTypeError as error:
@@ -236,6 +256,7 @@ def _define(function: Function, build: Builder) -> Computation:
         raise
     computation = Computation(ir.Local(built)) if isinstance(built, Kernel) else built
     computation.__name__, computation.__doc__ = function.name, function.python.__doc__
+    computation._source = source
     return computation
 
 

@@ -57,6 +57,10 @@ class RunError(InputError):
     """The folder is no run, is in use, is damaged, or holds a run with other settings or data."""
 
 
+class UntrainedError(InputError):
+    """A run ended, and no client counted in any of its rounds."""
+
+
 class Refusal(InputError):
     """A study's rules forbid it, or it cannot be done at sites. A site passes this message on to
     the coordinator, so it must never depend on the site's rows."""

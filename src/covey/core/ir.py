@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from covey.core import resident
 from covey.core.checks import check_choice
 from covey.core.containers import Container
 from covey.core.datasets.table import read_only
@@ -82,7 +83,8 @@ class Literal(Node):
             raise FederatedTypeError(f"A literal is a tensor or a sequence, not {type_}.")
         value = from_python(value, type_)
         if isinstance(type_, TensorType) and not isinstance(value, str | bytes):
-            value = read_only(np.array(value))  # a copy: the program must not change later
+            if resident.held(value) is None:
+                value = read_only(np.array(value))  # a copy: the program must not change later
             type_ = TensorType(type_.dtype, value.shape)
         self._set(value=value, type_signature=type_)
 

@@ -20,6 +20,8 @@ class Kernel(abc.ABC):
     A kernel that is not `pure` may answer differently each time, so its calls are never shared.
     An `additive` one may get several clients' datasets as one, as `python_computation` says.
     One with an obstacle may offer `for_gpu`, which builds a traceable twin if it can.
+    One that `falls_back` has a slower way, which `run` takes for lazy datasets, and wherever it
+    `doubts` what its traced code gave.
     """
 
     name: str
@@ -31,6 +33,11 @@ class Kernel(abc.ABC):
     additive: bool = False
     needs_x64: bool = False
     for_gpu: "Callable[[], Kernel | None] | None" = None
+    falls_back: bool = False
+
+    def doubts(self, result: RuntimeValue) -> RuntimeValue:
+        """A traced bool."""
+        return False
 
     @abc.abstractmethod
     def run(self, argument: RuntimeValue) -> RuntimeValue:

@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import structs
+from covey.core import resident, structs
 from covey.core.containers import split
+from covey.core.datasets import from_pytorch
 from covey.core.datasets.cohort import Cohort
 from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.opaque import OPAQUE, OpaqueDataset, is_opaque
 from covey.core.datasets.table import read_only, row_type_of
 from covey.core.datasets.views import Views
 from covey.core.errors import FederatedTypeError, InputError, add_context
@@ -40,7 +42,8 @@ class LazyClients(Sequence[Any]):
     """A cohort's datasets, checked against their type as they are read."""
 
     def __init__(self, cohort: Cohort, member: Type) -> None:
-        self.cohort = cohort
+        as_objects = getattr(cohort.source, "_as_objects", None) if is_opaque(member) else None
+        self.cohort = Cohort(as_objects(), cohort.client_ids) if as_objects else cohort
         self.member = member
 
     def __len__(self) -> int:
@@ -52,12 +55,14 @@ class LazyClients(Sequence[Any]):
         for client_id in self.cohort.client_ids:
             try:
                 given = next(datasets)
-                form = given._table, type(given._cuts), given._start < given._stop
+                form = None
+                if not given.is_lazy:
+                    form = given._table, type(given._cuts), given._start < given._stop
                 if table and form == checked:
                     value = Dataset(table, given._start, given._stop, given._cuts, given._owner)
                 else:
                     value = from_python(given, self.member)
-                    if form[2] and self._keeps_rows(given):
+                    if form and form[2] and self._keeps_rows(given):
                         checked, table = form, value._table
             except Exception as error:
                 if repr(client_id) not in str(error):
@@ -123,7 +128,14 @@ def from_python(value: object, type_: Type) -> RuntimeValue:
 
 
 def to_dataset(value: Any, element_type: Type | None = None) -> Dataset:
-    """Takes a Dataset, a `tf.data.Dataset` or any other iterable of elements."""
+    """Takes a Dataset, a `tf.data.Dataset`, PyTorch's, or any other iterable of elements."""
+    if element_type is not None and element_type.key == OPAQUE.key:
+        return OpaqueDataset.of(value)
+    if isinstance(value, OpaqueDataset) and element_type is not None:
+        dataset = to_dataset(value.value, element_type)
+        return dataset if value._owner is None else dataset._owned_by(value._owner)
+    if from_pytorch.is_pytorch_data(value):
+        value = from_pytorch.dataset_of(value)
     if hasattr(value, "_as"):
         return value if element_type is None else value._as(element_type)
     if hasattr(value, "element_spec"):
@@ -198,7 +210,9 @@ def borrowed(tensor: Tensor) -> Tensor:
 
 
 def owned(tensor: Tensor) -> Tensor:
-    """A NumPy value that the caller may change."""
+    """A NumPy value that the caller may change, unless it is resident."""
+    if (array := resident.held(tensor)) is not None:
+        return array
     tensor = borrowed(tensor)
     return tensor.copy() if isinstance(tensor, np.ndarray) else tensor
 

@@ -17,10 +17,12 @@ from covey.core.checks import check_integer, require
 from covey.core.datasets import elements
 from covey.core.datasets.cohort import Cohort, Lasting
 from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.opaque import OpaqueDataset
 from covey.core.datasets.table import Table
 from covey.core.datasets.views import Views
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError, add_context
 from covey.core.types import STRING, SequenceType, Type
+from covey.core.user_code.edits import Edits
 from covey.core.user_code.freezing import frozen
 from covey.core.values import to_dataset
 from covey.data import digest
@@ -41,6 +43,7 @@ class ClientData(Lasting, abc.ABC):
     _read_with: Mapping[str, Any] = MappingProxyType({})  # options of `read_table`, if it made them
     _variables: Mapping[str, Variable] = MappingProxyType({})  # what the files said of the columns
     _needs_round = False
+    _edits = Edits()
 
     def __init__(self, client_ids: Iterable[str]) -> None:
         self._ids = client_ids if isinstance(client_ids, ClientIds) else ClientIds(client_ids)
@@ -51,8 +54,9 @@ class ClientData(Lasting, abc.ABC):
     ) -> ClientData:
         """Clients whose data `make_dataset(client_id)` makes on demand, perhaps on several threads.
 
-        It returns a `Dataset`, a `tf.data.Dataset` or a list of elements. Give `element_type`
-        where shapes differ between clients, or to have the data cast.
+        It returns a `Dataset`, a `tf.data.Dataset`, PyTorch's `DataLoader` or `Dataset`, or a list
+        of elements; for `learning.from_functions`, any object. Give `element_type` where shapes
+        differ between clients, or to have the data cast.
         """
         return _Computed(client_ids, make_dataset, element_type)
 
@@ -84,6 +88,7 @@ class ClientData(Lasting, abc.ABC):
             raise InputError(
                 "These clients' data differs by round. Say which: clients.in_round(1).datasets()."
             )
+        self._edits.check()
         return Cohort(self, self._ids if client_ids is None else self._ids.checked(client_ids))
 
     def pooled(self) -> Dataset:
@@ -170,6 +175,10 @@ class ClientData(Lasting, abc.ABC):
     def _views(self, client_ids: Sequence[str]) -> Views | None:
         return None
 
+    def _as_objects(self) -> ClientData:
+        """These clients, for code that takes their data as it was made."""
+        return self
+
     def _present(self) -> ClientData:
         """The clients that can answer now. Several computations on them see the same rows."""
         return self
@@ -244,6 +253,10 @@ class _Computed(ClientData):
                 break
         return digest.of_json(found)
 
+    def _as_objects(self) -> ClientData:
+        is_as_made = type(self) is _Computed and self._declared is None
+        return _Objects(self._ids, self._function, None) if is_as_made else self
+
     def _arguments(self, client_ids: Sequence[str]) -> Iterable[Any]:
         """What the function is given for each client."""
         return client_ids
@@ -252,7 +265,9 @@ class _Computed(ClientData):
         row_type, unbatched = None, False  # of the last dataset that passed unchanged
         for client_id, argument in zip(client_ids, self._arguments(client_ids), strict=True):
             dataset = self._call(argument, client_id)
-            if dataset._table.row_type is not row_type or (dataset._cuts is None) != unbatched:
+            if dataset.is_lazy:
+                pass  # each element is checked as it is read
+            elif dataset._table.row_type is not row_type or (dataset._cuts is None) != unbatched:
                 given, dataset = dataset, self._checked(dataset, client_id)
                 if dataset is given and len(dataset):
                     row_type, unbatched = dataset._table.row_type, dataset._cuts is None
@@ -286,12 +301,18 @@ class _Computed(ClientData):
         return dataset._as(self._model[0])
 
 
+class _Objects(_Computed):
+    def _call(self, argument: Any, client_id: str) -> Dataset:
+        return OpaqueDataset(functools.partial(self._function, client_id), client_id)
+
+
 class _Preprocessed(_Computed):
     _round: int
 
     def __init__(self, source: ClientData, function: Callable[..., Any], element_type: Any):
         super().__init__(source._ids, frozen(function), element_type)
         self._source, self._needs_round = source, source._needs_round
+        self._edits = source._edits.including(function, cure="To vary it, use preprocess_by_round.")
 
     def in_round(self, number: int) -> ClientData:
         if not self._needs_round:

@@ -1,14 +1,20 @@
 """Hashes of data, by which a resumed run notices that its data has changed."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from covey.core import resident
+from covey.core.containers import split
+from covey.core.datasets import from_pytorch
 from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.opaque import OpaqueDataset
+from covey.core.user_code.draws import SeededDraws, pytorchs_generator
 
 _WHOLE_FILE = 256 * 2**20  # bytes; of a larger file, 64 evenly spaced megabytes are read
 
@@ -18,7 +24,11 @@ def of_json(value: Any) -> str:
 
 
 def of_dataset(dataset: Dataset) -> str:
-    """Covers the rows and how they are batched."""
+    """Covers the rows and how they are batched. Of a lazy dataset it reads the first elements."""
+    if isinstance(dataset, OpaqueDataset):
+        return _of_object(dataset.value)
+    if dataset.is_lazy:
+        return _of_object([len(dataset), dataset.num_examples, *itertools.islice(dataset, 2)])
     hasher = hashlib.sha256(dataset._bounds().astype(np.int64).tobytes())
     for column in dataset._table.columns:
         rows = column[dataset._start : dataset._stop]
@@ -31,6 +41,31 @@ def of_dataset(dataset: Dataset) -> str:
                 ascii([v.tolist() if hasattr(v, "tolist") else v for v in values]).encode()
             )
     return hasher.hexdigest()
+
+
+def _of_object(value: Any) -> str:
+    """Covers datasets, arrays, numbers and texts. Anything else counts by its class and length."""
+    if from_pytorch.is_pytorch_data(value):
+        return _of_pytorch_data(value)
+    if isinstance(value, Dataset):
+        return of_dataset(value)
+    if (parts := split(value)) is not None:
+        return of_json([ascii(parts[0].keys), *map(_of_object, parts[1])])
+    if isinstance(value, str | bytes | int | float):
+        return of_json(ascii(value))
+    if not hasattr(value, "__array__"):
+        return of_json([type(value).__name__, len(value) if isinstance(value, Sized) else None])
+    array = np.asarray(value)
+    return of_json(ascii(array.tolist())) if array.dtype.hasobject else resident.digest(array).hex()
+
+
+def _of_pytorch_data(data: Any) -> str:
+    """The number of items and the first of them, and a loader's size of batch."""
+    items = data.dataset if hasattr(data, "batch_sampler") else data
+    with SeededDraws([0], pytorchs_generator()):
+        first = list(itertools.islice(items, 1))
+    count = len(items) if isinstance(items, Sized) else None
+    return _of_object([count, getattr(data, "batch_size", None), first])
 
 
 def of_files(paths: Iterable[Path]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from covey.core.datasets import from_pytorch
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Column, Table, aligned
 from covey.core.datasets.views import Views
@@ -102,9 +103,10 @@ class FromTensorSlicesClientData(InMemory):
 
 def rows_of(value: Any) -> Dataset:
     """`value` as a dataset of rows, whether it is one or is columns. Nothing is copied."""
-    if not isinstance(value, Dataset) and not hasattr(value, "element_spec"):
+    is_dataset = isinstance(value, Dataset) or from_pytorch.is_pytorch_data(value)
+    if not is_dataset and not hasattr(value, "element_spec"):
         return Dataset(Table.from_slices(value, copy=False))
-    if (dataset := to_dataset(value))._cuts is not None:
+    if (dataset := to_dataset(value)).batch_size is not None:
         raise InputError(
             f"The elements {dataset.element_type} are batches. Pass rows, and batch them "
             "afterwards with preprocess()."
@@ -116,7 +118,12 @@ def _client_rows(client_id: str, value: Any) -> Dataset:
     if value is None or (isinstance(value, list | tuple | Mapping) and not value):
         raise InputError(f"The client {client_id!r} has no data. Give it some, or leave it out.")
     try:
-        return rows_of(value)
+        if (rows := rows_of(value)).is_lazy:
+            raise InputError(
+                "A copy of a PyTorch Dataset would keep one draw of its augmentation for good. "
+                "Use ClientData.from_function, which reads it anew for each pass."
+            )
+        return rows
     except (TypeError, ValueError) as error:
         add_context(error, f"  in the data of client {client_id!r}")
         raise

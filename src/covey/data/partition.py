@@ -8,6 +8,7 @@ import numpy as np
 
 from covey.core import structs
 from covey.core.checks import check_instance, check_integer, check_number
+from covey.core.datasets import from_pytorch
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError
 from covey.data.client_data import ClientData
@@ -17,7 +18,8 @@ from covey.data.in_memory import InMemory, rows_of
 def partition_iid(data: Any, num_clients: int, *, seed: int = 0) -> ClientData:
     """Random shares whose sizes differ by at most one.
 
-    `data` is a `Dataset` of rows, or columns as `Dataset.from_tensor_slices` takes them. In all
+    `data` is a `Dataset` of rows, columns as `Dataset.from_tensor_slices` takes them, or
+    PyTorch's `Dataset`, which stays lazy; the label of its pairs is `label=1`. In all
     partitions the clients are called "0", "1" and so on, and their rows are shuffled.
     """
     rows, rng = _prepare(data, num_clients, 1, seed)
@@ -78,7 +80,7 @@ def partition_like(
     """
     rows, rng = _prepare(data, 1, 1, seed)
     check_instance("clients", clients, ClientData, "a ClientData, such as a partition")
-    own = [each if each._cuts is None else each.unbatch() for each in clients.datasets()]
+    own = [each if each.batch_size is None else each.unbatch() for each in clients.datasets()]
     if not (sizes := np.array([len(each) for each in own])).any():
         raise InputError("These clients have no rows, so they have no shares to copy.")
     labels, counts = np.zeros(len(rows), np.intp), sizes[None]
@@ -120,8 +122,11 @@ def _deal(
     rows: Dataset, owners: np.ndarray, rng: np.random.Generator, ids: Sequence[str] = ()
 ) -> ClientData:
     sizes = np.bincount(owners, minlength=len(ids))
-    order = rows._start + _grouped(owners, rng)
-    return InMemory.of_rows(ids or map(str, range(len(sizes))), rows._table, order, sizes)
+    ids, order = ids or list(map(str, range(len(sizes)))), _grouped(owners, rng)
+    if not rows.is_lazy:
+        return InMemory.of_rows(ids, rows._table, rows._start + order, sizes)
+    shares = dict(zip(ids, np.split(order, np.cumsum(sizes)[:-1]), strict=True))
+    return ClientData.from_function(ids, lambda client_id: rows._select(shares[client_id]))
 
 
 def _grouped(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -146,10 +151,13 @@ def _labels(rows: Dataset, label: str | int) -> np.ndarray:
     if str(label) not in names:
         raise InputError(f"There is no field {label!r} in {rows.element_type}.")
     at = names.index(str(label))
-    leaf, values = rows.element_type.tensors[at], rows._table.columns[at][rows._start : rows._stop]
+    leaf = rows.element_type.tensors[at]
     if leaf.shape not in ((), (1,)):
         raise InputError(f"A label is one value for each row, but {label!r} is {leaf}.")
-    values = np.asarray(values).reshape(-1)
+    if isinstance(rows, from_pytorch.Rows):
+        values = rows.column(at).reshape(-1)
+    else:
+        values = np.asarray(rows._table.columns[at][rows._start : rows._stop]).reshape(-1)
     if values.dtype.kind == "f" and not np.array_equal(values, np.round(values)):
         raise InputError(f"{label!r} has fractions or NaN, so it is no class. Bin it first.")
     return values

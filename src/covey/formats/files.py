@@ -13,12 +13,19 @@ UNFINISHED = ".partial"
 def write(path: Path, content: bytes, *, private: bool = False) -> None:
     """Afterwards `path` has all of its old content or all of the new, even if the power fails.
     Only its owner can read a `private` file."""
+    with replacing(path, private=private) as partial:
+        partial.write_bytes(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
+    """Like `write`, for content that the block writes to the file that it is given."""
     partial = path.with_name(f"{path.name}.{os.getpid()}{UNFINISHED}")
     try:
         with _naming(path):
             if private:
                 partial.touch(0o600)
-            partial.write_bytes(content)
+            yield partial
             sync(partial)
             partial.replace(path)
     finally:

@@ -27,6 +27,8 @@ from covey.learning.metrics.sums import Metric
 from covey.learning.models.base import BatchOutput, ModelWeights
 from covey.learning.models.flax_model import from_flax
 from covey.learning.models.functional import FunctionalModel
+from covey.learning.models.functions.flower import from_flower
+from covey.learning.models.functions.model import ClientInfo, from_functions
 from covey.learning.models.keras.model import from_keras
 from covey.learning.models.pytorch import from_torch
 from covey.learning.models.variable import VariableModel
@@ -34,6 +36,7 @@ from covey.learning.process import LearningProcess, StateWithClients
 
 __all__ = [
     "BatchOutput",
+    "ClientInfo",
     "FunctionalModel",
     "LearningProcess",
     "Metric",
@@ -58,6 +61,8 @@ __all__ = [
     "fed_yogi",
     "finalize_per_client",
     "from_flax",
+    "from_flower",
+    "from_functions",
     "from_keras",
     "from_torch",
     "kit",

@@ -87,9 +87,10 @@ def build_federated_evaluation(
         return measure(sent, data, **measured)
 
     if broadcast_process is not None:
-        return evaluate
+        return model.watching(evaluate)
     takes = FederatedType(weights_type, CLIENTS), FederatedType(data_type, CLIENTS)
-    return Evaluation(evaluate, lambda: federated_computation(measure, *takes))
+    both = Evaluation(evaluate, lambda: model.watching(federated_computation(measure, *takes)))
+    return model.watching(both, model.initial_weights)
 
 
 def build_local_evaluation(

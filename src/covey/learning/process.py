@@ -166,6 +166,7 @@ class LearningProcess:
             )
             built = federated_computation(evaluate, server, data, flags, kept)
             built._client_state = ClientState(self.client_state, advances=False)
+            built._resident, built._readable = self.round._resident, personal._readable
             vars(built)["_pairs"] = self, evaluation
             return built
 

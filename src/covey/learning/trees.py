@@ -42,3 +42,13 @@ def all_finite(tree: Tree) -> jax.Array:
 def select(condition: jax.typing.ArrayLike, new: Tree, old: Tree) -> Tree:
     """`new` if the condition holds, or else `old`; in the dtypes of `old`."""
     return jax.tree.map(lambda a, b: jnp.where(condition, jnp.asarray(a, b.dtype), b), new, old)
+
+
+def arrays(tree: Tree) -> Tree:
+    """NumPy copies in place of PyTorch's tensors. A tree without any stays as it is."""
+    outline = structs.outline(tree)
+    given = structs.leaves_of(tree, outline)
+    if not any(hasattr(leaf, "detach") for leaf in given):
+        return tree
+    copies = (x.detach().cpu().numpy().copy() if hasattr(x, "detach") else x for x in given)
+    return structs.build(copies, outline)

@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from covey.compiler.simplify import simplify
-from covey.core import ir
+from covey.core import ir, resident
 from covey.core.computation import Computation, Polymorphic
 from covey.core.datasets.dataset import Dataset
 from covey.core.kernel import Kernel
@@ -75,7 +75,9 @@ class _Hasher:
             value = jax.random.key_data(value)
         array = np.asarray(value)
         self.note(array.dtype.name, array.shape)
-        if array.dtype.kind in "OT":
+        if resident.held(array) is not None:
+            self.arrays.update(resident.digest(array))
+        elif array.dtype.kind in "OT":
             self.add(array.tolist())
         else:
             hasher = self.arrays if array.ndim and array.dtype.kind in "fcV" else self.code

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from covey.core import resident
 from covey.core.checks import check_integer
 from covey.core.errors import RunError
 from covey.data.remote import Retained
@@ -15,7 +16,7 @@ from covey.formats.records import Record
 from covey.program.accounting import Accountant
 from covey.program.sampling import Sampler
 from covey.program.stopping import Best
-from covey.program.store import checkpoints, layout, logs
+from covey.program.store import checkpoints, layout, logs, tensor_file
 from covey.program.store.folder import Folder
 from covey.program.timeline import Clock
 
@@ -77,6 +78,7 @@ class Journal:
     untrained: Callable[[Any], list[str]]
     repeated: int = 0
     _saved: int = -1
+    _frozen: dict[str, Any] = dataclasses.field(default_factory=dict)  # by the names of values
     _at_sites: list[list[Retained]] = dataclasses.field(default_factory=list)  # by checkpoint
 
     def resume(
@@ -90,6 +92,7 @@ class Journal:
                 f"The checkpoints of the run in {self.folder.path} are gone. "
                 "Restore them, or train in another folder."
             )
+        self._frozen = self._frozen_values(start)
         progress = start if found is None else self._restored(start, *found)
         if progress.round > rounds:
             raise RunError(
@@ -134,6 +137,9 @@ class Journal:
             "cohorts": self.sampler.digest(progress.round),
             "best": {"round": best.round, "value": best.value, "waited": best.waited},
         }
+        if self._frozen:
+            facts["frozen"] = tensor_file.digest(self._frozen)
+            values = {name: x for name, x in values.items() if not self._is_frozen(name, x)}
         if progress.clock != Clock():
             facts["clock"] = progress.clock
         self._at_sites.append(progress.at_sites())
@@ -142,6 +148,17 @@ class Journal:
         self._saved = progress.round
         if len(self._at_sites) > checkpoints.KEPT:
             self._hold_at_sites(dropped=self._at_sites.pop(0))
+
+    def _frozen_values(self, start: Progress) -> dict[str, Any]:
+        """What a checkpoint leaves out, since the process starts with it."""
+        state = self.state_layout.take_apart(start.state)
+        if not (frozen := tensor_file.frozen_in(state)):
+            return {}
+        weights = self._best_layout(start).take_apart(self.weights_of(start.state))
+        return frozen | tensor_file.frozen_in(weights) | {_BEST + k: v for k, v in frozen.items()}
+
+    def _is_frozen(self, name: str, value: Any) -> bool:
+        return name in self._frozen and resident.held(value) is resident.held(self._frozen[name])
 
     def _hold_at_sites(self, dropped: list[Retained]) -> None:
         """Real sites must keep the clients' states of every checkpoint, and may forget others."""
@@ -156,6 +173,15 @@ class Journal:
                 f"The run in {self.folder.path} had other cohorts in its {facts['round']} rounds. "
                 "Pass the same ones: a function must always give one round the same clients."
             )
+        if "frozen" in facts and facts["frozen"] != tensor_file.digest(self._frozen):
+            raise RunError(
+                f"The run in {self.folder.path} began with other frozen weights. Load the same "
+                "pretrained model, or train in another folder."
+            )
+        has_best_state = any(name.startswith(_BEST) for name in values)
+        for name, frozen in self._frozen.items():
+            if has_best_state or not name.startswith(_BEST):
+                values[name] = resident.reused(values.get(name, frozen), frozen)
         best = Best(**facts["best"])
         try:
             state = self.state_layout.put_together(values)

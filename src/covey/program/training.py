@@ -10,7 +10,8 @@ from typing import Any
 from covey.backends.jax.disk_cache import disk_cache
 from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.computation import Computation
-from covey.core.errors import InputError, InputTypeError, Refusal
+from covey.core.datasets.opaque import takes_objects
+from covey.core.errors import InputError, InputTypeError, Refusal, UntrainedError
 from covey.core.types import StructType
 from covey.core.values import type_of
 from covey.data.client_data import ClientData
@@ -98,6 +99,15 @@ def train(
             raise InputTypeError(
                 f"{name} must be a ClientData, not a {type(given).__name__}. See covey.data."
             )
+    if takes_objects(process):
+        data = data._as_objects()
+        if devices is not None:
+            raise InputError(
+                "A simulated clock counts each client's rows and steps, which only its own `fit` "
+                "knows. Leave `devices` out, or use from_torch."
+            )
+    if eval_data is not None and takes_objects(evaluate):
+        eval_data = eval_data._as_objects()
     if eval_data is not None and evaluate is None:
         raise InputError("eval_data needs evaluate=learning.build_federated_evaluation(model).")
     for name, function in (("evaluate", evaluate), ("callback", callback)):
@@ -187,6 +197,8 @@ def train(
             sinks.append(stack.enter_context(logs.progress_bar(reached.round, rounds)))
         reached, stopped = loop.run(reached, journal, sinks)
 
+    _require_progress(history)
+
     weights, weights_round = reached.weights(loop.weights_of)
     repeated = journal.repeated if journal else 0
     return Run(
@@ -201,6 +213,24 @@ def train(
         weights_state=reached.state if weights_round == reached.round else reached.best.state,
         _untrained=untrained(reached.state),
     )
+
+
+def _require_progress(history: list[dict[str, Any]]) -> None:
+    """A private round is never skipped, but still reports how many updates it rejected."""
+
+    def counted(record: dict[str, Any]) -> bool:
+        all_rejected = record.get("rejected") == record.get("cohort_size", 0) > 0
+        return record.get("skipped") is not True and not all_rejected
+
+    if not history or any(map(counted, history)):
+        return
+    cause = "No client had any example. Check the data, its preprocessing and the cohorts."
+    if any(record.get("rejected") for record in history):
+        cause = (
+            "The clients' updates were not finite. Look for missing values and labels out of "
+            "range, or lower the learning rate."
+        )
+    raise UntrainedError(f"No round of the {len(history)} counted, so nothing was trained. {cause}")
 
 
 def _check_process(process: object) -> None:

@@ -28,6 +28,8 @@ from covey.core.types import (
 class Runtime(Context):
     """Runs the computations that are called inside its `with` block, on that thread."""
 
+    runs = True
+
     def __init__(self, num_clients: int | None) -> None:
         if num_clients is not None:
             num_clients = check_integer("num_clients", num_clients)

@@ -15,6 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from covey.core import resident
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import aligned
 from covey.core.datasets.views import Views
@@ -56,7 +57,8 @@ class Task:
             if isinstance(each, Views):
                 return (each.stops - each.starts).tolist()
             if isinstance(each[0], Dataset):
-                return [dataset.num_examples for dataset in each]
+                is_lazy = any(dataset.is_lazy for dataset in each)
+                return None if is_lazy else [dataset.num_examples for dataset in each]
         return [1] * len(self)
 
 
@@ -85,6 +87,8 @@ def owned(value: RuntimeValue) -> RuntimeValue:
         return tuple([owned(part) for part in value])
     if not (isinstance(value, np.ndarray) or is_jax_array(value)):
         return value
+    if (held := resident.held(value)) is not None:
+        return held
     array = np.asarray(value)
     if array.nbytes < LARGE or array.dtype == object:
         return array.copy() if array.ndim else array[()]

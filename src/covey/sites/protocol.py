@@ -5,17 +5,27 @@ The coordinator and each site work this out for themselves, and so both enforce 
 
 import dataclasses
 import json
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from covey.compiler.plan import Plan, Stage
 from covey.compiler.staging import plan_of
-from covey.core import codec, folds, ir, structs
+from covey.core import codec, folds, ir, resident, structs
 from covey.core.errors import Refusal
 from covey.core.tensors import kind_of
 from covey.core.traversal import free_variables, kernels
-from covey.core.types import SequenceType, StructType, Type, unplaced, varies_by_client
+from covey.core.types import (
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    map_leaves,
+    unplaced,
+    varies_by_client,
+)
 from covey.core.values import RuntimeValue
 from covey.data.remote import Rules
 from covey.privacy import flow
@@ -55,7 +65,11 @@ class Trip:
         self.bounded = [i for i, parts in self.sums.items() if isinstance(parts, folds.SecureParts)]
         reports = (stage.aggregations[index].report for index in self.bounded)
         self.sent = tuple(free_variables(ir.Struct([stage.work, *reports])).values())
-        self.broadcast = StructType(unplaced(each.type_signature) for each in self.sent)
+        self._resident = [mark for each in self.sent for mark in stage.is_resident(each)]
+        self.broadcast: Type = StructType(unplaced(each.type_signature) for each in self.sent)
+        if any(self._resident):
+            marks, hashed = iter(self._resident), TensorType(np.uint8, (resident.DIGEST_BYTES,))
+            self.broadcast = map_leaves(lambda t: hashed if next(marks) else t, self.broadcast)
         uploads = stage.work.body.type_signature.parts[0].parts
         released = (each.type_signature for each in stage.released)
         self.clear = StructType([StructType(uploads[i] for i in self.folds), StructType(released)])
@@ -63,6 +77,26 @@ class Trip:
             [leaf for parts in self.sums.values() for leaf in parts.member.tensors]
         )
         self.has_clear = bool(self.folds or stage.released)
+
+    def with_hashes(self, sent: RuntimeValue) -> RuntimeValue:
+        """The broadcast of the `sent` values, with a hash for each tensor that sites hold."""
+        return self._replaced(sent, lambda x: np.frombuffer(resident.digest(x), np.uint8))
+
+    def without_hashes(self, broadcast: RuntimeValue) -> RuntimeValue:
+        """At a site, the inverse."""
+        held = resident.by_digest() if any(self._resident) else {}
+        try:
+            return self._replaced(broadcast, lambda digest: held[digest.tobytes()])
+        except KeyError:
+            raise Refusal(
+                "The site's frozen weights are not the coordinator's. They never travel, so the "
+                "program must make the same ones everywhere: load one revision of a pretrained "
+                "model, or set the seed before building it."
+            ) from None
+
+    def _replaced(self, value: RuntimeValue, replace: Callable[[Any], Any]) -> RuntimeValue:
+        marks = iter(self._resident)
+        return structs.apply(lambda leaf: replace(leaf) if next(marks) else leaf, value)
 
     @cached_property
     def at_site(self) -> Stage:

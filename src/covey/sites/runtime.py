@@ -163,7 +163,7 @@ class _Call:
             self.protocol.plan.stages.index(stage),
         )
         trip, rows = protocol.trips[number], list(map(runtime.rows, self.sources))
-        sent = tuple(server[reference.name] for reference in trip.sent)
+        sent = trip.with_hashes(tuple(server[reference.name] for reference in trip.sent))
         check_finite("What would be broadcast", sent, infinities=True)
         order = {"call": self.token, "name": protocol.entry.name, "plan": protocol.digest}
         order |= {"stage": number, "sites": self.sites, "rows": rows}  # type: ignore[dict-item]

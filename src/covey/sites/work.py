@@ -12,6 +12,7 @@ import numpy as np
 from covey.backends.evaluate import Names, prepared
 from covey.core import codec, values
 from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.opaque import OpaqueDataset, takes_objects
 from covey.core.errors import FederatedTypeError, InputError, Refusal, spelling_keywords
 from covey.core.types import Type
 from covey.core.values import RuntimeValue
@@ -103,7 +104,7 @@ class Work:
         if number and not (held and held[0] == (order["call"], order["name"], number)):
             raise Lost
         clients = held[1] if held and number else self._begin(protocol, order, own)
-        sent = _received(fetch(), trip.broadcast)
+        sent = trip.without_hashes(_received(fetch(), trip.broadcast))
         server: Names = {each.name: value for each, value in zip(trip.sent, sent, strict=True)}
         if protocol.costs and (uses := protocol.costs[number]):
             self.state.audit("privacy", name=protocol.entry.title, **self.state.ledger.charge(uses))
@@ -157,6 +158,8 @@ class Work:
         with spelling_keywords(), hiding_passwords(*texts):
             loaded = load(texts[0] if len(texts) == 1 else texts)
         named = loaded if isinstance(loaded, Mapping) else {None: loaded}
+        if any(map(takes_objects, self.catalog.defined.values())):
+            named = {name: _as_object(rows) for name, rows in named.items()}
         parts = {
             name: OwnData(self._name, functools.partial(_as_dataset, rows), self._agreeing(rows))
             for name, rows in named.items()
@@ -205,6 +208,10 @@ def _recipe(rows: dict[str, Any]) -> str:
     if len(rows["steps"]) > 32:
         raise Refusal("The data is derived in too many steps.")
     return json.dumps([rows["part"], rows["steps"]])
+
+
+def _as_object(rows: Any) -> Any:
+    return rows if isinstance(rows, ClientData | Dataset) else OpaqueDataset.of(rows)
 
 
 def _as_dataset(rows: Any) -> Dataset:

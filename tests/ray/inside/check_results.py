@@ -161,6 +161,26 @@ def test_pytorch(same, population, need):
     same(lambda: two_rounds(process, population))
 
 
+def test_own_functions_and_loaders_and_frozen_weights(same, need):
+    torch = need("torch")
+
+    def make_loader(client_id):
+        rows = [(torch.full([4], int(client_id) + row / 9), row % 3) for row in range(9)]
+        return torch.utils.data.DataLoader(rows, 4, shuffle=True)
+
+    def fit(weights, loader, info):
+        return {"first": next(iter(loader))[0][0]}, len(loader.dataset), {"seed": info.seed % 9}
+
+    clients = covey.data.ClientData.from_function(map(str, range(14)), make_loader)
+    own = learning.build_fed_avg(learning.from_functions({"first": np.zeros(4, "f4")}, fit=fit))
+    same(lambda: two_rounds(own, clients))
+    base = torch.nn.Linear(4, 512).requires_grad_(False)
+    module = torch.nn.Sequential(base, torch.nn.Linear(512, 3))
+    model = learning.from_torch(module, loss=torch.nn.CrossEntropyLoss(), input_spec=SPEC)
+    process = learning.build_fed_avg(model, torch.optim.SGD)
+    same(lambda: two_rounds(process, clients))
+
+
 def test_flax(same, population, need):
     nnx = need("flax.nnx")
     rngs = nnx.Rngs(0)

@@ -19,9 +19,19 @@ from covey.core.kernel import Kernel
 from covey.core.tensors import is_tracer
 from covey.core.traversal import kernels
 from covey.core.types import FederatedType, Type
+from covey.core.user_code.write_through import DictCopy
 from covey.core.values import RuntimeValue, from_python, to_python
 
 Traced = TypeVar("Traced")
+
+jax.tree_util.register_pytree_with_keys(
+    DictCopy,
+    lambda copy: (
+        [(jax.tree_util.DictKey(key), copy[key]) for key in sorted(copy)],
+        (*sorted(copy),),
+    ),
+    lambda keys, values: dict(zip(keys, values, strict=True)),  # type: ignore[arg-type, return-value]
+)
 
 
 class Needs64Bits(Exception):

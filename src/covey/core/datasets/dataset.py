@@ -36,6 +36,8 @@ class Dataset:
 
     __slots__ = ("__weakref__", "_cuts", "_owner", "_start", "_stop", "_table")
 
+    is_lazy = False  # whether its elements are made only as they are read
+
     def __init__(
         self,
         table: Table,

@@ -4,8 +4,8 @@ A computation is run, or traced again, long after it was built. By then a loop v
 setting may have moved on, and the result would be silently wrong.
 
 What the code itself changes, such as a log, a counter or a cache, is not copied, so its side
-effects reach the user's own objects. Nor are libraries' objects, such as locks and generators,
-unless they are mappings, tables or configurations.
+effects reach the user's own objects; the settings beside it are. Libraries' objects, such as locks
+and generators, are not copied unless they are mappings, tables or configurations.
 """
 
 import abc
@@ -19,13 +19,14 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from covey.core import resident
 from covey.core.errors import warn
-from covey.core.user_code import reach
+from covey.core.user_code import reach, write_through
 from covey.core.user_code.bytecode import usage
 from covey.core.user_code.changes import Changes
 from covey.core.user_code.reach import COLLECTIONS, Reach, is_users
@@ -60,7 +61,7 @@ def frozen(value: Held) -> Held:
     >>> rate()
     0.1
     """
-    return _Copier(Reach(value, _can_copy))(value)
+    return _Copier(Reach(value, can_copy))(value)
 
 
 def with_own_closure(function: Held) -> Held:
@@ -83,8 +84,10 @@ class Kept(Generic[Held]):
 
     _living: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
 
-    def __init__(self, value: Held) -> None:
-        self._value, self._copier = value, _Copier(Reach(value, _can_copy))
+    def __init__(self, value: Held, leave: Callable[[Any], bool] = lambda value: False) -> None:
+        """What `leave` accepts is not copied."""
+        self.original, self._leave = value, leave
+        self._copier = self._new_copier()
         self.first: Held = self._copier(value)
         self._contents = own = self._copier.contents()
         self._earlier, self._later = set[Any](), set[Any]()  # where others have another value
@@ -98,13 +101,18 @@ class Kept(Generic[Held]):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # another process has only `first`
 
+    def _new_copier(self) -> "_Copier":
+        reached = Reach(self.original, lambda value: can_copy(value) and not self._leave(value))
+        reached.objects = {key: x for key, x in reached.objects.items() if not self._leave(x)}
+        return _Copier(reached)
+
     def for_building(self) -> Held:
-        copier, self._used = _Copier(Reach(self._value, _can_copy)), True
+        copier, self._used = self._new_copier(), True
         changed = {key for key, _ in copier.contents().items() ^ self._contents.items()}
         if not changed or changed & self._later:
             return self.first
         if not changed & self._earlier:
-            return copier(self._value)
+            return copier(self.original)
         warn(
             "A variable that this model reads has changed since the model was made, and the model "
             "keeps the value that it had then. To use the new value, make the model again."
@@ -112,7 +120,7 @@ class Kept(Generic[Held]):
         return self.first
 
 
-def _can_copy(value: Any) -> bool:
+def can_copy(value: Any) -> bool:
     kind = type(value)
     if kind in _CONTAINERS or kind in _CALLABLES or reach.is_jitted(value):
         return True
@@ -134,12 +142,26 @@ def _is_plain(kind: type) -> bool:
     return kind in _PLAIN or kind.__module__.startswith(_PLAIN_MODULES) or is_users(kind)
 
 
+def _is_record(value: Any) -> bool:
+    """Whether an object is its `__dict__` and the user's methods, so that a subclass would do."""
+    kind = type(value)
+    if isinstance(value, type | dict) or not can_copy(value) or _is_pytree(kind):
+        return False
+    is_plain = all(each in _PLAIN or is_users(each) for each in kind.__mro__)
+    hooks = "__init_subclass__", "__setitem__", "__setattr__"
+    has_hooks = any(name in vars(each) for each in filter(is_users, kind.__mro__) for name in hooks)
+    has_dict = reach.attributes(value).keys() == getattr(value, "__dict__", {}).keys()
+    return is_plain and has_dict and hasattr(value, "__dict__") and not has_hooks
+
+
 def _is_flax(kind: type) -> bool:
     return kind.__module__.startswith("flax.nnx.")
 
 
 def _is_array(value: Any) -> bool:
     kind = type(value)
+    if resident.held(value) is not None:
+        return False
     if (kind.__module__, kind.__name__) == ("torch", "Tensor"):
         return not value.requires_grad and not value.is_sparse
     return kind is np.ndarray
@@ -154,6 +176,9 @@ class _Copier:
         keys = {id(name[0]) for _, name, _ in found.links if isinstance(name, tuple)}
         self.kept = changes.containers | changes.holders | changes.cells | keys
         self.done: dict[int, Any] = {}
+        self._assigned = [name[1:] for name in changes.attributes]
+        self._written = (changes.containers | changes.holders) - keys
+        self._written_dicts: list[dict[Any, Any]] = []
         room = reach.ARRAY_BYTES
         for array in sorted(filter(_is_array, found.objects.values()), key=lambda a: a.nbytes):
             room -= array.nbytes
@@ -162,13 +187,17 @@ class _Copier:
 
     def __call__(self, value: Any) -> Any:
         key = id(value)
+        if key in self._written and type(value) in write_through.DICTS:
+            return self._beside_writes(value)
+        if key in self._written and _is_record(value):
+            return self.done[key] if key in self.done else self._record(value)
         if key not in self.found.objects or key in self.kept:
             return value
         if key not in self.done:
             self.done[key] = value  # for a cycle through something that is made from its parts
             if _is_array(value):
                 self.done[key] = _copy_of_array(value)
-            elif _can_copy(value):
+            elif can_copy(value):
                 new = self.done[key] = self._copy(value)
                 if new is not value and isinstance(new, Named):
                     _note_original(new, originals.get(value, value))
@@ -177,7 +206,45 @@ class _Copier:
         return self.done[key]
 
     def contents(self) -> dict[Any, Any]:
-        return self.found.contents(without=self.kept)
+        settings = {
+            (id(holder), key): repr(value)
+            for holder in self._written_dicts
+            for key, value in list(holder.items())
+            if type(value) in reach.ATOMS and not write_through.was_written(holder, key)
+        }
+        return self.found.contents(without=self.kept) | settings
+
+    def _beside_writes(self, old: Any) -> Any:
+        """A container that the code writes to, or a part of one, to which it may write as well."""
+        kind, key = type(old), id(old)
+        if not isinstance(old, (dict, list, set, collections.deque)) and not _is_array(old):
+            return self(old)
+        if kind not in (*write_through.DICTS, list) or not 0 < len(old) <= reach.WIDEST:
+            return old
+        if kind is list:
+            is_setting = key not in self._written and all(type(x) in reach.ATOMS for x in old)
+            return write_through.ListCopy(old) if is_setting else old
+        if not isinstance(self.done.get(key), write_through.DictCopy):
+            new = self.done[key] = write_through.DictCopy(old, old)
+            dict.update(new, {name: self._beside_writes(part) for name, part in list(old.items())})
+            self._written_dicts.append(old)
+        return self.done[key]
+
+    def _record(self, old: Any) -> Any:
+        """The copy of an object in which the code assigns attributes."""
+        kind, attributes = type(old), vars(old)
+        if self._is_unfinished(old):
+            return old
+        self.done[id(old)] = old  # for a cycle through its class
+        kind = self(kind) if is_users(kind) and self._has_settings(kind, attributes) else kind
+        names = [name for name in self._assigned if name in attributes or not hasattr(kind, name)]
+        kind = write_through.forwarding_class(kind, old, names)
+        base: Any = types.SimpleNamespace if isinstance(old, types.SimpleNamespace) else object
+        new = self.done[id(old)] = base.__new__(kind)
+        vars(new).update(
+            {n: self._beside_writes(v) for n, v in attributes.items() if n not in names}
+        )
+        return new
 
     def _each(self, named: dict[str, Any]) -> dict[str, Any]:
         return {name: self(value) for name, value in named.items()}
@@ -235,10 +302,8 @@ class _Copier:
 
     def _instance(self, old: Any) -> Any:
         kind, own = type(old), reach.attributes(old)
-        start = getattr(kind.__init__, "__code__", None) if is_users(kind) else None
-        expected = usage(start).assigned_attributes & self.found.names if start else ()
-        if not all(hasattr(old, name) for name in expected):
-            return old  # it is still being made
+        if self._is_unfinished(old):
+            return old
         if is_users(kind) and not _is_pytree(kind) and self._has_settings(kind, own):
             kind = self(kind)
         if kind is type(old) and not own and not isinstance(old, dict):
@@ -256,6 +321,13 @@ class _Copier:
             else:
                 vars(new)[name] = self(value)
         return new
+
+    def _is_unfinished(self, value: Any) -> bool:
+        """Whether its `__init__` has yet to set an attribute that the code reads."""
+        kind = type(value)
+        start = getattr(kind.__init__, "__code__", None) if is_users(kind) else None
+        expected = usage(start).assigned_attributes & self.found.names if start else ()
+        return not all(hasattr(value, name) for name in expected)
 
     def _has_settings(self, kind: type, hidden: Iterable[str] = ()) -> bool:
         """Whether a class has attributes, or methods that read more than libraries."""

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from covey.core import resident
 from covey.core.user_code.bytecode import usage
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
@@ -179,7 +180,8 @@ class Reach:
                 if isinstance(part, (dict, *COLLECTIONS)) and id(part) not in without:
                     found[id(part)] = len(part)
             if isinstance(part, np.ndarray) and id(part) not in without:
-                found[id(part)] = checksum(part, whole=part.nbytes <= ARRAY_BYTES)
+                is_data = part.nbytes > ARRAY_BYTES or resident.held(part) is not None
+                found[id(part)] = checksum(part, whole=not is_data)
             elif (
                 type(part) not in ATOMS
                 and id(part) not in without
@@ -223,6 +225,6 @@ class Reach:
             elif isinstance(value, COLLECTIONS) and len(value) <= WIDEST:
                 yield from enumerate(list(value))
             if is_users(type(value)):
-                yield 0, type(value)
+                yield -1, type(value)
             named = attributes(value)
         yield from ((f".{name}", part) for name, part in list(named.items()))

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from covey.core.user_code import reach
+from covey.core.user_code import reach, write_through
 from covey.core.user_code.bytecode import nested, usage
 from covey.core.user_code.changes import SETTING_UP, Changes
 from covey.core.user_code.freezing import ModuleCopy
@@ -42,7 +42,7 @@ def facts(root: Any, is_leaf: Callable[[Any], bool]) -> Iterator[Any]:
         return not is_leaf(value) and (is_code(value) or _is_small_container(value))
 
     reached = Reach(root, enters)
-    selection = _Selection(reached)
+    selection = Selection(reached)
     pending, seen = [root], set[int]()
     while pending:
         value = pending.pop()
@@ -53,14 +53,22 @@ def facts(root: Any, is_leaf: Callable[[Any], bool]) -> Iterator[Any]:
             if isinstance(value, types.FunctionType):
                 code = value.__code__
                 yield from _instructions(code) if is_users(value) else [code.co_qualname]
-            pending += reversed(selection.parts_of(value))
+            links = [link for link in selection.links_of(value) if not _is_log(link[1], selection)]
+            yield len(links)
+            for name, part in reversed(links):
+                is_key = isinstance(name, tuple) or isinstance(value, functools.partial)
+                pending += [part, name] if is_key else [part]
+
+
+def _is_log(value: Any, selection: "Selection") -> bool:
+    return selection.is_written(value) or isinstance(value, write_through.DictCopy)
 
 
 def _is_small_container(value: Any) -> bool:
     return isinstance(value, dict | list | tuple | collections.deque) and len(value) <= reach.WIDEST
 
 
-class _Selection:
+class Selection:
     """Chooses the links that bear on what the code computes."""
 
     def __init__(self, reached: Reach) -> None:
@@ -76,44 +84,48 @@ class _Selection:
                     self._named.update(code.co_names)
                     self._named.update(text for text in code.co_consts if isinstance(text, str))
 
-    def parts_of(self, holder: Any) -> list[Any]:
-        links = self._links[id(holder)]
-        if isinstance(holder, types.FunctionType):
-            return self._variables(holder, links)
-        if isinstance(holder, dict):
-            items = {name[0]: part for name, part in links.items() if isinstance(name, tuple)}
-            keys = [key for key in items if key in self._named] or items  # as in config["rate"]
-            return [each for key in keys for each in (key, items[key])]
-        if isinstance(holder, functools.partial):
-            keywords = sorted(holder.keywords.items(), key=lambda item: item[0])
-            return [holder.func, *holder.args, *(each for item in keywords for each in item)]
-        attributes = sorted(name for name in links if isinstance(name, str))
-        read = [links[name] for name in attributes if self._is_setting(name, links[name])]
-        elements = [part for name, part in links.items() if isinstance(name, int)]
-        return [len(elements), *elements, *read]
+    def is_written(self, value: Any) -> bool:
+        return id(value) in self._changes.containers and not callable(value)
 
-    def _is_setting(self, name: str, part: Any) -> bool:
-        if name[1:] not in self._named or name == ".__name__":
-            return False
-        changed = name in self._changes.attributes or id(part) in self._changes.containers
-        return callable(part) or not changed
+    def is_log(self, value: Any) -> bool:
+        """Whether the code changes it, and it is no dict, which may hold settings too."""
+        return self.is_written(value) and type(value) not in write_through.DICTS
+
+    def links_of(self, holder: Any, every: bool = False) -> list[tuple[Any, Any]]:
+        """Names, as `Reach` gives them, and values. The order does not depend on the names."""
+        links = self._links[id(holder)]
+        if every:
+            return list(links.items())
+        if isinstance(holder, types.FunctionType):
+            names = self._variables(holder, links)
+        elif isinstance(holder, dict):
+            keys = [name for name in links if isinstance(name, tuple)]
+            names = [key for key in keys if key[0] in self._named] or keys  # as in config["rate"]
+        else:
+            texts = sorted(name for name in links if isinstance(name, str))
+            names = [name for name in links if isinstance(name, int)]
+            names += [name for name in texts if self._is_read(name, links[name])]
+        return [(name, links[name]) for name in names]
+
+    def _is_read(self, name: str, part: Any) -> bool:
+        if not name.startswith("."):  # a keyword of a partial
+            return True
+        is_assigned = name in self._changes.attributes and not callable(part)
+        return name[1:] in self._named and name != ".__name__" and not is_assigned
 
     def _variables(self, function: types.FunctionType, links: dict[str, Any]) -> list[Any]:
-        """In the order in which the code first uses them, so that their names do not matter."""
         if not is_users(function):  # what it was given may be the user's; its lists may be caches
-            return [part for part in links.values() if not isinstance(part, list | dict | set)]
+            return [name for name, x in links.items() if not isinstance(x, list | dict | set)]
         code = function.__code__
         order = [name for each in nested(code) for name in each.co_names]
-        times_itself = bool(_CLOCKS & usage(code).names)
-        parts = []
-        for name in dict.fromkeys([*code.co_varnames, *code.co_freevars, *order]):
-            if name not in links or self._changes.is_variable(function, name):
-                continue
-            part = links[name]
-            is_start_time = times_itself and isinstance(part, float)
-            if callable(part) or not (is_start_time or id(part) in self._changes.containers):
-                parts.append(part)
-        return parts
+        times_itself = bool(_CLOCKS & usage(code).names)  # so its floats may be starting times
+        return [
+            name
+            for name in dict.fromkeys([*code.co_varnames, *code.co_freevars, *order])
+            if name in links
+            and not self._changes.is_variable(function, name)
+            and not (times_itself and isinstance(links[name], float))
+        ]
 
 
 def _instructions(code: types.CodeType) -> Iterator[Any]:

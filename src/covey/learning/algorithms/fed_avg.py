@@ -18,7 +18,7 @@ from covey.learning.kit import (
 
 def build_fed_avg(
     model: Model,
-    client_optimizer: Optimizer,
+    client_optimizer: Optimizer | None = None,
     server_optimizer: Optimizer | None = None,
     *,
     epochs: Amount | None = None,
@@ -31,6 +31,7 @@ def build_fed_avg(
 ) -> LearningProcess:
     """Builds FedAvg. Either optimiser may be a function of the round number, counted from 0.
 
+    A model from `from_functions` or `from_flower` needs none for the clients.
     The server's is `optax.sgd(1.0)` unless given, which makes the new weights the clients' mean.
     Clients train for `epochs` passes (one by default) or for `steps` batches. Either may be a
     Python function of the client's id and the round. `weighting` is "examples", "uniform", or a JAX

@@ -21,7 +21,7 @@ from covey.learning.kit import (
 
 def build_fed_per(
     model: Model,
-    client_optimizer: Optimizer,
+    client_optimizer: Optimizer | None = None,
     server_optimizer: Optimizer | None = None,
     *,
     local: str | Sequence[str],

@@ -18,7 +18,7 @@ from covey.learning.kit import (
 
 def build_personalization(
     model: Model,
-    client_optimizer: Optimizer,
+    client_optimizer: Optimizer | None = None,
     *,
     epochs: int | None = None,
     steps: int | None = None,
@@ -60,4 +60,4 @@ def build_personalization(
         before, after = covey.federated_map(finalize, covey.federated_sum(sums))
         return {"before": before, "after": after, "clients": covey.federated_map(finalize, sums)}
 
-    return personalize
+    return model.watching(personalize, model.initial_weights, client_optimizer)

@@ -5,7 +5,7 @@ metrics, buffers, aggregators and the screening of bad updates, for a model in a
 """
 
 from covey.learning.kit.algorithm import build_algorithm
-from covey.learning.kit.client import Client, ClientResult, client_computation
+from covey.learning.kit.client import Client, ClientResult, Snapshot, client_computation
 from covey.learning.kit.privacy import private_rows
 from covey.learning.kit.screening import Weighting
 from covey.learning.kit.server import Server
@@ -19,6 +19,7 @@ __all__ = [
     "Client",
     "ClientResult",
     "Server",
+    "Snapshot",
     "build_algorithm",
     "client_computation",
     "optimizer_for_round",

@@ -10,6 +10,7 @@ from covey.aggregators import Aggregator, mean
 from covey.core.checks import check_integer
 from covey.core.errors import InputError, InputTypeError
 from covey.core.tracing import federated_computation
+from covey.core.user_code.edits import Edits
 from covey.core.user_code.freezing import frozen
 from covey.learning.kit.client import Client, ClientResult
 from covey.learning.kit.local_layers import LocalLayers
@@ -33,7 +34,7 @@ def build_algorithm(
     server_optimizer: Optimizer | None = None,
     shared: Callable[[Weights], Tree] | None = None,
     server_state: Callable[[Weights], Tree] | None = None,
-    client_state: Callable[[Weights], Tree] | None = None,
+    client_state: Callable[..., Tree] | None = None,
     client_weights: Callable[[Weights, Tree, Tree], Weights] | None = None,
     local: str | Sequence[str] | None = None,
     num_clients: int | None = None,
@@ -52,8 +53,9 @@ def build_algorithm(
     is the aggregate of what the clients sent. By default the server applies it to the weights.
 
     `shared`, `server_state` and `client_state` make the first values of `client.shared`,
-    `server.state` and `client.state` from the first trainable weights.
-    `client_weights(weights, shared, state)` gives the trainable weights of a client's own model.
+    `server.state` and `client.state` from the first trainable weights. With a second parameter,
+    `client_state` also gets the buffers. `client_weights(weights, shared, state)` gives the
+    trainable weights of a client's own model, or a `Snapshot` of it.
     `local` names layers that stay at the clients, as for `build_fed_per`. More than `num_clients`
     clients with a state are refused. `settings` is JSON of the algorithm's own numbers, which a
     resumed run compares. `given` has the names and defaults of `client.given`, which the call
@@ -103,13 +105,15 @@ def build_algorithm(
             "noise, so the trained model would not be private. Use LayerNorm or GroupNorm "
             "instead, or keep those layers local with build_fed_per."
         )
-    return _process(name, rounds, own, frozen(workload))
+    return _process(name, rounds, own, frozen(workload), Edits(code))
 
 
-def _process(name: str, rounds: Rounds, settings: dict[str, Any], workload: Any) -> LearningProcess:
+def _process(
+    name: str, rounds: Rounds, settings: dict[str, Any], workload: Any, edits: Edits
+) -> LearningProcess:
     def intercepted(given: Mapping[str, Any], intercept: Intercept) -> LearningProcess:
         changed = dataclasses.replace(rounds, given={**rounds.given, **given}, intercept=intercept)
-        return _process(name, changed, settings, workload)
+        return _process(name, changed, settings, workload, edits)
 
     initialize = federated_computation(rounds.initialize)
     next_ = federated_computation(
@@ -118,6 +122,7 @@ def _process(name: str, rounds: Rounds, settings: dict[str, Any], workload: Any)
         *rounds.client_types,
     )
     next_.__name__ = name
+    rounds.model.watching(next_, rounds.view.split(rounds.model.initial_weights), edits)
     process = LearningProcess(
         initialize,
         next_,

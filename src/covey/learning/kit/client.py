@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -14,9 +14,19 @@ from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputTypeError
 from covey.core.user_code.freezing import frozen
 from covey.learning.models.base import Model, Outcome, Parts, require_model
-from covey.learning.models.local_work import Correction, LocalWork, Session
+from covey.learning.models.local_work import Correction, LocalWork, Session, id_of
 from covey.learning.optimizers import Optimizer
-from covey.learning.trees import Array, Tree, Weights
+from covey.learning.trees import Array, Tree, Weights, arrays
+
+
+class Snapshot(NamedTuple):
+    """A model of a client's own: its trainable weights, and buffers such as BatchNorm's statistics.
+
+    With `client_state=Snapshot`, each client starts with the first model as its state.
+    """
+
+    weights: Weights
+    buffers: Tree
 
 
 @dataclass(frozen=True)
@@ -37,23 +47,35 @@ class ClientResult:
     steps: Array
     update: Tree
     state: Tree
+    reported: Mapping[str, Array] = dataclasses.field(default_factory=dict)
 
     @property
     def weights(self) -> Weights:
         """The trainable weights after training."""
         return jax.tree.map(lambda start, change: start + change, self.start, self.change)
 
+    @property
+    def snapshot(self) -> Snapshot:
+        """The weights and the buffers after training."""
+        return Snapshot(self.weights, self.buffers)
+
+    def report(self, **metrics: Any) -> Self:
+        """This result with more metrics. The round gives their means, weighted by examples."""
+        numbers = {name: arrays(value) for name, value in metrics.items()}
+        return dataclasses.replace(self, reported={**self.reported, **numbers})
+
     def send(self, update: Tree, *, keep: Tree = None) -> Self:
         """This result with another update for the server, and with a state to `keep`."""
-        return dataclasses.replace(self, update=update, state=self.state if keep is None else keep)
+        state = self.state if keep is None else arrays(keep)
+        return dataclasses.replace(self, update=arrays(update), state=state)
 
 
 class Client:
-    """A client in one round. It has the server's trainable `weights`, the algorithm's `shared`
-    value, its own `state` and `data`, what it alone was `given`, and the `round`, counted from 0.
+    """A client in one round. It has the server's trainable `weights` and `buffers`, the algorithm's
+    `shared` value, its own `state` and `data`, what it alone was `given`, and the `round`, from 0.
 
-    Each method starts from the server's weights. Give it other trainable weights, or an earlier
-    `ClientResult` to go on from that result's weights and buffers.
+    Each method starts from the server's weights. Give it other trainable weights, or a `Snapshot`
+    or an earlier `ClientResult` to go on from those weights and buffers.
     """
 
     def __init__(
@@ -70,7 +92,12 @@ class Client:
         self.data, self.round, self.given = session.data, session.round, given or {}
         self._model, self._parts, self._optimizer = model, parts, optimizer
         self._sessions = (session._replace(number=number) for number in itertools.count())
-        self._work = session.work
+        self.buffers, self._work = parts.buffers, session.work
+
+    @property
+    def id(self) -> str:
+        """The client's id. A step that reads it is not compiled, and its trial gets "0"."""
+        return id_of(self.data)
 
     def train(
         self,
@@ -99,17 +126,18 @@ class Client:
         if epochs is not None or steps is not None:
             work = dataclasses.replace(self._work, epochs=epochs, steps=steps)
             session = session._replace(work=work)
-        optimizer = self._optimizer if optimizer is None else optimizer
-        if optimizer is None:
+        chosen: Any = self._optimizer if optimizer is None else optimizer
+        if chosen is None and not self._model.has_own_optimizer:
             raise InputTypeError("client.train() needs an optimiser. Give `client_optimizer`.")
         correction = Correction(pull, toward, offset, optimizer_state)
-        return self._result(start, self._model.train(start, session, optimizer, correction))
+        return self._result(start, self._model.train(start, session, chosen, correction))
 
     def train_with(self, function: Callable[..., object], weights: Weights = None) -> ClientResult:
         """Lends the worker's PyTorch module to `function(module, batches, loss)`, which trains it.
 
-        `batches` yields tensors. `loss(batch)` runs the module, adds the batch to the metrics, and
-        gives the loss to call `backward` on. Each batch taken counts as a step.
+        `batches` yields tensors, and each loop over it is a new pass. `loss(batch)` runs the
+        module, adds the batch to the metrics unless it has just done so, and gives the loss to
+        call `backward` on. Each batch taken counts as a step.
         """
         start = self._start(weights)
         return self._result(start, self._model.lend(start, next(self._sessions), function))
@@ -139,7 +167,7 @@ class Client:
     def _start(self, weights: Weights) -> Parts:
         if weights is None:
             return self._parts
-        if isinstance(weights, ClientResult):
+        if isinstance(weights, ClientResult | Snapshot):
             return Parts(weights.weights, weights.buffers, self._parts.frozen)
         given = self._like_weights("weights", weights)
         trainable = jax.tree.map(lambda new, old: new.astype(old.dtype), given, self.weights)

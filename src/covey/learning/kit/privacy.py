@@ -65,9 +65,15 @@ class _Sealed:
     """Stands for a client's dataset in its step, and shows only what is public."""
 
     def __init__(self, data: Dataset, allowance: "itertools.count[int]") -> None:
+        if data.is_lazy:
+            raise InputTypeError(
+                "Privacy for each row draws its own batches from fixed rows, so it cannot use a "
+                "DataLoader's order or augmentation. Pass arrays, or a TensorDataset."
+            )
         require_original_rows(data)
         self._data, self._taken = data, allowance
         self.num_examples, self.client_seed = data.num_examples, data.client_seed
+        self._owner = data._owner
 
     def __getattr__(self, name: str) -> NoReturn:
         _refuse()
@@ -97,6 +103,7 @@ class PrivateModel(Model):
         self._given, self._model = model, (model := model.for_building())
         self._mechanism, self._clip_norm = mechanism, clip_norm
         self.initial_weights, self.input_spec = model.initial_weights, model.input_spec
+        self.edits = model.edits
         self.split, self.join = model.split, model.join  # type: ignore[method-assign]
         self.describe_optimizer = model.describe_optimizer  # type: ignore[method-assign]
         with on_cpu(self.x64):

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from covey.aggregators import Aggregator
 from covey.backends import jax_computation
 from covey.backends.jax.values import on_cpu
-from covey.core.computation import Computation
+from covey.core.computation import Computation, decorator
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError, InputTypeError
 from covey.core.operators import (
@@ -29,12 +29,14 @@ from covey.core.operators import (
 )
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import CLIENTS, SERVER, FederatedType, SequenceType, Type, unplaced
+from covey.core.user_code.draws import SeededDraws, generators_in, pytorchs_generator
 from covey.core.values import type_of
 from covey.learning.kit import screening
-from covey.learning.kit.client import Client, ClientResult
+from covey.learning.kit.client import Client, ClientResult, Snapshot
 from covey.learning.kit.local_layers import LocalLayers
 from covey.learning.kit.screening import Tally, Upload, Weighting, Work
 from covey.learning.kit.server import Server
+from covey.learning.metrics.conventions import parameters
 from covey.learning.models.base import Model, Parts, checked_copy
 from covey.learning.models.local_work import LocalWork, Session
 from covey.learning.optimizers import Optimizer, optimizer_for_round, probe_optimizer, readable
@@ -65,6 +67,14 @@ class Received(NamedTuple):
     round: Any
 
 
+class WithReports(NamedTuple):
+    """The model's unfinalised metrics, and the sums of those that a client's step reported."""
+
+    model: Tree
+    totals: dict[str, Array]
+    examples: Array
+
+
 class RoundOutput(NamedTuple):
     state: Any
     metrics: Any
@@ -81,7 +91,7 @@ class Rounds:
     server_optimizer: Optimizer
     shared: Callable[[Weights], Tree] | None
     server_state: Callable[[Weights], Tree] | None
-    client_state: Callable[[Weights], Tree] | None
+    client_state: Callable[..., Tree] | None
     client_weights: Callable[[Weights, Tree, Tree], Weights] | None
     layers: LocalLayers | None
     work: LocalWork
@@ -111,9 +121,15 @@ class Rounds:
         given, kept = own[0] if self.given else {}, () if self.kept is None else own[-1]
         parts, state = self._at_client(received.weights, kept)
         session = Session(self.work.but(given), data, received.round)
-        result = self.client_step(
-            Client(self.model, parts, self.client_optimizer, session, received.shared, state, given)
+        client = Client(
+            self.model, parts, self.client_optimizer, session, received.shared, state, given
         )
+        try:
+            result = self.client_step(client)
+        except KeyError as error:
+            if error.args == ("0",) and getattr(data, "_owner", "") is None:
+                error.add_note('The step is first tried with the id "0". Look ids up with .get().')
+            raise
         if not isinstance(result, ClientResult):
             raise InputTypeError(
                 "A client's step returns the result of client.train(), or result.send(update), "
@@ -123,12 +139,29 @@ class Rounds:
         if self.layers:
             update, buffers, layers = self.layers.withhold(result)
             kept = (layers, kept) if self.client_state else layers
-        return Upload(update, buffers, result.metrics, result.examples, result.steps, kept)
+        metrics = result.metrics
+        if result.reported:
+            examples = jnp.asarray(result.examples, jnp.float32)
+            totals = {name: jnp.float32(x) * examples for name, x in result.reported.items()}
+            metrics = WithReports(metrics, totals, examples)
+        return Upload(update, buffers, metrics, result.examples, result.steps, kept)
+
+    def finalize_metrics(self, sums: Tree) -> Tree:
+        if not isinstance(sums, WithReports):
+            return self.model.finalize_metrics(sums)
+        metrics = self.model.finalize_metrics(sums.model)
+        if not isinstance(metrics, Mapping):
+            raise InputTypeError(
+                "This model's metrics are no dict, so `report` cannot add to them."
+            )
+        if "num_examples" in sums.totals:
+            raise InputTypeError("'num_examples' is always reported. Give the metric another name.")
+        return {**metrics, **{name: x / sums.examples for name, x in sums.totals.items()}}
 
     def screen_result(self, result: Upload, buffers: Tree, kept: Tree = ()) -> screening.Screened:
         weight: Array | float = result.examples if self.weighting == "examples" else 1
         if callable(self.weighting):
-            metrics = self.model.finalize_metrics(result.metrics)
+            metrics = self.finalize_metrics(result.metrics)
             try:
                 weight = self.weighting(Work(result.examples, result.steps, metrics))
             except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as e:
@@ -142,10 +175,29 @@ class Rounds:
         self, old: Tree, update: Tree, aggregator: Tree, total: Tally, number: Array
     ) -> Tree:
         """Runs the algorithm's step at the server."""
+        return self._update_server(old, update, aggregator, total, number, lend=None)
+
+    def update_server_in_python(
+        self, old: Tree, update: Tree, aggregator: Tree, total: Tally, number: Array, frozen: Tree
+    ) -> Tree:
+        def lend(weights: Weights, buffers: Tree, function: Callable[[Any], object]) -> Parts:
+            return self.model.lend_to_server(Parts(weights, buffers, frozen), function)
+
+        generators = [*pytorchs_generator(), *generators_in(self.server_step)[0]]
+        with SeededDraws([self.work.seed % 2**64, int(number)], generators):
+            given = old, update, aggregator, total, number
+            return self._update_server(*given, lend=None if self.layers else lend)
+
+    def _update_server(
+        self, old: Tree, update: Tree, aggregator: Tree, total: Tally, number: Array, lend: Any
+    ) -> Tree:
         trainable, private, shared, buffers, _ = old
         optimizer, state = private if self.server_state else (private, ())
         weight = None if self.private else total.weight
         before = Server(trainable, shared, state, number, self.server_optimizer, optimizer, weight)
+        before = dataclasses.replace(
+            before, _buffers=screening.averaged(buffers, total), _lend=lend
+        )
         after = self.server_step(before, update)
         if not isinstance(after, Server):
             raise InputTypeError(
@@ -159,13 +211,13 @@ class Rounds:
         private = (
             (after._optimizer_state, after.state) if self.server_state else after._optimizer_state
         )
-        new = after.weights, private, after.shared, screening.averaged(buffers, total), aggregator
+        new = after.weights, private, after.shared, after._buffers, aggregator
         # A private round must look the same whoever took part, so it is never skipped.
         counts = jnp.array(True) if self.private else total.weight > 0
         return (
             select(counts, new, old),
             number + 1,
-            self.model.finalize_metrics(total.metrics),
+            self.finalize_metrics(total.metrics),
             ~counts,
         )
 
@@ -181,7 +233,17 @@ class Rounds:
         # The frozen weights go round the step, which would copy them.
         old = weights.trainable, state.optimizer, state.shared, weights.buffers, state.aggregator
         found = combined.result, combined.state, total, state.round
-        new, round_number, train, skipped = federated_map(self.update_server, (old, *found))
+        try:
+            stepped = federated_map(self.update_server, (old, *found))
+        except Exception:  # a fault of the user's is raised again below
+            if not self.model.runs_python:
+                raise
+            stepped = None
+        if stepped is None:
+            build = functools.partial(self.model.python_kernel, known=tuple(self._first))
+            step = decorator(build, [self.update_server_in_python])
+            stepped = federated_map(step, (old, *found, weights.frozen))
+        new, round_number, train, skipped = stepped
         trainable, optimizer, shared, buffers, aggregator = new
         parts = Parts(trainable, buffers, weights.frozen)
         # JAX sorts dicts. Passing through a declared type puts the keys back in their order.
@@ -196,7 +258,7 @@ class Rounds:
         }
         if not self.client_results:
             return RoundOutput(state, federated_zip(metrics))
-        each = federated_map(self.model.finalize_metrics, clients.tally.metrics)
+        each = federated_map(self.finalize_metrics, clients.tally.metrics)
         own = {"metrics": each, "update": clients.update, "rejected": clients.tally.rejected}
         return RoundOutput(state, metrics | {"clients": federated_zip(own)})
 
@@ -247,7 +309,8 @@ class Rounds:
         if not self.client_state:
             return own
         with on_cpu(self.model.x64):
-            state = self.client_state(self.model.split(self.model.initial_weights).trainable)
+            parts = self.model.split(self.model.initial_weights)
+            state = self.client_state(*parts[: 2 if _takes_two(self.client_state) else 1])
             state = checked_copy(state, state)
         return (own, state) if self.layers else state
 
@@ -283,6 +346,11 @@ class Rounds:
         parts, state = self._at_client(server.weights, kept)
         if self.client_weights:
             own = self.client_weights(parts.trainable, server.shared, state)
+            if isinstance(own, Snapshot):
+                own, parts = (
+                    own.weights,
+                    parts._replace(buffers=checked_copy(own.buffers, parts.buffers)),
+                )
             parts = parts._replace(trainable=checked_copy(own, parts.trainable))
         return self.model.join(parts)
 
@@ -318,6 +386,11 @@ class Rounds:
             ),
         }
         return [what for what, applies in leaks.items() if applies]
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    required = [p for p in parameters(function).values() if p.default is p.empty]
+    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in required) == 2
 
 
 def _broadcast(state: Value) -> Value:

@@ -7,5 +7,6 @@ label that is no class, or a score that is NaN, makes a result NaN, and a confus
 """
 
 from covey.learning.metrics.classification import accuracy, auc, confusion_matrix, precision, recall
+from covey.learning.metrics.segmentation import dice, iou
 
-__all__ = ["accuracy", "auc", "confusion_matrix", "precision", "recall"]
+__all__ = ["accuracy", "auc", "confusion_matrix", "dice", "iou", "precision", "recall"]

@@ -1,5 +1,6 @@
 """What a loss or a metric expects: the order of its arguments, and logits or probabilities."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -51,7 +52,11 @@ class Order:
 
 
 def _swapped(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda output, label, **more: function(label, output, **more)
+    return functools.partial(_label_first, function)
+
+
+def _label_first(function: Callable[..., Any], output: Any, label: Any, **more: Any) -> Any:
+    return function(label, output, **more)
 
 
 def takes_probabilities(loss: Any) -> bool:

@@ -3,6 +3,7 @@
 import abc
 import copy
 import dataclasses
+import itertools
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -11,14 +12,18 @@ import jax
 import numpy as np
 
 from covey.compiler.fusion import has_64_bits
-from covey.core.computation import Computation
+from covey.core import resident, structs
+from covey.core.computation import Computation, Function
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputTypeError
+from covey.core.kernel import Kernel
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import SequenceType, StructType, Type
+from covey.core.user_code.edits import Edits
 from covey.core.user_code.freezing import Kept
-from covey.core.values import from_python, owned, to_python, type_of
+from covey.core.values import from_python, owned, type_of
 from covey.learning.metrics.sums import MetricSet
+from covey.learning.models.in_python import python_kernel
 from covey.learning.models.local_work import Correction, Session
 from covey.learning.optimizers import Optimizer, probe_optimizer, readable
 from covey.learning.trees import Array, Batch, Tree, Weights, leaves
@@ -28,6 +33,12 @@ from covey.learning.trees import Array, Batch, Tree, Weights, leaves
 # One more total, the last, counts the rows that added nothing.
 Clipper = Callable[..., Sequence[Array]]
 ROUNDING = 1 + 2.0**-16  # a norm counts for so much more, lest rounding carry it over the clip
+
+_SCHEDULING = (
+    "To schedule a setting, compute it from the round: an optimiser may be a function of the round "
+    "number, as in `lambda parameters, round_number: ...`, the kit has `client.round`, and "
+    "from_functions has `settings`. Or else build the process again."
+)
 
 
 class ModelWeights(NamedTuple):
@@ -73,6 +84,17 @@ class Evaluable(abc.ABC):
 
     initial_weights: Weights
     input_spec: StructType
+    edits = Edits()  # over the user's code, of which the model has a copy
+    readable: Callable[[Tree], Tree] | None = None  # puts metrics into the form that users get
+
+    def watching(self, computation: Computation, weights: Tree = (), *code: Any) -> Any:
+        """Tells a computation that runs this model, and perhaps more `code`, what to warn of, and
+        which of the `weights` that its argument begins with are frozen."""
+        computation._edits = self.edits.including(*code, cure=_SCHEDULING)
+        computation._readable = self.readable
+        held = (resident.held(leaf) is not None for leaf in leaves(weights))
+        computation._resident = frozenset(itertools.compress(itertools.count(), held))
+        return computation
 
     @property
     def evaluation_types(self) -> tuple[Type, Type]:
@@ -106,12 +128,20 @@ class Model(Evaluable):
     or `from_torch`. Algorithms use it through `kit.Client`."""
 
     metric_set: MetricSet
+    has_own_optimizer = False
+    runs_python = False  # whether the server's step may be any Python too
     _code: Kept[dict[str, Any]] | None = None
 
-    def _keep(self, *names: str) -> None:
-        """Freezes the attributes that hold the user's code."""
-        self._code = Kept({name: getattr(self, name) for name in (*names, "loss", "metric_set")})
+    def _keep(self, *names: str, leave: Callable[[Any], bool] = lambda value: False) -> None:
+        """Freezes the attributes that hold the user's code, and makes frozen weights resident."""
+        code = {name: getattr(self, name) for name in (*names, "loss", "metric_set")}
+        self._code, self.edits = Kept(code, leave), self.edits.including(code)
         vars(self).update(self._code.first)
+        parts = self.split(self.initial_weights)
+        outline = structs.outline(parts.frozen)
+        frozen = structs.build(map(resident.hold, leaves(parts.frozen)), outline)
+        if outline.leaves:
+            self.initial_weights = self.join(parts._replace(frozen=frozen))
 
     def for_building(self) -> Self:
         """This model, or a copy of it if a variable that it reads was set for the next process."""
@@ -160,6 +190,13 @@ class Model(Evaluable):
             "client.gradient(weights, data), or with client.data.reduce."
         )
 
+    def lend_to_server(self, parts: Parts, function: Callable[[Any], object]) -> Parts:
+        """The weights after `function(module)`."""
+        raise InputTypeError("Only a model from from_torch has a module to lend to the server.")
+
+    def python_kernel(self, typed: Function, known: tuple[Tree, ...]) -> Kernel:
+        return python_kernel(typed, known, self.x64)
+
     def mean_loss(self, parts: Parts, data: Dataset) -> Array:
         sums = self.evaluate(parts, data)
         return sums["loss"] / sums.get("loss_weight", sums["num_examples"]).astype(
@@ -193,7 +230,7 @@ class Model(Evaluable):
         """JSON that tells this model from others."""
         checksum = 0
         for leaf in leaves(self.initial_weights):
-            checksum = zlib.crc32(np.asarray(leaf).tobytes(), checksum)
+            checksum = zlib.crc32(np.ravel(leaf).view(np.uint8).data, checksum)
         return {
             "batch": str(self.input_spec),
             "initial weights": f"{checksum:08x}",
@@ -210,8 +247,8 @@ class Model(Evaluable):
 def require_model(model: object) -> None:
     if not isinstance(model, Model):
         raise InputTypeError(
-            "Expected a FunctionalModel, or the result of from_flax, from_keras or from_torch, "
-            f"but got {model!r}."
+            "Expected a FunctionalModel, or the result of from_flax, from_keras, from_torch or "
+            f"from_functions, but got {model!r}."
         )
     for leaf in jax.tree.leaves(model.initial_weights):
         if dataclasses.is_dataclass(leaf):
@@ -226,6 +263,9 @@ def counted(metrics: Tree, examples: Array | int) -> dict[str, Any]:
 
 
 def checked_copy(weights: Weights, like: Weights) -> Weights:
-    """NumPy copies of `weights`, which must have the type of `like`, in its containers."""
+    """NumPy copies of `weights`, which must have the type of `like`, in its containers. What equals
+    a resident array of `like` is that array."""
     type_ = type_of(like)
-    return to_python(from_python(weights, type_), type_, lambda x: owned(x).copy())
+    given = structs.flatten(from_python(weights, type_))
+    pairs = zip(given, structs.leaves_of(like, type_), strict=True)
+    return structs.build((owned(resident.reused(new, old)) for new, old in pairs), type_)

@@ -9,6 +9,7 @@ import numpy as np
 
 from covey.core import structs
 from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.lazy import LazyDataset
 from covey.core.datasets.table import row_type_of
 from covey.core.errors import FederatedTypeError, warn
 from covey.core.types import StructType, Type, to_type
@@ -127,9 +128,9 @@ def example_batch(input_spec: Type) -> Batch:
     return structs.build(columns, input_spec)
 
 
-def trial_batch(input_spec: Type) -> Batch:
+def trial_batch(input_spec: Type, seed: int = 0) -> Batch:
     """Fractions, and zeros and ones that suit any label, index or mask."""
-    random, columns = np.random.default_rng(0), []
+    random, columns = np.random.default_rng(seed), []
     for leaf in structs.leaves_of(example_batch(input_spec), input_spec):
         column: np.ndarray = random.uniform(0.05, 0.95, (TRIAL_ROWS, *leaf.shape[1:]))
         if leaf.dtype.kind in "iub":
@@ -141,7 +142,7 @@ def trial_batch(input_spec: Type) -> Batch:
 
 def count_rows(data: Dataset) -> int:
     """The number of examples. A dataset holds batches of unlike widths as single elements."""
-    if row_type_of(data.element_type) is None:
+    if not isinstance(data, LazyDataset) and row_type_of(data.element_type) is None:
         return sum(len(leaves(batch)[0]) for batch in data)
     return data.num_examples
 

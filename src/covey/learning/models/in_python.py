@@ -19,12 +19,21 @@ from covey.learning.trees import Tree
 MOST_STEPS = contextvars.ContextVar[int | None]("covey_most_steps", default=None)
 
 
+def is_trial() -> bool:
+    return MOST_STEPS.get() is not None
+
+
 def python_kernel(
-    typed: Function, known: tuple[Tree, ...], wide: bool, pure: bool = True
+    typed: Function,
+    known: tuple[Tree, ...],
+    wide: bool,
+    pure: bool = True,
+    returns: Type | None = None,
 ) -> PythonKernel:
     """The function runs on NumPy arrays. Where NumPy's rules make float64 of float32 and an
     integer, its result is rounded to the float32 that JAX would give, unless the model is `wide`.
-    The trial uses the `known` values for the arguments that have their types."""
+    The trial uses the `known` values for the arguments that have their types. Where the type that
+    it `returns` is given, there is none."""
     function = typed.python
 
     @functools.wraps(function)
@@ -43,7 +52,9 @@ def python_kernel(
         return found if wide else map_leaves(narrowed, found)
 
     wrapped = Function(run, typed.parameter, typed.spread)
-    return PythonKernel(wrapped, result_type, pure=pure, keep=lambda python: python)
+    return PythonKernel(
+        wrapped, result_type if returns is None else returns, pure=pure, keep=lambda python: python
+    )
 
 
 def _stand_in(type_: Type, known: Mapping[str, Tree]) -> Tree:

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
+from covey.backends.jax.traced_dataset import TracedDataset
 from covey.backends.jax.xla import equations
 from covey.core.checks import check_integer
 from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.lazy import LazyDataset
 from covey.core.errors import InputError
+from covey.core.kernel import Untraceable
 from covey.learning.models.batches import count_rows
 from covey.learning.optimizers import KeyData, Optimizer, applied, for_round, optimizer_for_round
 from covey.learning.trees import Array, Tree, Weights
@@ -54,7 +57,7 @@ class Session(NamedTuple):
     round: Array
     number: int = 0
 
-    def seeds(self, xp: ModuleType = jnp) -> Array:
+    def seeds(self, xp: ModuleType = jnp) -> Any:
         """uint32 words that differ by seed, round, client and session."""
         high, low = divmod(self.work.seed % 2**64, 2**32)
         words = [high, low, self.round, self.data.client_seed] + [self.number] * (self.number > 0)
@@ -70,11 +73,20 @@ class Session(NamedTuple):
     def batches(self, xp: ModuleType = jnp) -> tuple[Dataset, int]:
         """The batches to train on, and the number of different rows in them."""
         data, epochs, steps = self.data, self.work.epochs, self.work.steps
+        if isinstance(data, LazyDataset):
+            data = data.seeded(self.seeds(xp))
         reshuffle = self.seeds(xp) if self.work.shuffle else None
         if steps is None:
             return data.repeat(cast(int, epochs), reshuffle=reshuffle), count_rows(data)
         passes = -(-steps // xp.maximum(data.size, 1))
         return data.repeat(passes, reshuffle=reshuffle).take(steps), count_rows(data.take(steps))
+
+
+def id_of(data: Dataset) -> str:
+    """The client's id, or else its position in the cohort. In a trial it is "0"."""
+    if isinstance(data, TracedDataset):
+        raise Untraceable("it reads the client's id")
+    return str(data._owner or 0)
 
 
 class Correction(NamedTuple):

@@ -29,6 +29,7 @@ class Folder:
         self.path = Path(directory)
         self.metrics = self.path / "metrics.jsonl"
         self.weights = self.path / "weights.safetensors"
+        self._frozen, self._frozen_written = self.path / "frozen.safetensors", ""
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     @contextlib.contextmanager
@@ -97,10 +98,18 @@ class Folder:
         return [logged.get(number, {"round": number}) for number in numbers]
 
     def write_weights(self, weights: Any, round_number: int) -> None:
-        header = formats.WEIGHTS.to_json({"round": round_number, "tree": layout.describe(weights)})
-        files.write(
-            self.weights, tensor_file.dump(layout.Layout(weights).take_apart(weights), header)
-        )
+        """Frozen weights that outweigh the others go to a file of their own, once."""
+        values = layout.Layout(weights).take_apart(weights)
+        header: Any = {"round": round_number, "tree": layout.describe(weights)}
+        frozen = tensor_file.frozen_in(values)
+        rest = {name: value for name, value in values.items() if name not in frozen}
+        if _size(frozen) > _size(rest):
+            header["frozen"], values = tensor_file.digest(frozen), rest
+            if self._frozen_written != header["frozen"]:
+                own = formats.WEIGHTS.to_json(header | {"tree": None})
+                tensor_file.write(self._frozen, frozen, own)
+                self._frozen_written = header["frozen"]
+        files.write(self.weights, tensor_file.dump(values, formats.WEIGHTS.to_json(header)))
 
     def read_weights(self) -> tuple[Any, int]:
         """The weights in plain containers and their round, or None and 0 before there are any."""
@@ -109,7 +118,17 @@ class Folder:
         with formats.WEIGHTS.reading(self.weights):
             values, stored = tensor_file.load(self.weights.read_bytes())
             header = formats.WEIGHTS.from_json(stored, self.weights)
+            if "frozen" in header:
+                values |= self._read_frozen(header["frozen"])
             return layout.fill(header["tree"], values), header["round"]
+
+    def _read_frozen(self, digest: str) -> dict[str, Any]:
+        if not self._frozen.exists():
+            raise ValueError(f"{self._frozen.name} is missing")
+        values, header = tensor_file.load(self._frozen.read_bytes())
+        if header["frozen"] != digest:
+            raise ValueError(f"{self._frozen.name} is of other weights")
+        return values
 
     def write_note(self, name: str, content: Mapping[str, Any]) -> None:
         formats.NOTE.write(self.path / f"{name}.json", dict(content))
@@ -160,3 +179,7 @@ class Folder:
                 f"The run in {self.path} has other settings or data:\n  " + "\n  ".join(shown)
                 + "\nResume it with what it began with, or train in another folder."
             )  # fmt: skip
+
+
+def _size(values: Mapping[str, Any]) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in values.values())

@@ -13,6 +13,7 @@ class Settings(TypedDict):
 class Weights(TypedDict):
     round: int
     tree: Any
+    frozen: NotRequired[str]  # the hash of the weights that are in a file of their own
 
 
 class Checkpoint(TypedDict):
@@ -21,6 +22,7 @@ class Checkpoint(TypedDict):
     cohorts: str | None
     best: dict[str, Any]
     clock: NotRequired[Any]
+    frozen: NotRequired[str]  # the hash of the values that are left out, as the model has them
 
 
 def _name_the_accountant(run: Json) -> Json:

@@ -3,16 +3,21 @@
 What that format has no dtype for, such as text, is kept as JSON in one tensor of bytes.
 """
 
+import errno
+import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from covey.core import resident
 from covey.core.errors import InputError, InputTypeError
 from covey.core.types import BFLOAT16
+from covey.formats import files
 
 _JSON = "__json__"
 _DTYPES = {
@@ -27,6 +32,28 @@ _DTYPES = {
 
 def dump(values: Mapping[str, Any], header: Any = None) -> bytes:
     """`header` is any JSON. It goes into the file's metadata, under `covey`."""
+    return safetensors.numpy.save(_tensors(values), {"covey": json.dumps(header)})
+
+
+def write(path: Path, values: Mapping[str, Any], header: Any = None) -> None:
+    """Like `dump`, into a file, atomically, and without a copy in memory."""
+    with files.replacing(path) as partial:
+        try:
+            safetensors.numpy.save_file(_tensors(values), partial, {"covey": json.dumps(header)})
+        except safetensors.SafetensorError as error:
+            raise OSError(errno.EIO, str(error)) from None
+
+
+def frozen_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if resident.held(value) is not None}
+
+
+def digest(values: Mapping[str, Any]) -> str:
+    """Of some arrays, in order."""
+    return hashlib.sha256(b"".join(map(resident.digest, values.values()))).hexdigest()
+
+
+def _tensors(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
     tensors, others = {}, {}
     for name, value in values.items():
         if hasattr(value, "__array__") and np.asarray(value).dtype in _DTYPES.values():
@@ -35,7 +62,7 @@ def dump(values: Mapping[str, Any], header: Any = None) -> bytes:
             others[name] = _to_json(value, name)
     if others:
         tensors[_JSON] = np.frombuffer(json.dumps(others).encode(), np.uint8)
-    return safetensors.numpy.save(tensors, {"covey": json.dumps(header)})
+    return tensors
 
 
 def load(buffer: bytes) -> tuple[dict[str, Any], Any]:

@@ -29,7 +29,8 @@ from covey.compiler.plan import Stage
 from covey.core import structs
 from covey.core.datasets.table import ALIGNMENT, aligned
 from covey.core.datasets.views import Views
-from covey.core.kernel import Untraceable
+from covey.core.kernel import Kernel, Untraceable
+from covey.core.traversal import kernels
 from covey.core.types import SequenceType, StructType
 from covey.core.values import RuntimeValue
 from covey.runtime.shards import LARGE, Chunk, Partial, Row, Strategy, owned
@@ -39,6 +40,10 @@ Columns = list[Sequence[RuntimeValue]]  # for each leaf of the data, one value f
 
 # A call costs as much as copying some megabytes, so even clients with large tensors share one.
 FEW, FEW_BYTES = 8, 16 << 20
+
+
+class Declined(Untraceable):
+    """A kernel wants to run these clients in its slower way."""
 
 
 class FusedStage:
@@ -77,6 +82,7 @@ class FusedStage:
         self.names = [r.name for r in stage.broadcast]
         accumulates = (stage.aggregations[index].accumulate for index in self.fused)
         self.x64 = fusion.needs_x64(stage.work, *accumulates)
+        self.falls_back = any(kernel.falls_back for kernel in kernels(stage.work))
         self.untraceable: set[Any] = set()  # the layouts of data for which compiling failed
 
     def to_device(self, broadcast: dict[str, Any], zeros: Row) -> tuple[Values, Row]:
@@ -98,7 +104,9 @@ class FusedStage:
             if self.sequences:
                 leaves = structs.flatten(row) if self.nested else row
                 for index in self.sequences:
-                    if not packing.may_stay(leaves[index]._table, self.resident_bytes):
+                    if leaves[index].is_lazy:
+                        own += 2  # it goes alone
+                    elif not packing.may_stay(leaves[index]._table, self.resident_bytes):
                         own += packing.load([leaves[index]], self.buffer_bytes)
             if group and load + own > 1:
                 yield group
@@ -136,6 +144,9 @@ class FusedStage:
         clients must be run otherwise."""
         carried = [states[index] for index in self.fused]
         columns = self._columns(chunks)
+        lists = (columns[i] for i in self.sequences if not isinstance(columns[i], Views))
+        if self.falls_back and any(dataset.is_lazy for each in lists for dataset in each):
+            raise Declined
         tables = (table for index in self.sequences for table in packing.tables(columns[index]))
         if not all(table.row_type.is_static for table in tables):
             raise Untraceable("the elements of a dataset differ in shape")
@@ -143,8 +154,8 @@ class FusedStage:
         with jax.enable_x64(self.x64), jax.default_device(self.device):
             try:
                 folded, results = self._call(shared, zeros, carried, columns, edges, sized=False)
-            except Untraceable:  # compile for just the batch sizes that each client has
-                if len(chunks) > 1:
+            except Untraceable as obstacle:  # compile for just the sizes that each client has
+                if len(chunks) > 1 or isinstance(obstacle, Declined):
                     raise
                 folded, results = [carried], []
                 for start in range(edges[-1]):
@@ -181,6 +192,10 @@ class FusedStage:
         except Untraceable:
             self.untraceable.add(layouts)
             raise
+        if self.falls_back:
+            *buffers, doubts = buffers
+            if np.ravel(doubts)[: edges[-1]].any():
+                raise Declined
         if self.room > 1:
             stacks, tree = jax.tree.flatten(states)
             stacks = list(map(np.asarray, stacks))
@@ -244,17 +259,29 @@ class FusedStage:
         return tuned_jit(stage, platform=self.strategy.platform)
 
     def _buffers(self) -> Values:
-        return [jnp.zeros((self.slots, *leaf.dims), leaf.dtype) for leaf in self.gives.tensors]
+        buffers = [jnp.zeros((self.slots, *leaf.dims), leaf.dtype) for leaf in self.gives.tensors]
+        return [*buffers, jnp.zeros(self.slots, bool)] if self.falls_back else buffers
 
     def _work(self, shared: Values, data: Values, position: Any) -> tuple[Any, Values]:
-        """Traces one client. Returns its uploads to fused folds, and the leaves of the rest."""
+        """Traces one client. Returns its uploads to fused folds, and the leaves of the rest.
+        If a kernel `falls_back`, the last leaf says whether one doubts its result."""
+        doubts = []
+
+        def call(kernel: Kernel, argument: RuntimeValue) -> RuntimeValue:
+            result = kernel.trace(argument)
+            if kernel.falls_back:
+                doubts.append(kernel.doubts(result))
+            return result
+
         leaves = (
             each.dataset(position, type_.parts[0]) if type_.parts else each[position]
             for each, type_ in zip(data, self.takes.leaves, strict=True)
         )
-        work = evaluate(self.stage.work, dict(zip(self.names, shared, strict=True)), trace_kernel)
+        work = evaluate(self.stage.work, dict(zip(self.names, shared, strict=True)), call)
         uploads, kept = work(structs.unflatten(leaves, self.takes))
         rest = structs.flatten((tuple(uploads[index] for index in self.unfused), kept))
+        if self.falls_back:
+            rest.append(jnp.any(jnp.array(doubts)))
         return [uploads[index] for index in self.fused], [jnp.asarray(leaf) for leaf in rest]
 
     def _apply(self, part: str, shared: Values, left: Values, right: Values) -> Values:

@@ -25,6 +25,7 @@ import ray
 from ray import cloudpickle
 
 from covey.compiler.plan import Stage
+from covey.core import resident
 from covey.core.datasets.cohort import Lasting
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table
@@ -165,7 +166,8 @@ def on_host(value: Any) -> Any:
 
 def _lasts(part: Any) -> bool:
     if type(part) is not Table:
-        return isinstance(part, Stage | Lasting)
+        is_resident = resident.held(part) is not None and part.nbytes >= SMALL_BUFFER
+        return is_resident or isinstance(part, Stage | Lasting)
     ragged = (c for c in part.columns if isinstance(c, np.ndarray) and c.dtype == object)
     rows = (getattr(row, "nbytes", 64) for column in ragged for row in column.flat)
     sizes = itertools.chain((column.nbytes for column in part.columns), rows)

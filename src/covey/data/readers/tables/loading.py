@@ -54,7 +54,7 @@ MEMORY_BUDGET = 2**30  # bytes of cells; converting them takes about three times
 
 def load(table: Any, options: Options, in_memory: bool | None, book: Codebook | None) -> ClientData:
     written = as_written(options, book) if book else options
-    sources = open_sources(table, written)
+    sources = open_sources(_in_arrow(table), written)
     if not isinstance(table, str | os.PathLike):
         in_memory = True
     _require_use(options, sources)
@@ -149,6 +149,14 @@ def _frames(table: Any, options: Options) -> dict[Source, str]:
             "same names. If they are parts of one table, such as x and y, give each as an array."
         )
     return {Frame(p, options, f"The table {name!r}"): str(name) for name, p in parts.items()}
+
+
+def _in_arrow(table: Any) -> Any:
+    """Hugging Face's `Dataset` as an Arrow table, with its filters and its order applied."""
+    if isinstance(table, Mapping):
+        return {name: _in_arrow(part) for name, part in table.items()}
+    is_hugging_face = hasattr(table, "with_format") and hasattr(table, "num_rows")
+    return table.with_format("arrow")[:] if is_hugging_face else table
 
 
 def _is_table(value: Any) -> bool:

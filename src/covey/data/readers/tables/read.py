@@ -49,7 +49,8 @@ def read_table(
 
     Args:
         table: A CSV, TSV, Excel, Parquet, JSON Lines, SPSS, Stata or SAS file, or a folder of
-            them. Or a pandas or Arrow table, a dict of columns, or a dict of such tables by id.
+            them. Or a pandas, Arrow or Hugging Face table, a dict of columns, or a dict of such
+            tables by id.
             Or a database's table: a `DatabaseTable`, "ADDRESS#TABLE", or a TOML file that lists it.
         client: The column of client ids, which is left out of the rows unless it is selected.
             Without it each file is one client, whose id is its name without the extension.

@@ -47,6 +47,7 @@ class KerasLoss(Holder):
             unreduced = copy.copy(self.single)
             unreduced.reduction = None
             self.per_example = lambda output, label: _row_means(unreduced(label, output))
+            self._unreduced = lambda output, label: unreduced.call(label, output)
 
     def __call__(
         self,
@@ -63,13 +64,13 @@ class KerasLoss(Holder):
         if self.per_example and not self._custom and not self._weights:
             if self._plain:  # it may give a value for each example, as for any model
                 values = self.per_example(output, y)
-                if values.ndim and values.shape not in _by_step(output):
+                if values.ndim and values.shape not in _by_step(output) and not has_mask(values):
                     return (
                         weighted(one_per_example("The loss", values, rows), weight),
                         penalty,
                         state,
                     )
-            elif not masked and hasattr(output, "shape") and (weight is None or weight.ndim == 1):
+            elif not masked and self._is_mean_of_rows(output, y, weight):
                 return weighted(self.per_example(output, y), weight), penalty, state
         owner = self._model if self._custom else self._compiled_apart()
         with jax.ensure_compile_time_eval():  # the loss makes its variables when it is first used
@@ -83,6 +84,14 @@ class KerasLoss(Holder):
                 *variables, tracked, x, y, output, weight, training
             )
         return jnp.full(rows, total), 0.0, state
+
+    def _is_mean_of_rows(self, output: Tree, label: Tree, weight: Any) -> bool:
+        """With `ignore_class` a loss masks its own values, and Dice has one for the whole batch."""
+        if not hasattr(output, "shape") or (weight is not None and weight.ndim != 1):
+            return False
+        label = jax.tree.map(lambda leaf: jnp.asarray(leaf, output.dtype), label)
+        values = self._unreduced(output, label)
+        return jnp.shape(values)[:1] == output.shape[:1] and not has_mask(values)
 
     def _compiled_apart(self) -> Any:
         """A model without layers, compiled with the loss, since the user's must stay as it is."""

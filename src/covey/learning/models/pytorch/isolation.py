@@ -1,5 +1,5 @@
-"""Keeps clients that run side by side out of PyTorch's global state: its default random
-generator, and its number of threads."""
+"""Keeps clients that run side by side out of PyTorch's global state: the default random
+generators, and its number of threads."""
 
 import contextlib
 import enum
@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from covey.core.user_code.draws import TURNS, SeededDraws, in_a_turn
 from covey.learning.models.pytorch import private
 
-_GLOBALS = threading.RLock()
 _this_thread = threading.local()
 
 
@@ -20,7 +20,7 @@ def use_one_thread() -> None:
     """Makes PyTorch single-threaded on a runtime's worker, since the workers fill the cores."""
     if vars(_this_thread) or not threading.current_thread().name.startswith("covey-worker"):
         return
-    with _GLOBALS:
+    with TURNS:
         default = torch.get_num_threads()
         torch.set_num_threads(1)
         # That also set the default for threads to come, which another thread can put back.
@@ -41,33 +41,59 @@ class Draws(enum.Enum):
 
 class Stream:
     """One client's random numbers. Training runs in `step`, and each forward pass also in
-    `forward`. Only a model that draws outside its forward pass makes the workers take turns."""
+    `forward`. Only a model that draws outside its forward pass makes the workers take turns.
 
-    def __init__(self, draws: Draws, words: Any, device: str = "cpu") -> None:
+    `outside` says that the code also draws from Python's or NumPy's global generator, or from
+    those that it lists.
+    """
+
+    def __init__(
+        self, draws: Draws, words: Any, device: str = "cpu", outside: list[Any] | None = None
+    ) -> None:
         self._on_gpu = device != "cpu"
         takes_turns = self._on_gpu or not (private.CAN_INTERCEPT or draws is Draws.NEVER)
         self._draws = Draws.ANYWHERE if takes_turns else draws
+        self._outside = contextlib.nullcontext() if outside is None else SeededDraws(words, outside)
         if self._draws is not Draws.NEVER:
             seed = np.random.SeedSequence(words).generate_state(1, np.uint64)
             self._generator = torch.Generator().manual_seed(int(seed[0]))
-            self._seen = self._generator.get_state()
 
-    def step(self) -> Any:
-        if self._on_gpu:
-            return _on_gpu(self._generator)
-        if self._draws is Draws.ANYWHERE:
-            return _as_default(self._generator)
-        own = self._draws is Draws.THIS_THREAD
-        return _DrawingFrom(self._generator) if own else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        if self._draws in (Draws.NEVER, Draws.FORWARD):
+            yield
+            return
+        seeded: Any = _as_default if self._draws is Draws.ANYWHERE else _DrawingFrom
+        with self._outside, (_on_gpu if self._on_gpu else seeded)(self._generator):
+            yield
 
-    def forward(self) -> Any:
-        forward = self._draws is Draws.FORWARD
-        return _DrawingFrom(self._generator) if forward else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        with self._outside:
+            if self._draws is not Draws.FORWARD:
+                yield
+            elif TURNS.acquire(blocking=False):  # the same numbers, without Python at each operator
+                try:
+                    with _as_default(self._generator):
+                        yield
+                finally:
+                    TURNS.release()
+            else:
+                with _DrawingFrom(self._generator):
+                    yield
 
-    def advanced(self) -> bool:
-        """Whether anything was drawn since the last call."""
-        before, self._seen = self._seen, self._generator.get_state()
-        return not torch.equal(before, self._seen)
+
+class DrawCounter(private.Interceptor):
+    """Counts random operators. An activation checkpoint puts the generator back after its own."""
+
+    count = 0
+
+    def counting(self) -> Any:
+        return self if private.CAN_INTERCEPT else contextlib.nullcontext()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += torch.Tag.nondeterministic_seeded in func.tags
+        return func(*args, **kwargs or {})
 
 
 class _DrawingFrom(private.Interceptor):
@@ -79,7 +105,8 @@ class _DrawingFrom(private.Interceptor):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags or kwargs.get("generator"):
+        is_seeded = kwargs.get("generator") or in_a_turn()
+        if is_seeded or torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         arguments = private.schema(func).arguments
         if any(each.name == "generator" and each.kwarg_only for each in arguments):
@@ -102,7 +129,7 @@ def _on_gpu(generator: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_default(generator: Any) -> Iterator[None]:
-    with _GLOBALS:
+    with TURNS:
         before = torch.get_rng_state()
         torch.set_rng_state(generator.get_state())
         try:

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-from covey.backends.jax.kernel import JaxKernel
 from covey.backends.jax.traced_dataset import TracedDataset
 from covey.backends.jax.values import EagerDataset
 from covey.core.computation import Computation, Function, decorator
@@ -17,6 +16,7 @@ from covey.learning.models.base import Clipper, Outcome, Parts, counted
 from covey.learning.models.batches import count_rows
 from covey.learning.models.local_work import Correction, Session
 from covey.learning.models.pytorch.compiled.graph import NotCompiled
+from covey.learning.models.pytorch.compiled.kernel import CompiledKernel
 from covey.learning.models.pytorch.compiled.model import CompiledModel
 from covey.learning.models.pytorch.native import NativeModel
 from covey.learning.optimizers import Optimizer
@@ -81,19 +81,20 @@ class TorchModel(NativeModel):
     def _builder(self, *known: Tree) -> Callable[[Function], Kernel]:
         def build(typed: Function) -> Kernel:
             kernel = self._choose(
-                functools.partial(self._in_jax, typed), lambda: self.python_kernel(typed, known)
+                functools.partial(self._in_jax, typed, known),
+                lambda: self.python_kernel(typed, known),
             )
             if self.engine == "auto" and self._better_native():
-                kernel.for_gpu = functools.partial(self._twin, typed, kernel.type)
+                kernel.for_gpu = functools.partial(self._twin, typed, known, kernel.type)
                 kernel.engine += "; on a GPU it is compiled if it can be"
             return kernel
 
         return build
 
-    def _twin(self, typed: Function, type_: FunctionType) -> Kernel | None:
+    def _twin(self, typed: Function, known: tuple[Tree, ...], type_: FunctionType) -> Kernel | None:
         """Only compiled clients run side by side, which on a GPU outweighs any kernel's speed."""
         with contextlib.suppress(Exception):  # the native engine has run this code already
-            kernel = self._in_jax(typed)
+            kernel = self._in_jax(typed, known)
             return kernel if kernel.type == type_ else None
         return None
 
@@ -101,12 +102,11 @@ class TorchModel(NativeModel):
         """JAX code has datasets of its own kinds."""
         return self._compiled if isinstance(data, TracedDataset | EagerDataset) else super()
 
-    def _in_jax(self, typed: Function) -> Kernel:
-        kernel = JaxKernel(copy.copy(typed))
+    def _in_jax(self, typed: Function, known: tuple[Tree, ...]) -> Kernel:
+        native = functools.partial(self.python_kernel, typed, known)
+        kernel = CompiledKernel(copy.copy(typed), native)
         if kernel.obstacle:
             raise NotCompiled(kernel.obstacle)
-        if self.engine == "auto" and self._compiled.fails_on_one_row:
-            raise NotCompiled("PyTorch refuses a batch of one row, which compiled code cannot")
         kernel.engine = "compiled, as its exported graph runs in JAX and agrees with PyTorch"
         return kernel
 

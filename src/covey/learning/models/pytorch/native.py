@@ -17,6 +17,8 @@ from covey.core.computation import Function
 from covey.core.errors import InputError, InputTypeError
 from covey.core.kernel import Kernel
 from covey.core.types import Type
+from covey.core.user_code.draws import SeededDraws, generators_in, global_position
+from covey.core.user_code.edits import Edits
 from covey.core.values import type_of
 from covey.learning.metrics.conventions import Order
 from covey.learning.metrics.sums import summed
@@ -29,10 +31,11 @@ from covey.learning.models.base import (
     Parts,
 )
 from covey.learning.models.batches import batch_spec, example_batch, trial_batch
-from covey.learning.models.in_python import MOST_STEPS, python_kernel
+from covey.learning.models.in_python import MOST_STEPS, is_trial, python_kernel
 from covey.learning.models.local_work import Correction, LocalWork, Session
-from covey.learning.models.pytorch import optimizers
-from covey.learning.models.pytorch.isolation import Draws, Stream, use_one_thread
+from covey.learning.models.pytorch import borrowing, optimizers
+from covey.learning.models.pytorch.attributes import Attributes
+from covey.learning.models.pytorch.isolation import DrawCounter, Draws, Stream, use_one_thread
 from covey.learning.models.pytorch.objective import (
     Objective,
     Scored,
@@ -48,6 +51,8 @@ Score = Callable[..., Scored]
 
 
 class NativeModel(AdaptedModel):
+    runs_python = True
+
     def __init__(self, module: Any, loss: Any, input_spec: Any, metrics: Any, order: Order) -> None:
         if not isinstance(module, torch.nn.Module):
             raise InputTypeError(
@@ -56,22 +61,30 @@ class NativeModel(AdaptedModel):
         self.input_spec = batch_spec(input_spec, named_inputs=True)
         self.objective = Objective(module, loss, self.input_spec, metrics, order)
         self.loss, self.metric_set = self.objective.loss, self.objective.metric_set
-        self.initial_weights = ModelWeights({}, {})
         for name, tensor in tensors_of(module).items():
             if torch.nn.parameter.is_lazy(tensor):
                 raise InputError(f"{name} has no shape yet. Run the module on one batch first.")
             if tensor.device.type != "cpu":
                 raise InputError(f"{name} is on {tensor.device}. Pass module.cpu().")
-            self.initial_weights[not tensor.requires_grad][name] = to_numpy(tensor).copy()
         own = loss.parameters() if isinstance(loss, torch.nn.Module) else ()
-        self._try_out(Replicas(module, shared=()).new(), [*module.parameters(), *own])
-        self.replicas = Replicas(module, shared=self.split(self.initial_weights).frozen)
+        outside, base = [*module.parameters(), *own], borrowing.base_of(module)
+        try:
+            self._try_out(module, base, outside)
+        except borrowing.Written:
+            base = {}
+            self._try_out(module, base, outside)
+        self.replicas = Replicas(module, self.objective, self.split(self.initial_weights).frozen)
         self.replicas.channels_last = self.convolves and self._suits_channels_last()
+        layers = {f"module.{name}".rstrip("."): layer for name, layer in module.named_modules()}
+        self.edits = Edits(objects=layers, guards=[borrowing.Unchanged(base)])
+        self._lent_draws: list[Any] | None = None
         self._keep("objective", "replicas")
 
-    def python_kernel(self, typed: Function, known: tuple[Tree, ...]) -> Kernel:
+    def python_kernel(
+        self, typed: Function, known: tuple[Tree, ...], returns: Type | None = None
+    ) -> Kernel:
         wide = any(leaf.dtype == np.float64 for leaf in type_of((known, self.no_metrics)).tensors)
-        return python_kernel(typed, known, wide)
+        return python_kernel(typed, known, wide, returns=returns)
 
     def train(
         self, start: Parts, session: Session, optimizer: Optimizer, correction: Correction
@@ -82,15 +95,38 @@ class NativeModel(AdaptedModel):
                 step(score(batch).loss, functools.partial(score, batch, record=False))
                 replica.forget_gradients()
 
-        return self._run(start, session, fit, self._draws[True])
+        return self._run(start, session, fit, self._draws[True], self._outside)
 
     def lend(self, start: Parts, session: Session, function: Callable[..., object]) -> Outcome:
         def fit(replica: Replica, batches: Iterable[Batch], score: Score) -> None:
-            function(replica.module, batches, lambda batch: score(batch).loss)
+            last: list[torch.Tensor] = []
+
+            def loss(batch: Batch) -> torch.Tensor:
+                """A second pass over a batch, as SAM and closures take, is not recorded."""
+                columns = structs.leaves_of(batch, structs.outline(batch))
+                is_again = not set(map(id, last)).isdisjoint(map(id, columns))
+                last[:] = filter(torch.is_tensor, columns)
+                return score(batch, record=not is_again).loss
+
+            before = global_position() if is_trial() else None
+            function(replica.module, batches, loss)
+            if is_trial():
+                generators, names_random = generators_in(function)
+                if generators or names_random or global_position() != before:
+                    self._lent_draws = _joined(self._lent_draws, generators)
             replica.restore()
 
         anywhere = self._draws[True] is Draws.ANYWHERE
-        return self._run(start, session, fit, Draws.ANYWHERE if anywhere else Draws.THIS_THREAD)
+        draws = Draws.ANYWHERE if anywhere else Draws.THIS_THREAD
+        lent = [] if is_trial() else self._lent_draws
+        return self._run(start, session, fit, draws, _joined(self._outside, lent))
+
+    def lend_to_server(self, parts: Parts, function: Callable[[Any], object]) -> Parts:
+        with self.replicas.loaded(parts, training=True) as replica, torch.enable_grad():
+            replica.reseed([torch.initial_seed()])
+            function(replica.module)
+            replica.restore()
+            return Parts(replica.read(parts.trainable), replica.read(parts.buffers), parts.frozen)
 
     def gradient(self, parts: Parts, session: Session) -> tuple[Weights, Outcome]:
         total = {
@@ -108,7 +144,7 @@ class NativeModel(AdaptedModel):
                 replica.forget_gradients()
 
         once = session._replace(work=LocalWork(seed=session.work.seed))
-        outcome = self._run(parts, once, add, self._draws[True])
+        outcome = self._run(parts, once, add, self._draws[True], self._outside)
         divisor = float(outcome.metrics.get("loss_weight", outcome.examples)) or 1.0
         return {name: array / divisor for name, array in total.items()}, outcome
 
@@ -151,12 +187,12 @@ class NativeModel(AdaptedModel):
     def _training_loss(
         self, replica: Replica, batch: Batch, seeds: Any, backward: bool = False
     ) -> torch.Tensor:
-        stream = Stream(self._draws[True], seeds, replica.device)
+        stream = Stream(self._draws[True], seeds, replica.device, self._outside)
         replica.reseed(seeds)
         with torch.enable_grad(), stream.step():
             with stream.forward():
                 given = tensors(batch, self.input_spec, replica.device)
-                loss = self.objective(replica.module, given).loss
+                loss = replica.objective(replica.module, given).loss
             if backward:
                 loss.backward()
         return loss
@@ -164,10 +200,15 @@ class NativeModel(AdaptedModel):
     def evaluate(self, parts: Parts, data: Iterable[Batch]) -> Tree:
         use_one_thread()
         with self.replicas.loaded(parts, False) as replica, torch.no_grad():
-            stream = Stream(self._draws[False], [0], replica.device)
-            batches = (tensors(batch, self.input_spec, replica.device) for batch in data)
-            with stream.step(), stream.forward():
-                return self._total([self.objective(replica.module, b).statistics for b in batches])
+            stream = Stream(self._draws[False], [0], replica.device, self._outside)
+            replica.reseed([0])
+            statistics = []
+            with stream.step():
+                for batch in data:
+                    given = tensors(batch, self.input_spec, replica.device)
+                    with stream.forward():
+                        statistics.append(replica.objective(replica.module, given).statistics)
+            return self._total(statistics)
 
     def probe_loss(self) -> float:
         batch = example_batch(self.input_spec)
@@ -187,71 +228,122 @@ class NativeModel(AdaptedModel):
         return optimizers.describe(optimizer, self.replicas.new())
 
     def _run(
-        self, start: Parts, session: Session, fit: Callable[..., None], draws: Draws
+        self,
+        start: Parts,
+        session: Session,
+        fit: Callable[..., None],
+        draws: Draws,
+        outside: list[Any] | None,
     ) -> Outcome:
         """Calls `fit(replica, batches, score)` with the worker's copy of the module."""
         use_one_thread()
-        batches, examples = session.batches(np)
-        steps, found = itertools.count(), list[Tree]()
-
-        def taken() -> Iterator[Batch]:
-            for batch, _ in zip(itertools.islice(batches, MOST_STEPS.get()), steps, strict=False):
-                yield tensors(batch, self.input_spec, replica.device)
+        statistics = list[Tree]()
 
         def score(batch: Batch, record: bool = True) -> Scored:
             with stream.forward():
-                scored = self.objective(replica.module, batch)
-            found.extend([scored.statistics] * record)
+                scored = replica.objective(replica.module, batch)
+            if record:
+                statistics.append(scored.statistics)
             return scored
 
         with self.replicas.loaded(start, training=True) as replica, torch.enable_grad():
-            stream = Stream(draws, session.seeds(np), replica.device)
+            batches = _Batches(session, self.input_spec, replica.device)
+            stream = Stream(draws, session.seeds(np), replica.device, outside)
             replica.reseed(session.seeds(np))
             with stream.step():
-                fit(replica, taken(), score)
+                fit(replica, batches, score)
             change, buffers = replica.changes(start.trainable), replica.read(start.buffers)
-        counts = np.int32(examples), np.int32(next(steps))
-        return Outcome(change, buffers, self._total(found), *counts)
+        counts = np.int32(batches.examples), np.int32(batches.taken)
+        return Outcome(change, buffers, self._total(statistics), *counts)
 
     def _total(self, statistics: list[Any]) -> Any:
         if not statistics:
             return self.no_metrics
         return summed(jax.tree.map(lambda *batches: np.concatenate(batches), *statistics))
 
-    def _try_out(self, replica: Replica, outside: list[torch.nn.Parameter]) -> None:
-        """Finds the metrics' types, the buffers and the random draws, by running one batch."""
-        batch, self._draws, self.convolves = example_batch(self.input_spec), {}, False
-        for training in (False, True):
-            replica.set_mode(training)
+    def _try_out(
+        self, module: Any, base: Mapping[str, torch.Tensor], outside: list[torch.nn.Parameter]
+    ) -> None:
+        """Finds the weights, the metrics' types, the buffers and the random draws, by running one
+        batch. The `base` is read in place."""
+        self.initial_weights = weights = ModelWeights({}, {})
+        for name, tensor in tensors_of(module).items():
+            array = to_numpy(tensor)
+            weights[not tensor.requires_grad][name] = array if name in base else array.copy()
+        rest = {name: x for name, x in weights.non_trainable.items() if name not in base}
+        parts = Parts(weights.trainable, rest, {name: weights.non_trainable[name] for name in base})
+        replica = Replicas(module, self.objective, shared=base).new()
+        generators, names_random = generators_in((module, self.objective))
+        own = set(map(id, Attributes((module, self.objective.loss), ()).generators))
+        generators = [generator for generator in generators if id(generator) not in own]
+        self._outside = generators if generators or names_random else None
+        self._draws: dict[bool, Draws] = {}
+        self.draws_outside = False
+        self.convolves = any(isinstance(each, torch.nn.Conv2d) for each in module.modules())
+        with borrowing.ReadOnly(base.values()) if base else contextlib.nullcontext():
+            self._try_once(replica, parts, False, outside)
+            first = self._try_once(replica, parts, True, outside)
             versions = replica.versions()
-            stream = Stream(Draws.FORWARD, [0])
-            with torch.set_grad_enabled(training), stream.step(), stream.forward():
-                loss, _, statistics = self.objective(
-                    replica.module, tensors(batch, self.input_spec)
-                )
-                draws = Draws.FORWARD if stream.advanced() else Draws.NEVER
-                if loss.requires_grad:
-                    require_own_weights(loss, outside)
-                    kinds = {type(node).__name__ for node in backward_nodes(loss)}
-                    self.convolves = "ConvolutionBackward0" in kinds
-                    loss.backward()
-            self._draws[training] = Draws.ANYWHERE if stream.advanced() else draws
-        self.convolves |= any(
-            isinstance(each, torch.nn.Conv2d) for each in replica.module.modules()
-        )
-        self.no_metrics = jax.tree.map(np.zeros_like, summed(statistics))
-        self.buffer_names = replica.changed(self.initial_weights.non_trainable, versions)
+            again = self._try_once(replica, parts, True, outside, versions)
+        if not np.allclose(first["loss"], again["loss"], rtol=1e-5, equal_nan=True):
+            raise InputError(
+                "The same batch gave another loss the second time, so the module or the loss has a "
+                "state that all clients would share: a global, a class's attribute, a closure's "
+                "variable, or a generator without a seed. Make it an attribute of the module or of "
+                "a loss object, which starts anew for each client, or a buffer, which lasts."
+            )
+        self.no_metrics = jax.tree.map(np.zeros_like, first)
+        self.buffer_names = replica.changed(weights.non_trainable, versions)
+        for name in self.buffer_names & base.keys():
+            weights.non_trainable[name] = weights.non_trainable[name].copy()
+
+    def _try_once(
+        self,
+        replica: Replica,
+        parts: Parts,
+        training: bool,
+        outside: list[torch.nn.Parameter],
+        versions: dict[str, Any] | None = None,
+    ) -> Tree:
+        """Gives the batch's metrics, and fills in the `versions` that the weights had before."""
+        replica.set_mode(training)
+        replica.load(parts)
+        replica.reseed([0])
+        if versions is not None:
+            versions.update(replica.versions())
+        batch = tensors(example_batch(self.input_spec), self.input_spec)
+        seeded = SeededDraws([0], [torch.default_generator, *(self._outside or ())])
+        counter = DrawCounter()
+        with torch.set_grad_enabled(training), seeded, counter.counting():
+            position, first = global_position(), torch.get_rng_state()
+            loss, _, statistics = replica.objective(replica.module, batch)
+            second, drawn = torch.get_rng_state(), counter.count
+            draws = Draws.NEVER if torch.equal(first, second) else Draws.FORWARD
+            if loss.requires_grad:
+                require_own_weights(loss, outside)
+                kinds = {type(node).__name__ for node in backward_nodes(loss)}
+                self.convolves |= "ConvolutionBackward0" in kinds
+                loss.backward()
+                replica.forget_gradients()
+            recomputes = draws is Draws.FORWARD and counter.count > drawn
+            drew_again = recomputes or not torch.equal(second, torch.get_rng_state())
+            self._draws[training] = Draws.ANYWHERE if drew_again else draws
+            if global_position() != position:
+                self._outside, self.draws_outside = self._outside or [], True
+        return summed(statistics)
 
     def _suits_channels_last(self) -> bool:
         """A layout shows only to code that takes a `view`, which fails, or that reads strides."""
         batch, losses = tensors(trial_batch(self.input_spec), self.input_spec), []
         for channels_last, training in itertools.product((False, True), repeat=2):
             replica = self.replicas.new(channels_last)
-            replica.load(self.split(self.initial_weights))
             replica.set_mode(training)
+            replica.load(self.split(self.initial_weights))
+            replica.reseed([0])
+            stream = Stream(Draws.ANYWHERE, [0], outside=self._outside)
             try:
-                with torch.set_grad_enabled(training), Stream(Draws.ANYWHERE, [0]).step():
-                    loss = self.objective(replica.module, batch).loss
+                with torch.set_grad_enabled(training), stream.step():
+                    loss = replica.objective(replica.module, batch).loss
                     loss.backward() if loss.requires_grad else losses.append(loss.item())
             except (RuntimeError, ValueError, IndexError):
                 return False
@@ -262,7 +354,35 @@ class NativeModel(AdaptedModel):
 
     def _assign(self, target: Any, values: Mapping[str, Any]) -> None:
         for name, tensor in tensors_of(target).items():
-            tensor.detach().copy_(to_torch(values[name]))
+            if (value := to_torch(values[name])).data_ptr() != tensor.data_ptr():
+                tensor.detach().copy_(value)
+
+
+class _Batches:
+    """A client's batches as tensors. As with a `DataLoader`, each loop over them is a new pass."""
+
+    def __init__(self, session: Session, type_: Type, device: str) -> None:
+        self._session, self._type, self._device = session, type_, device
+        self._first, self.examples = session.batches(np)
+        self._passes, self.taken = itertools.count(), 0
+
+    def __len__(self) -> int:
+        return min(len(self._first), MOST_STEPS.get() or len(self._first))
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = self._first
+        if number := next(self._passes):  # sessions count up from 0, and passes from far above
+            later = self._session._replace(number=self._session.number + (number << 12))
+            batches, _ = later.batches(np)
+        for batch in itertools.islice(batches, len(self)):
+            self.taken += 1
+            yield tensors(batch, self._type, self._device)
+
+
+def _joined(one: list[Any] | None, other: list[Any] | None) -> list[Any] | None:
+    if one is None or other is None:
+        return other if one is None else one
+    return list({id(each): each for each in (*one, *other)}.values())
 
 
 def tensors(batch: Batch, type_: Type, device: str = "cpu") -> Batch:

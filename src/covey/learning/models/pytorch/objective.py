@@ -1,9 +1,10 @@
 """A PyTorch module's loss and metrics on one batch, for losses as PyTorch's users write them."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from torch.nn import functional
 
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
 from covey.core.types import StructType
-from covey.core.user_code.freezing import Holder
+from covey.core.user_code.draws import is_generator
+from covey.core.user_code.freezing import Holder, can_copy
+from covey.core.user_code.reach import Reach
 from covey.learning.metrics.conventions import Order, parameters, takes_probabilities
 from covey.learning.metrics.sums import MATCH_SHAPES, BuiltinMetric, Metric, MetricSet, namespace
 from covey.learning.models.batches import Examples, call_with, label_name, roles, row_losses
@@ -69,6 +72,14 @@ class Objective(Holder):
                 on_scores = functools.partial(_on_scores, metric.statistics)
                 checked.metrics[name] = Metric(on_scores, metric.finalize)
         self.metric_set = checked
+
+    def for_one_worker(self) -> Self:
+        """With its own copy of a loss that is an object, and so may have a state."""
+        twin, reached = copy.copy(self), Reach(self.loss, can_copy).objects.values()
+        # A teacher's weights, and what belongs to libraries, such as locks and files, are shared.
+        shared = {id(each): each for each in reached if not _is_state(each)}
+        twin.loss = copy.deepcopy(self.loss, shared)
+        return twin
 
     def __call__(self, module: torch.nn.Module, fields: Batch) -> Scored:
         batch = roles(fields)
@@ -145,6 +156,11 @@ class _WeightedMean(torch.overrides.TorchFunctionMode):
             shares = counts if weight is None else weight[torch.where(counts, args[1], 0)] * counts
             self.result, self.divisor = result, shares.sum()
         return result
+
+
+def _is_state(value: Any) -> bool:
+    is_array = type(value) in (torch.Tensor, np.ndarray) and getattr(value, "is_leaf", True)
+    return is_array or is_generator(value) or can_copy(value) or isinstance(value, dict | list)
 
 
 def _on_one_device(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -57,5 +57,11 @@ def gradient_hooks(parameter: torch.Tensor) -> tuple[list[Any], list[Any]]:
     return list(before.values()), list(after.values())
 
 
+def only_counts(step: Any) -> bool:
+    """Whether an optimiser's `step` is its class's, in the wrapper that a scheduler puts on it."""
+    is_wrapper = getattr(step, "_wrapped_by_lr_sched", False)
+    return is_wrapper and step.__module__.startswith("torch.optim")
+
+
 def may_have_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any(getattr(optimizer, name, True) for name in _STEP_HOOKS)

@@ -12,53 +12,51 @@ import torch
 
 from covey.core.errors import InputError
 from covey.core.kernel import PLATFORM
+from covey.core.user_code.draws import reseed
 from covey.core.user_code.freezing import Holder
 from covey.learning.models.base import Parts
 from covey.learning.models.pytorch import private
+from covey.learning.models.pytorch.attributes import Attributes
 
 
 class Replica:
-    def __init__(self, module: Any, device: str = "cpu") -> None:
+    """A copy of the module, and of the `objective` if its loss is an object."""
+
+    def __init__(self, module: Any, device: str = "cpu", objective: Any = None) -> None:
         self.module, self.device = module if device == "cpu" else module.to(device), device
+        self.objective = objective
         self._frozen: dict[str, torch.Tensor] = {}  # what it points at, or has copied to a GPU
         self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
         self._modes = [(layer, layer.training) for layer in module.modules()]
         # A layer may replace a buffer, so tensors are looked up where they live.
         places = {name: name.rpartition(".") for name in tensors_of(module)}
         self._homes = {n: (module.get_submodule(at[0]), at[2]) for n, at in places.items()}
-        # Plain attributes, such as a counter, would pass from one client to the worker's next.
-        self._attributes = [
-            (vars(layer), {k: v for k, v in vars(layer).items() if k[0] != "_" and k != "training"})
-            for layer in module.modules()
-        ]
-        held = (value for _, saved in self._attributes for value in saved.values())
-        self._generators = [
-            v
-            for v in held
-            if isinstance(v, torch.Generator | np.random.Generator | np.random.RandomState)
-        ]
+        self._attributes: Attributes | None = None
 
     def __getitem__(self, name: str) -> Any:
         return getattr(*self._homes[name])
 
     def set_mode(self, training: bool) -> None:
+        """Also undoes what the last client did to plain attributes, such as a counter."""
+        if self._attributes:
+            self._attributes.restore()
         if training != self.module.training:
             self.module.train(training)
             for layer, was_training in self._modes if training else ():
                 layer.training = was_training
+            self._attributes = None
+        if self._attributes is None:
+            state = self.module, self.objective and self.objective.loss
+            self._attributes = Attributes(state, tensors_of(self.module).values())
 
     def restore(self) -> None:
         """Undoes what training code commonly leaves behind."""
-        for layer, was_training in self._modes:
-            layer.training = was_training
         for parameter in self.module.parameters():
             parameter.requires_grad, parameter.grad = False, None
         for parameter in self.parameters.values():
             parameter.requires_grad = True
 
     def load(self, parts: Parts) -> None:
-        for attributes, saved in self._attributes:
-            attributes.update(saved)
         for name, array in (*parts.trainable.items(), *parts.buffers.items()):
             self[name].detach().copy_(to_torch(array))
         for name, array in parts.frozen.items():
@@ -68,12 +66,8 @@ class Replica:
 
     def reseed(self, words: Any) -> None:
         """Seeds the generators that the module holds, which are the same in every copy."""
-        for number, generator in enumerate(self._generators):
-            seed = int(np.random.SeedSequence([*words, number]).generate_state(1)[0])
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(seed).state
-            else:
-                (getattr(generator, "manual_seed", None) or generator.seed)(seed)
+        for number, generator in enumerate(self._attributes.generators if self._attributes else ()):
+            reseed(generator, [*words, number])
 
     def forget_gradients(self) -> None:
         for parameter in self.parameters.values():
@@ -95,7 +89,7 @@ class Replica:
         found = {
             name
             for name, version in self.versions(before).items()
-            if version != versions[name] or to_numpy(self[name]).tobytes() != before[name].tobytes()
+            if version != versions[name] or not _same(to_numpy(self[name]), before[name])
         }
         layers = {self._homes[name][0] for name in found}
         buffers = (name for name in before if not isinstance(self[name], torch.nn.Parameter))
@@ -107,12 +101,12 @@ class Replicas(Holder):
 
     channels_last = False
 
-    def __init__(self, module: Any, shared: Collection[str]) -> None:
+    def __init__(self, module: Any, objective: Any, shared: Collection[str]) -> None:
+        self._objective = objective
         hollow = {id(t): _hollow(t) for name, t in tensors_of(module).items() if name in shared}
         self._pattern = _copied(module, hollow)
         self._pattern.zero_grad()
-        if not module.training:  # otherwise the layers that the user put in eval mode stay so
-            self._pattern.train()
+        _start_training(self._pattern)
         self._idle: dict[str, list[Replica]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -125,7 +119,7 @@ class Replicas(Holder):
                 layer.register_forward_pre_hook(_channels_last)
             elif isinstance(layer, torch.nn.MaxPool2d | torch.nn.AvgPool2d):
                 layer.register_forward_hook(_gradient_channels_last)
-        return Replica(module, device)
+        return Replica(module, device, self._objective.for_one_worker())
 
     @contextlib.contextmanager
     def loaded(self, parts: Parts, training: bool) -> Iterator[Replica]:
@@ -224,6 +218,27 @@ def _copied(module: torch.nn.Module, replaced: dict[int, Any]) -> torch.nn.Modul
                 "Use register_hook, or do that work in the optimiser."
             )
     return twin
+
+
+def _same(one: np.ndarray, other: np.ndarray) -> bool:
+    return one.ctypes.data == other.ctypes.data or one.tobytes() == other.tobytes()
+
+
+def _start_training(module: torch.nn.Module) -> None:
+    """`module.train()`, but for what the user has put in evaluation mode on purpose: single layers,
+    and frozen blocks. A pretrained model is in that mode only because it was loaded so."""
+    if not module.training:
+        module.train()
+        return
+    for block in module.modules():
+        layers = list(block.modules())
+        if block.training or len(layers) == 1 or isinstance(block, torch.nn.MultiheadAttention):
+            continue
+        is_pretrained = hasattr(block, "from_pretrained") and hasattr(block, "config")
+        is_whole = not any(layer.training for layer in layers)
+        trains = any(parameter.requires_grad for parameter in block.parameters())
+        if is_pretrained or (is_whole and trains and not hasattr(block, "parametrizations")):
+            block.train()
 
 
 def _hollow(tensor: Any) -> Any:

@@ -64,16 +64,19 @@ class Graph:
     def run(
         self, weights: Mapping[str, Any], inputs: Sequence[Any], draws: layers.Draws
     ) -> tuple[list[jax.Array], dict[str, jax.Array]]:
-        """The outputs, and the weights afterwards."""
+        """The outputs, and the weights afterwards. The first is NaN where PyTorch would raise."""
         values = {slot: jnp.asarray(weights[name]) for name, slot in self.weights.items()}
         values |= {slot: _cast(array, array.dtype) for slot, array in self.constants.items()}
         values |= {slot: _cast(x, t) for (slot, t), x in zip(self.inputs, inputs, strict=True)}
+        conditions = []
         for result, name, args, kwargs, dtype, differentiable, overwrites in self.steps:
             args, kwargs = jax.tree.map(
                 lambda x: values[x] if isinstance(x, Slot) else x, (args, kwargs)
             )
             if name in operators.PROMOTING and dtype is not None:
                 args = jax.tree.map(lambda x, t=dtype: _cast(x, t) if _is_array(x) else x, args)
+            if name in operators.REQUIRES:
+                conditions.append(operators.REQUIRES[name](*args))
             found = _RULES[name](*[draws] * (name in layers.RANDOM), *args, **kwargs)
             found = found if differentiable else jax.lax.stop_gradient(found)
             found, *changed = found if name in layers.WRITES else [found]
@@ -81,7 +84,10 @@ class Graph:
             values.update(
                 zip(overwrites, changed or itertools.repeat(values[result]), strict=False)
             )
-        return [values[s] for s in self.outputs], {n: values[s] for n, s in self.weights.items()}
+        outputs = [values[slot] for slot in self.outputs]
+        for condition in conditions:
+            outputs[0] = operators.poisoned(outputs[0], condition)
+        return outputs, {n: values[s] for n, s in self.weights.items()}
 
 
 def read(

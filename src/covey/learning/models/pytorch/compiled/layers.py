@@ -112,6 +112,70 @@ def _convolution(
     return jnp.moveaxis(found if bias is None else found + bias, -1, 1)
 
 
+def _transposed_convolution(x: Array, weight: Array, bias: Array | None, *settings: Any) -> Array:
+    count, groups = weight.ndim - 2, settings[3]
+    stride, padding, extra, gaps = (_each(settings[i], count) for i in (0, 1, 2, 4))
+    if groups == 1 and weight.shape[2:] == stride and not any(padding + extra) and max(gaps) == 1:
+        # The windows do not overlap, so each entry becomes one block of the result.
+        blocks = jnp.tensordot(jnp.moveaxis(x, 1, -1), jnp.moveaxis(weight, 1, -1), 1)
+        paired = [axis for i in range(1, count + 1) for axis in (i, count + i)]
+        sizes = np.multiply(x.shape[2:], stride).tolist()
+        found = blocks.transpose(0, *paired, -1).reshape(x.shape[0], *sizes, weight.shape[1])
+    else:
+        grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        kernel = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), range(2, count + 2))
+        reach = np.subtract(weight.shape[2:], 1) * gaps - padding
+        last = (0, count + 1, *range(1, count + 1))
+        found = lax.conv_general_dilated(
+            jnp.moveaxis(x, 1, -1),
+            kernel,
+            (1,) * count,
+            list(zip(reach.tolist(), (reach + extra).tolist(), strict=True)),
+            stride,
+            gaps,
+            lax.ConvDimensionNumbers(last, tuple(range(count + 2)), last),
+            groups,
+        )
+    return jnp.moveaxis(found if bias is None else found + bias, -1, 1)
+
+
+def _resized(x: Array, sizes: Any, factors: Any, mixing: Callable[..., np.ndarray]) -> Array:
+    """`mixing(old size, new size, step)` is the matrix that resamples one axis."""
+    x = jnp.moveaxis(x, 1, -1)
+    for axis, old in enumerate(x.shape[1:-1], 1):
+        new = sizes[axis - 1] if sizes else math.floor(old * factors[axis - 1])
+        matrix = mixing(old, new, np.float32(old / new if sizes else 1 / factors[axis - 1]))
+        if np.array_equal(matrix, np.repeat(np.eye(old), new // old, 0)):
+            x = jnp.repeat(x, new // old, axis)
+        else:
+            x = jnp.moveaxis(jnp.tensordot(matrix.astype(x.dtype), x, (1, axis)), 0, axis)
+    return jnp.moveaxis(x, -1, 1)
+
+
+def _nearest(shift: float, x: Array, sizes: Any, factors: Any) -> Array:
+    def mixing(old: int, new: int, step: np.float32) -> np.ndarray:
+        places = (np.arange(new, dtype=np.float32) + shift) * step
+        return np.eye(old)[np.minimum(places.astype(int), old - 1)]
+
+    return _resized(x, sizes, factors, mixing)
+
+
+def _interpolated(x: Array, sizes: Any, aligns_corners: bool, factors: Any) -> Array:
+    def mixing(old: int, new: int, step: np.float32) -> np.ndarray:
+        centres = (
+            np.linspace(0, old - 1, new) if aligns_corners else (np.arange(new) + 0.5) * step - 0.5
+        )
+        return np.maximum(1 - abs(centres.clip(0, old - 1)[:, None] - np.arange(old)), 0)
+
+    return _resized(x, sizes, factors, mixing)
+
+
+def _pixel_shuffle(x: Array, factor: int) -> Array:
+    rows, channels, height, width = x.shape
+    blocks = x.reshape(rows, channels // factor**2, factor, factor, height, width)
+    return blocks.transpose(0, 1, 4, 2, 5, 3).reshape(rows, -1, height * factor, width * factor)
+
+
 def _pool(
     count: int, x: Array, size: Sizes, stride: Sizes, padding: Sizes, start: float, op: Rule
 ) -> Array:
@@ -192,6 +256,18 @@ def _batch_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *mor
     else:
         found = (x - mean.reshape(shape)) * lax.rsqrt(variance.reshape(shape) + epsilon)
     return _scaled(found, weight, bias, shape), *lax.stop_gradient(running)
+
+
+def _instance_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *more: Any) -> Any:
+    """Like `_batch_norm`, with each row's own statistics."""
+    own_statistics, momentum, epsilon, _ = more
+    if not own_statistics:
+        return _batch_norm(x, weight, bias, mean, variance, *more)
+    found, means, variances = _standardized(x, range(2, x.ndim), epsilon)
+    count = math.prod(x.shape[2:])
+    pairs = (mean, means), (variance, variances * (count / (count - 1)))
+    running = [a + momentum * (b.mean(0).ravel() - a) for a, b in pairs if a is not None]
+    return _scaled(found, weight, bias, _by_channel(x)), *lax.stop_gradient(running)
 
 
 # Recurrent layers. A cell takes its state, and the products of its input and of its state.
@@ -313,11 +389,15 @@ RANDOM: dict[str, Rule] = {
     "rnn_tanh": functools.partial(_recurrent, lambda _, given, own: (jnp.tanh(given + own),)),
 }
 # These also give new values for the arguments in these places.
-WRITES = {"batch_norm": (3, 4)}
+WRITES = {"batch_norm": (3, 4), "instance_norm": (3, 4)}
 
 RULES: dict[str, Rule] = {
     **RANDOM,
     **{f"conv{n}d": _convolution for n in (1, 2, 3)},
+    **{f"conv_transpose{n}d": _transposed_convolution for n in (1, 2, 3)},
+    **{f"upsample_nearest{n}d": functools.partial(_nearest, 0) for n in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{n}d": functools.partial(_nearest, 0.5) for n in (1, 2, 3)},
+    **{f"upsample_{name}": _interpolated for name in ("linear1d", "bilinear2d", "trilinear3d")},
     **{f"max_pool{n}d": functools.partial(_max_pool, n) for n in (1, 2, 3)},
     **{f"avg_pool{n}d": functools.partial(_mean_pool, n) for n in (1, 2, 3)},
     **{f"adaptive_avg_pool{n}d": _adaptive_mean for n in (1, 2, 3)},
@@ -329,6 +409,8 @@ RULES: dict[str, Rule] = {
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
     "batch_norm": _batch_norm,
+    "instance_norm": _instance_norm,
+    "pixel_shuffle": _pixel_shuffle,
     "gelu": lambda x, *, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
     "leaky_relu": lambda x, slope: jnp.where(x > 0, x, slope * x),
     "prelu": lambda x, slope: jnp.where(x > 0, x, slope.reshape(_by_channel(x)) * x),

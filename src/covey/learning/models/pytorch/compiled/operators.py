@@ -20,8 +20,8 @@ Dims = int | Sequence[int] | None
 
 
 def poisoned(x: Array, valid: Array) -> Array:
-    """Compiled code cannot raise PyTorch's IndexError. NaN in the value and in the gradient makes
-    the round reject the client, and shows in an evaluation."""
+    """Compiled code cannot raise PyTorch's IndexError. It gives NaN, and PyTorch then runs
+    that client itself."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return jnp.where(valid, x, -1 if x.dtype != bool else False)
     return x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
@@ -262,4 +262,27 @@ RULES: dict[str, Rule] = {
     "ones_like": jnp.ones_like,
     "new_zeros": lambda _, size: jnp.zeros(size),
     "new_ones": lambda _, size: jnp.ones(size),
+}
+
+
+def _within(x: Array, low: Any, high: Any) -> Array:
+    return ((x >= low) & (x <= high)).all()
+
+
+def _selects(x: Array, dim: int, index: Array) -> Array:
+    return _within(index, 0, jnp.asarray(x.shape[dim]) - 1)
+
+
+def _indexes(x: Array, indices: Sequence[Array | None]) -> Array:
+    pairs = ((i, jnp.asarray(n)) for i, n in zip(indices, x.shape, strict=False) if i is not None)
+    return functools.reduce(operator.and_, (_within(i, -n, n - 1) for i, n in pairs))
+
+
+# What PyTorch demands of the values of these operators' arguments, even if no float shows it.
+REQUIRES: dict[str, Rule] = {
+    "gather": _selects,
+    "index_select": _selects,
+    "index": _indexes,
+    "one_hot": lambda index, classes: _within(index, 0, classes - 1),
+    "binary_cross_entropy": lambda p, label, *_: _within(p, 0, 1) & _within(label, 0, 1),
 }

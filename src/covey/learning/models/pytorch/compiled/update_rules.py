@@ -12,16 +12,13 @@ import numpy as np
 import optax
 import torch
 from jax import Array
-from jax.typing import ArrayLike
 
 from covey.core.errors import InputError
-from covey.learning.models.pytorch import optimizers, private
 from covey.learning.models.pytorch.compiled.graph import NotCompiled
-from covey.learning.models.pytorch.replicas import Replica
-from covey.learning.optimizers import Optax, Optimizer
+from covey.learning.models.pytorch.compiled.schedules import Schedule, with_momentum
+from covey.learning.optimizers import Optax
 from covey.learning.trees import Tree, Weights
 
-_HOW = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "name"}
 _ROUNDS = (1, 2, 5, 10, 30, 100, 300, 1000, 10_000)
 
 # A rule takes a group's settings, a gradient, the step's number from 1, and three running values.
@@ -29,8 +26,16 @@ _ROUNDS = (1, 2, 5, 10, 30, 100, 300, 1000, 10_000)
 Running = tuple[Array, Array, Array]
 
 
+def _is_off(momentum: Any) -> bool:
+    return not isinstance(momentum, Array) and not momentum
+
+
+def _log(x: Any) -> Any:
+    return jnp.log(x) if isinstance(x, Array) else math.log(x)
+
+
 def _sgd(s: Any, gradient: Array, step: Array, held: Running) -> tuple[Array, Running]:
-    if not s.momentum:
+    if _is_off(s.momentum):
         return gradient, held
     trace = jnp.where(step == 1, gradient, s.momentum * held[0] + (1 - s.dampening) * gradient)
     return gradient + s.momentum * trace if s.nesterov else trace, (trace, *held[1:])
@@ -40,7 +45,7 @@ def _adam(s: Any, gradient: Array, step: Array, held: Running) -> tuple[Array, R
     mean = held[0] + (1 - s.betas[0]) * (gradient - held[0])
     square = s.betas[1] * held[1] + (1 - s.betas[1]) * gradient**2
     most = jnp.maximum(held[2], square) if s.amsgrad else held[2]
-    first, second = (-jnp.expm1(step * math.log(beta)) if beta else 1 for beta in s.betas)
+    first, second = (1 if _is_off(beta) else -jnp.expm1(step * _log(beta)) for beta in s.betas)
     size = jnp.sqrt(most if s.amsgrad else square) / jnp.sqrt(second) + s.eps
     return mean / size / first, (mean, square, most)
 
@@ -49,7 +54,7 @@ def _rmsprop(s: Any, gradient: Array, _: Array, held: Running) -> tuple[Array, R
     square = s.alpha * held[0] + (1 - s.alpha) * gradient**2
     mean = held[1] + (1 - s.alpha) * (gradient - held[1]) if s.centered else held[1]
     direction = gradient / (jnp.sqrt(square - mean**2) + s.eps) + s.momentum * held[2]
-    return direction, (square, mean, direction if s.momentum else held[2])
+    return direction, (square, mean, held[2] if _is_off(s.momentum) else direction)
 
 
 def _adagrad(s: Any, gradient: Array, step: Array, held: Running) -> tuple[Array, Running]:
@@ -68,29 +73,58 @@ _RULES: dict[type, tuple[Callable[..., tuple[Array, Running]], str]] = {
 }
 
 
-def as_optax(
-    builder: Optimizer, replica: Replica, round_number: ArrayLike, skipped: Collection[str]
-) -> Optax:
-    """The optimiser that `builder` gives in a round. It leaves the `skipped` weights alone, as
-    PyTorch does those without a gradient."""
-    form, rates = _read(builder, replica, 0)
-    kind, groups, clip_norm, clip_value = form
+def table_for(schedule: Schedule, round_number: Any, steps: Any, strict: bool = False) -> Any:
+    """The schedule's table. With `strict`, a round that it does not cover is an error."""
+    kind, groups = schedule.form[:2]
+    if kind not in _RULES:
+        raise NotCompiled(f"covey has no JAX form of the optimiser {kind.__name__}")
+    known = {"weight_decay", "maximize", *_RULES[kind][1].split()}
+    for settings, _ in groups:
+        if unknown := [key for key, value in settings.items() if key not in known and value]:
+            raise NotCompiled(f"covey has no JAX form of the optimiser's setting {unknown[0]}")
+    if not schedule.follows_round:
+        return schedule.table(0)
     try:
-        later = [_read(builder, replica, n) for n in _ROUNDS if optimizers.takes_round(builder)]
+        later = [schedule.form_in(number) for number in _ROUNDS]
     except LookupError as error:
         raise NotCompiled(f"the optimiser cannot be built for round {_ROUNDS[-1]:,}") from error
-    if any(other != form for other, _ in later):
+    if any(form != schedule.form for form in later):
         raise NotCompiled("more than the optimiser's learning rate changes with the round")
-    if later:
-        ask = functools.partial(_rates, builder, replica, form)
-        shape = jax.ShapeDtypeStruct((len(rates),), np.float32)
-        rates = jax.pure_callback(ask, shape, round_number, vmap_method="sequential")
+    # The builder is Python that takes a plain number, so the compiled round calls back to it.
+    ask = functools.partial(_whole_table if strict else Schedule.table, schedule)
+    shape = jax.ShapeDtypeStruct(schedule.table(0, 1).shape, np.float32)
+    return jax.pure_callback(ask, shape, round_number, steps, vmap_method="sequential")
+
+
+def _whole_table(schedule: Schedule, round_number: Any, steps: Any) -> np.ndarray:
+    if np.isnan(table := schedule.table(round_number, steps)).any():
+        raise InputError(
+            f"In round {round_number} the optimiser cannot be built, or more than its learning "
+            "rate differs from round 0. For private steps, use an Optax optimiser."
+        )
+    return table
+
+
+def as_optax(
+    schedule: Schedule, table: Any, skipped: Collection[str] = (), period: Any = 1
+) -> Optax:
+    """The optimiser that goes down the `table`, a row for each `period` steps. It leaves the
+    `skipped` weights alone, as PyTorch does those without a gradient."""
+    kind, groups, clip_norm, clip_value, interval, cycles_momentum = schedule.form
     chosen = [
         (i, name) for i, (_, names) in enumerate(groups) for name in names if name not in skipped
     ]
 
+    def row_of(step: Array) -> Any:
+        if interval is None:
+            return table[0]
+        return jnp.asarray(table).at[(step.astype(np.int32) - 1) // period].get(mode="clip")
+
     def direction(group: int, gradient: Array, weight: Array, step: Array, held: Running) -> Tree:
-        s = SimpleNamespace(**groups[group][0])
+        settings = groups[group][0]
+        if cycles_momentum:
+            settings = with_momentum(settings, row_of(step)[group, 1].astype(weight.dtype))
+        s = SimpleNamespace(**settings)
         gradient, decay = -gradient if s.maximize else gradient, s.weight_decay * weight
         apart = kind is torch.optim.AdamW or getattr(s, "decoupled_weight_decay", False)
         gradient = gradient + decay if s.weight_decay and not apart else gradient
@@ -115,6 +149,7 @@ def as_optax(
             )
         if clip_value is not None:
             gradient = jax.tree.map(lambda g: g.clip(-clip_value, clip_value), gradient)
+        rates = schedule.rates if schedule.is_constant else row_of(step)[:, 0]
         for group, name in chosen:
             found, held[name] = direction(
                 group, gradient[name], weights[name], step, state[1][name]
@@ -123,37 +158,3 @@ def as_optax(
         return change, (step, held)
 
     return optax.GradientTransformation(init, update)
-
-
-def _read(builder: Optimizer, replica: Replica, round_number: int) -> tuple[Any, Any]:
-    """The optimiser's form, and apart from that its learning rates."""
-    recipe = optimizers.make(builder, replica, round_number)
-    made, kind = recipe.optimizer, type(recipe.optimizer)
-    if recipe.scheduler:
-        raise NotCompiled("the optimiser has a scheduler")
-    if kind not in _RULES or "step" in vars(made):
-        raise NotCompiled(f"covey has no JAX form of the optimiser {kind.__name__}")
-    if private.may_have_step_hooks(made):
-        raise NotCompiled("the optimiser has a hook")
-    if any(own.get("step", 1) for own in made.state.values()):
-        raise NotCompiled("the optimiser comes with a state")
-    names, groups = {id(p): name for name, p in replica.parameters.items()}, []
-    known = {"lr", "weight_decay", "maximize", *_HOW, *_RULES[kind][1].split()}
-    for group in made.param_groups:
-        if unknown := [key for key, value in group.items() if key not in known and value]:
-            raise NotCompiled(f"covey has no JAX form of the optimiser's setting {unknown[0]}")
-        settings = {key: group[key] for key in sorted(group.keys() - _HOW - {"lr"})}
-        groups.append((settings, [names[id(p)] for p in group["params"] if id(p) in names]))
-    rates = [float(group["lr"]) for group in made.param_groups]
-    return (kind, groups, recipe.clip_norm, recipe.clip_value), rates
-
-
-def _rates(builder: Optimizer, replica: Replica, form: Any, round_number: Array) -> np.ndarray:
-    """The builder is Python that takes a plain number, so the compiled round calls back to it."""
-    found, rates = _read(builder, replica, int(round_number))
-    if found != form:
-        raise InputError(
-            f"In round {round_number}, more than the optimiser's learning rate differs from round "
-            '0. Pass engine="native" to from_torch.'
-        )
-    return np.asarray(rates, np.float32)

@@ -1,0 +1,192 @@
+"""A PyTorch `Dataset` or `DataLoader` as a client's data. PyTorch is never imported here."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from covey.core import structs
+from covey.core.checks import check_integer
+from covey.core.datasets.dataset import Dataset
+from covey.core.datasets.lazy import LazyDataset, Seeds
+from covey.core.datasets.permutation import permutation
+from covey.core.user_code.draws import SeededDraws, pytorchs_generator
+
+
+def _library() -> Any:
+    return sys.modules.get("torch.utils.data")
+
+
+def is_pytorch_data(value: Any) -> bool:
+    library = _library()
+    return library is not None and isinstance(value, library.Dataset | library.DataLoader)
+
+
+def dataset_of(value: Any) -> Dataset:
+    """Tensors in memory that are read in order become columns. All else is read when needed."""
+    library = _library()
+    if not isinstance(value, library.DataLoader):
+        columns = _columns(value)
+        return Rows(value) if columns is None else Dataset.from_tensor_slices(columns)
+    if _is_in_order(value) and value.collate_fn is library.default_collate:
+        columns = _columns(value.dataset)
+        if columns is not None:
+            rows = Dataset.from_tensor_slices(columns)
+            return rows.batch(value.batch_size, drop_remainder=value.drop_last)
+    return Batches(value)
+
+
+class Rows(LazyDataset):
+    """The items of a `Dataset`."""
+
+    is_batched = False
+
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        self.source = source
+
+    def _read(self, seeds: Seeds) -> Iterator[Any]:
+        if _is_stream(self.source):
+            return _drawn(self.source, seeds)
+        return _drawn(map(self.source.__getitem__, range(len(self.source))), seeds)
+
+    def _count(self) -> Iterable[int]:
+        return (1 for _ in self) if _is_stream(self.source) else np.ones(len(self.source), np.intp)
+
+    def batch(self, size: int, *, drop_remainder: bool = False) -> Any:
+        size = check_integer("The batch size", size, least=1)
+        loader = _library().DataLoader(self.source, size, drop_last=drop_remainder)
+        return Batches(loader)._changed(_owner=self._owner)
+
+    def take(self, count: int) -> Any:
+        return Dataset.take(self, count)
+
+    def map(self, function: Callable[[Any], Any]) -> Any:
+        if _is_stream(self.source):
+            return super().map(function)
+        return self._over(_Mapped(self.source, function))
+
+    def column(self, position: int) -> np.ndarray:
+        """One field of all items. A dataset's own `targets` spare reading its images."""
+        source, chosen = _unwrapped(self.source)
+        targets = getattr(source, "targets", None)
+        is_plain = position == 1 and getattr(source, "target_transform", None) is None
+        if is_plain and targets is not None and len(targets) == len(source):
+            listed = np.asarray(targets)[chosen]
+            read = [_field(item, position) for item in self.take(8)]
+            if np.array_equal(read, listed[:8]):
+                return listed
+        return np.array([_field(item, position) for item in self])
+
+    def _slice(self, first: int, last: int) -> Any:
+        return self._select(np.arange(len(self))[first:last])
+
+    def _select(self, chosen: np.ndarray) -> Any:
+        if _is_stream(self.source):
+            return self._in_memory._select(chosen)
+        return self._over(_library().Subset(self.source, chosen.tolist()))
+
+    def _over(self, source: Any) -> Rows:
+        return Rows(source)._changed(_owner=self._owner)
+
+
+class Batches(LazyDataset):
+    """What a `DataLoader` gives."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__()
+        self.loader = loader
+
+    def _read(self, seeds: Seeds) -> Iterator[Any]:
+        return _drawn(self.loader, seeds, self._generators())
+
+    def _count(self) -> Iterable[int]:
+        loader = self.loader
+        if _is_stream(loader.dataset) or loader.batch_sampler is None:
+            return [len(_field(batch, 0)) for batch in self]
+        with SeededDraws([0], [*pytorchs_generator(), *self._generators()]):
+            return [len(rows) for rows in loader.batch_sampler]
+
+    def _reshuffled(self, key: Any, epoch: int) -> LazyDataset:
+        if not _is_in_order(loader := self.loader):
+            return self
+        order = permutation(len(loader.dataset), key, epoch).tolist()
+        kept = "batch_size", "num_workers", "collate_fn", "drop_last", "worker_init_fn"
+        options = {name: getattr(loader, name) for name in kept}
+        return self._changed(loader=type(loader)(loader.dataset, sampler=order, **options))
+
+    def _generators(self) -> list[Any]:
+        own = self.loader.generator, getattr(self.loader.sampler, "generator", None)
+        return list({id(each): each for each in own if each is not None}.values())
+
+
+class _Mapped:
+    def __init__(self, source: Any, function: Callable[[Any], Any]) -> None:
+        self._source, self._function = source, function
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._function(_in_numpy(self._source[index]))
+
+
+def _drawn(items: Iterable[Any], seeds: Seeds, generators: Iterable[Any] = ()) -> Iterator[Any]:
+    """Shuffling and augmentation draw from global generators, so each item is made in a turn."""
+    draws: Any = contextlib.nullcontext()
+    if seeds is not None:
+        draws = SeededDraws(seeds, [*pytorchs_generator(), *generators])
+    with draws:
+        iterator = iter(items)
+    while True:
+        with draws:
+            item = next(iterator, iterator)
+        if item is iterator:
+            return
+        yield _in_numpy(item)
+
+
+def _in_numpy(item: Any) -> Any:
+    """A loader puts a batch's fields in a list, which covey would take for one tensor."""
+    if isinstance(item, sys.modules["torch"].Tensor):
+        return item.detach().cpu().numpy()
+    if isinstance(item, Mapping):
+        return {key: _in_numpy(part) for key, part in item.items()}
+    if isinstance(item, list | tuple) and not hasattr(item, "_fields"):
+        parts = list(map(_in_numpy, item))
+        is_tensor = isinstance(item, list) and all(np.isscalar(part) for part in parts)
+        return np.array(parts) if is_tensor else tuple(parts)
+    return item
+
+
+def _field(item: Any, position: int) -> Any:
+    return structs.leaves_of(item, structs.outline(item))[position]
+
+
+def _is_stream(source: Any) -> bool:
+    return isinstance(source, _library().IterableDataset)
+
+
+def _is_in_order(loader: Any) -> bool:
+    library = _library()
+    is_plain = type(loader) is library.DataLoader and loader.batch_size is not None
+    return is_plain and type(loader.sampler) is library.SequentialSampler
+
+
+def _unwrapped(source: Any) -> tuple[Any, Any]:
+    """The dataset beneath any subsets, and an index of the chosen items."""
+    chosen: Any = slice(None)
+    while type(source) is _library().Subset:
+        source, chosen = source.dataset, np.asarray(source.indices, np.intp)[chosen]
+    return source, chosen
+
+
+def _columns(source: Any) -> tuple[np.ndarray, ...] | None:
+    source, chosen = _unwrapped(source)
+    if type(source) is not _library().TensorDataset:
+        return None
+    return tuple(_in_numpy(tensor)[chosen] for tensor in source.tensors)

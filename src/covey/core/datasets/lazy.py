@@ -1,0 +1,176 @@
+"""Datasets whose elements are made as they are read, and perhaps differ at each pass."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from covey.core import structs
+from covey.core.checks import check_integer
+from covey.core.datasets import elements
+from covey.core.datasets.dataset import Dataset, seed_of
+from covey.core.datasets.permutation import to_key
+from covey.core.datasets.table import batch_type, row_type_of
+from covey.core.errors import FederatedTypeError, InputError
+from covey.core.tensors import to_tensor
+from covey.core.types import TensorType, Type, map_leaves
+
+Seeds = tuple[int, ...] | None  # None leaves the random generators as they are
+
+
+class LazyDataset(Dataset, abc.ABC):
+    """Iterating, `take`, `repeat` and `map` hold one element at a time. Each pass draws random
+    numbers of its own, which follow from the client and from what `seeded` was given.
+
+    Whatever needs the rows as columns reads one pass into memory, once.
+    """
+
+    is_lazy = True
+    is_batched = True
+
+    def __init__(self) -> None:
+        self._owner = None
+        self._declared: Type | None = None
+        self._seeds: tuple[int, ...] = ()
+
+    @abc.abstractmethod
+    def _read(self, seeds: Seeds) -> Iterator[Any]:
+        """One pass over the elements."""
+
+    @abc.abstractmethod
+    def _count(self) -> Iterable[int]:
+        """The number of rows in each element."""
+
+    def _reshuffled(self, key: Any, epoch: int) -> LazyDataset:
+        """These rows in another order, unless the source has an order of its own."""
+        return self
+
+    def seeded(self, words: Iterable[Any]) -> Self:
+        return self._changed(_seeds=tuple(map(int, words)))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._checked((*self._seeds, seed_of(self._owner)))
+
+    def _checked(self, seeds: Seeds) -> Iterator[Any]:
+        for element in self._read(seeds):
+            if (type_ := self._declared) is not None:
+                leaves = map(to_tensor, structs.leaves_of(element, type_), type_.tensors)
+                element = structs.build(leaves, type_)
+            yield element
+
+    @functools.cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.fromiter(self._count(), np.intp)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    @property
+    def num_examples(self) -> int:
+        return int(self._sizes.sum())
+
+    @property
+    def batch_size(self) -> int | None:
+        return int(self._sizes.max(initial=1)) if self.is_batched else None
+
+    @property
+    def element_type(self) -> Type:
+        if self._declared is not None:
+            return self._declared
+        for first in self:
+            type_ = elements.infer([first])
+            return batch_type(map_leaves(_one_row, type_)) if self.is_batched else type_
+        raise InputError("This dataset is empty, so its type is unknown. Pass `element_type`.")
+
+    def take(self, count: int) -> Any:
+        count = check_integer("The count", count)
+        return _Derived(
+            self, lambda seeds: itertools.islice(self._checked(seeds), count), self._sizes[:count]
+        )
+
+    def repeat(self, count: int, *, reshuffle: Any = None) -> Any:
+        def read(seeds: Seeds) -> Iterator[Any]:
+            for epoch in range(count):
+                source = self if reshuffle is None else self._reshuffled(to_key(reshuffle), epoch)
+                yield from source._checked(None if seeds is None else (*seeds, epoch + 1))
+
+        return _Derived(self, read, np.tile(self._sizes, check_integer("The count", count)))
+
+    def map(self, function: Callable[[Any], Any]) -> Any:
+        mapped = _Derived(self, lambda seeds: map(function, self._checked(seeds)), self._sizes)
+        return mapped._changed(_declared=None)
+
+    @functools.cached_property
+    def _in_memory(self) -> Dataset:
+        values = list(self._checked(None))
+        alike = len({tuple(map(_row_shape, _leaves(value))) for value in values}) < 2
+        whole = Dataset.from_elements(values, self.element_type if alike else self._declared)
+        return whole if self._owner is None else whole._owned_by(self._owner)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_table", "_start", "_stop", "_cuts"):
+            return getattr(self._in_memory, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        state = {name: value for name, value in vars(self).items() if name != "_in_memory"}
+        return state, {"_owner": self._owner}
+
+    def _changed(self, **fields: Any) -> Self:
+        changed = copy.copy(self)
+        for name, value in fields.items():
+            setattr(changed, name, value)
+        return changed
+
+    def _as(self, element_type: Type) -> Any:
+        if row_type_of(element_type) is not None and not self.is_batched:
+            raise FederatedTypeError(
+                f"Expected batches of type {element_type} but got rows. Batch the dataset with "
+                ".batch(n), or pass a DataLoader."
+            )
+        return self._changed(_declared=element_type)
+
+    def _owned_by(self, owner: str | int) -> Self:
+        return self._changed(_owner=owner)
+
+    def _view(self, *arguments: Any) -> Any:
+        return self._in_memory._view(*arguments)
+
+    def _gather(self, *arguments: Any) -> Any:
+        return self._in_memory._gather(*arguments)
+
+    @classmethod
+    def from_elements(cls, *arguments: Any) -> Any:  # type: ignore[override]
+        return Dataset.from_elements(*arguments)
+
+
+class _Derived(LazyDataset):
+    def __init__(
+        self, source: LazyDataset, read: Callable[[Seeds], Iterator[Any]], sizes: np.ndarray
+    ) -> None:
+        self._owner, self._declared, self._seeds = source._owner, source._declared, source._seeds
+        self.is_batched, self._reader, self._counted = source.is_batched, read, sizes
+
+    def _read(self, seeds: Seeds) -> Iterator[Any]:
+        return self._reader(seeds)
+
+    def _count(self) -> Iterable[int]:
+        return self._counted
+
+
+def _leaves(element: Any) -> list[Any]:
+    return structs.leaves_of(element, structs.outline(element))
+
+
+def _row_shape(leaf: Any) -> tuple[int, ...]:
+    return np.shape(leaf)[1:]
+
+
+def _one_row(leaf: TensorType) -> TensorType:
+    return TensorType(leaf.dtype, (leaf.shape or ())[1:])

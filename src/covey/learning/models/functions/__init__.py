@@ -1,0 +1,1 @@
+"""Clients that train with their own Python code."""

@@ -1,0 +1,82 @@
+"""The Python state of a module and its loss: plain attributes, and what those hold."""
+
+import collections
+import copy
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from covey.core.user_code.draws import is_generator
+from covey.core.user_code.freezing import can_copy
+from covey.core.user_code.reach import ATOMS, Reach
+
+_CONTAINERS = (dict, list, set, collections.deque)
+
+
+class Attributes:
+    """What `root` holds now, but for the `weights`, so that each client can start from it."""
+
+    def __init__(self, root: Any, weights: Collection[torch.Tensor]) -> None:
+        objects = list(Reach(root, _is_state).objects.values())
+        held = [each for each in objects if isinstance(each, _CONTAINERS)]
+        held += [vars(each) for each in objects if _is_state(each) and hasattr(each, "__dict__")]
+        self._containers = [(each, _items(each)) for each in held]
+        loaded = set(map(id, weights))
+        arrays = (each for each in objects if _is_plain_array(each) and id(each) not in loaded)
+        self._arrays = [(each, copy.deepcopy(each)) for each in arrays]
+        self.generators = list(filter(is_generator, objects))
+
+    def restore(self) -> None:
+        for container, saved in self._containers:
+            if (container or saved) and not _holds(container, saved):
+                container.clear()
+                if isinstance(container, dict):
+                    for key, value in saved.items():
+                        container[key] = value
+                else:
+                    (container.update if isinstance(container, set) else container.extend)(saved)
+        for array, saved in self._arrays:
+            if torch.is_tensor(array):
+                array.data = array if torch.equal(array, saved) else saved.clone()
+            elif array.flags.writeable:
+                array[...] = saved
+
+
+def python_state(root: Any) -> dict[Any, Any]:
+    """The numbers, texts and lengths that some code reaches, to see whether it changes any."""
+    state = {}
+    for holder, name, part in Reach(root, can_copy).links:
+        if type(part) in ATOMS:
+            state[id(holder), name] = repr(part)
+        elif isinstance(part, _CONTAINERS):
+            state[id(holder), name] = str(len(part))
+    return state
+
+
+def _is_state(value: Any) -> bool:
+    """Functions and classes are shared by all copies, so their variables are no client's."""
+    if isinstance(value, (torch.nn.Module, tuple, *_CONTAINERS)):
+        return True
+    is_code = isinstance(value, type) or type(value).__module__ == "builtins"
+    return can_copy(value) and not is_code
+
+
+def _is_plain_array(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        return value.layout == torch.strided and not value.requires_grad
+    return type(value) is np.ndarray
+
+
+def _items(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _holds(container: Any, saved: Any) -> bool:
+    if len(container) != len(saved):
+        return False
+    if isinstance(container, dict):
+        return all(map(operator.is_, container.values(), saved.values()))
+    return all(map(operator.is_, container, saved))

@@ -1,0 +1,119 @@
+"""PyTorch's `Dataset` and `DataLoader` as clients' data, and Hugging Face's tables."""
+
+import random
+
+import numpy as np
+import pytest
+from learning.catalogue import CLASSES, TABLE, one_round, same
+
+import covey
+from covey import learning
+from covey.data import ClientData
+
+pytestmark = pytest.mark.slow
+
+SPEC = "<x=float32[?,5],y=int32[?]>"
+
+
+@pytest.fixture
+def torch(need):
+    torch = need("torch")
+    torch.manual_seed(0)
+    return torch
+
+
+def items(torch, noise=0.0, reads=None):
+    class Items(torch.utils.data.Dataset):
+        targets = CLASSES.tolist()
+
+        def __len__(self):
+            return len(TABLE)
+
+        def __getitem__(self, index):
+            draw = torch.rand(()).item() + np.random.random() + random.random()
+            if reads is not None:
+                reads.append((index, draw))
+            return torch.tensor(TABLE[index]) + noise * draw, int(CLASSES[index])
+
+    return Items()
+
+
+def linear(torch, engine="native"):
+    loss = torch.nn.CrossEntropyLoss()
+    return learning.from_torch(torch.nn.Linear(5, 3), loss=loss, input_spec=SPEC, engine=engine)
+
+
+def test_every_form_trains_as_the_same_rows_in_arrays_do(torch, tmp_path):
+    data, model = torch.utils.data, linear(torch, "auto")
+    tensors = data.TensorDataset(torch.tensor(TABLE), torch.tensor(CLASSES).long())
+
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return iter(tensors)
+
+    expected, _ = one_round(model, torch.optim.Adam, {"x": TABLE, "y": CLASSES}, epochs=2)
+    process = learning.build_fed_avg(model, torch.optim.Adam, epochs=2)
+    forms = [
+        ClientData.from_function(["a"], lambda _, source=source: data.DataLoader(source, 4))
+        for source in (tensors, items(torch), Stream())
+    ]
+    rows = ClientData.from_function(["a"], lambda _: items(torch))
+    forms.append(rows.preprocess(lambda ds: ds.map(lambda row: row).take(10).batch(4)))
+    for number, clients in enumerate(forms):
+        run = covey.program.train(process, clients, rounds=1, directory=tmp_path / str(number))
+        same(run.weights.trainable["weight"], expected.trainable["weight"])
+        assert run.history[0]["train"]["num_examples"] == 20
+    with pytest.raises(TypeError, match="Batch the dataset"):
+        covey.program.train(process, rows, rounds=1)
+
+
+@pytest.mark.parametrize("engine", ["native", "compiled"])
+def test_augmentation_and_order_are_seeded_and_fresh_in_each_epoch(torch, engine):
+    reads = []
+    source = items(torch, 0.1, reads)
+    clients = ClientData.from_function(
+        list("ab"), lambda _: torch.utils.data.DataLoader(source, 4, True)
+    )
+    process = learning.build_fed_avg(linear(torch, engine), torch.optim.SGD, epochs=2)
+    cohort = list(clients.datasets())
+    assert cohort[0].num_examples == 10 and not reads
+
+    def draws(workers):
+        reads.clear()
+        with covey.runtime.local(workers=workers):
+            return covey.program.train(process, clients, rounds=2).history, list(reads)
+
+    before = torch.get_rng_state()
+    (history, first), (again, second) = draws(1), draws(3)
+    assert history == again and sorted(first) == sorted(second)
+    assert len({draw for _, draw in first}) == len(first) == 2 * 2 * 2 * 10
+    assert len({tuple(i for i, _ in first[at : at + 10]) for at in range(0, 80, 10)}) == 8
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_the_algorithms_shuffle_reaches_a_loader_that_reads_in_order(torch):
+    reads = []
+    loader = torch.utils.data.DataLoader(items(torch, reads=reads), 4)
+    process = learning.build_fed_avg(linear(torch), torch.optim.SGD, epochs=2, shuffle=True)
+    process.next(process.initialize(), [loader])
+    first, second = ([index for index, _ in part] for part in (reads[:10], reads[10:]))
+    assert first != second and sorted(first) == sorted(second) == list(range(10))
+
+
+def test_a_partition_of_a_dataset_is_that_of_its_arrays_and_stays_lazy(torch):
+    reads, options = [], {"label": 1, "alpha": 0.5, "seed": 3}
+    source = torch.utils.data.Subset(items(torch, reads=reads), range(9, -1, -1))
+    lazy = covey.data.partition_dirichlet(source, 3, **options)
+    assert len(dict(reads)) < 10
+    arrays = covey.data.partition_dirichlet((TABLE[::-1], CLASSES[::-1]), 3, **options)
+    for ours, theirs in zip(lazy.datasets(), arrays.datasets(), strict=True):
+        assert ours.is_lazy
+        np.testing.assert_array_equal([x for x, _ in ours], theirs.columns()[0])
+
+
+def test_a_hugging_face_table_is_read_as_it_shows_itself(need):
+    table = need("datasets").Dataset.from_dict({"site": list("abab"), "age": [1, 2, 3, 4]})
+    clients = covey.data.read_table(table.select([3, 2, 0]), client="site")
+    ages = {name: clients.dataset(name).columns()["age"].tolist() for name in clients.client_ids}
+    assert ages == {"a": [3, 1], "b": [4]}
+    assert covey.data.read_table({"one": table, "two": table}).client_ids == ["one", "two"]
