@@ -17,7 +17,15 @@ SOURCES = [path for name in ("aggregators", "analytics") for path in (PACKAGE / 
 FOR_ALL = ("covey.core.checks", "covey.core.errors")
 # How a site is asked by name, without receiving code. That list is closed on purpose: a user's own
 # question reaches the sites in a program that they review.
-BY_NAME = ("covey.data.built_ins", "covey.data.remote", "covey.data.site_tables", "_link", "_only")
+BY_NAME = (
+    "covey.queries",
+    "covey.queries.keyed",
+    "covey.data.built_ins",
+    "covey.data.remote",
+    "covey.data.site_tables",
+    "_link",
+    "_only",
+)
 
 
 def private_uses(source, own):

@@ -6,7 +6,7 @@ import pytest
 
 import covey
 from covey import analytics
-from covey.analytics.bloom_table import PRIME, BloomTable
+from covey.frame.summaries.bloom_table import PRIME, BloomTable
 
 
 def random_counts(seed, size):

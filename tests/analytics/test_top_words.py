@@ -8,7 +8,8 @@ import pytest
 
 import covey
 from covey import Dataset
-from covey.analytics import sparse, tokenize, top_k_words
+from covey.analytics import tokenize, top_k_words
+from covey.queries import keyed as sparse
 
 EXAMPLE = Path(__file__).parents[2] / "examples/top_words_by_hand.py"
 

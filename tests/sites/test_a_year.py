@@ -14,11 +14,11 @@ from sites.helpers import audit, connect, free_port, make_study, threads, until
 import covey
 from covey.core.errors import spelling_options
 from covey.formats import files
+from covey.frame.options import Format
 from covey.sites import SiteError, exchange, https_client, keys, messages, server
 from covey.sites.dialer import Dialer, Stopped
 from covey.sites.failures import kind_of_failure
 from covey.sites.site import working
-from covey.tabular.options import Format
 
 NAMES = ["a", "b", "c"]
 PROGRAM = """

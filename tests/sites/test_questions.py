@@ -10,11 +10,11 @@ from sites.helpers import in_process
 
 import covey
 from covey import analytics
-from covey.analytics.bloom_table import BloomTable
 from covey.analytics.masked import discovery, numbers
 from covey.core.errors import InputError, Refusal
 from covey.data import built_ins
 from covey.data.remote import MIN_ROWS
+from covey.frame.summaries.bloom_table import BloomTable
 
 MARKER, OUTLIER = "zqxmarker", 987654.321
 LONG = "a ward with a long name, " * 5
@@ -183,4 +183,6 @@ def test_other_questions_are_refused_and_mistakes_are_named(sites):
 def test_arguments_cannot_take_a_sites_memory(name, keywords):
     about = {"columns": [0], "by": None, "keys": ["null"]} if name == "below" else {}
     with pytest.raises(Refusal, match="would have to send more"):
-        built_ins.QUESTIONS[f"analytics.{name}"](element="<x=float64>", **about, **keywords)
+        built_ins.UNPORTED[f"analytics.{name}"](
+            {"element": "<x=float64>", **about, **keywords}
+        ).build()

@@ -5,11 +5,12 @@ import math
 
 import numpy as np
 import pytest
-from sites.conftest import loopback_only  # noqa: F401
+from sites.conftest import loopback_only  # noqa: F401  # noqa: F401
 from sites.helpers import audit, connect, in_process, make_study, threads
 
 import covey
 from covey.core.errors import Refusal, SiteError
+from covey.queries import Policy
 from covey.stats import cox, glm, kaplan_meier, report, table_one
 
 ROLES = {"time": "time", "event": "died"}
@@ -44,28 +45,39 @@ def test_regressions_equal_the_simulation_and_send_only_masked_sums(sites, study
     assert "masked" in kinds and kinds <= {"masked", "masked scale", "description"}
 
 
-def test_an_unstratified_model_uses_a_grid_and_says_so(sites, study, trial):
-    found = cox(sites, "age + rx", stratify=False, **ROLES)
-    assert "rounded up to a grid" in str(found)
-    asked = json.loads(audit(study, "tiny", "request")[-2]["name"]["arguments"])
-    places = np.searchsorted(found["grid"], trial.time)
-    moved = trial.assign(time=np.array(asked["moves"])[0, places, 1 - trial.died])
-    assert moved.groupby(["time", "died"]).size().min() >= 5
-    options = {"client": "site", "stratify": False, **ROLES}
-    assert_same(found, cox(moved, "age + rx", **options))
-    assert found.params == pytest.approx(cox(trial, "age + rx", **options).params, rel=0.03)
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        (cox, {"formula": "age + rx", "stratify": False, **ROLES}),
+        (kaplan_meier, {"by": "rx", "at": 20, **ROLES}),
+        (glm, {"formula": "cost ~ ns(age, df=2) + C(f)", "where": "bmi > 22"}),
+        (table_one, {"by": "rx", "where": "bmi > 22"}),
+    ],
+)
+def test_a_simulation_with_min_rows_gives_the_result_of_sites(sites, folder, method, options):
+    at_sites, simulated = method(sites, **options), method(folder, min_rows=5, **options)
+    assert simulated["study"].pop("simulated")
+    at_sites, simulated = (dict(flat(json.loads(json.dumps(x)))) for x in (at_sites, simulated))
+    assert at_sites.keys() == simulated.keys()
+    for key, value in at_sites.items():
+        is_close = isinstance(value, float) and np.isclose(
+            value, simulated[key], 1e-7, equal_nan=True
+        )
+        assert is_close or value == simulated[key], key
 
 
-def test_each_point_of_a_curve_rests_on_enough_events(sites, folder):
-    found = kaplan_meier(sites, by="rx", **ROLES)
-    expected = kaplan_meier(folder, by="rx", grid=found["grid"], **ROLES)
-    assert found["log_rank"] == expected["log_rank"]
-    for name, own in found["groups"].items():
-        whole = dict(zip(*map(expected["groups"][name].get, ("time", "survival")), strict=True))
-        assert own["survival"] == [whole[time] for time in own["time"]]
-        assert min(own["died"]) >= 5 and len(own["time"]) < len(whole)
-    short = kaplan_meier(sites, grid=found["grid"][:3], **ROLES)
-    assert f"over {short['groups']['all']['end']:g}" in str(short) and "reached" not in str(short)
+def flat(value, key=""):
+    if isinstance(value, dict | list):
+        for name, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from flat(part, f"{key}/{name}")
+    else:
+        yield key, value
+
+
+def test_the_table_takes_at_most_twelve_rounds(sites, study):
+    before = len(audit(study, "tiny", "request"))
+    table_one(sites, by="sex")
+    assert len(audit(study, "tiny", "request")) - before <= 12
 
 
 def test_the_table_withholds_small_counts(sites, trial, tmp_path):
@@ -87,7 +99,7 @@ def test_the_table_withholds_small_counts(sites, trial, tmp_path):
     [
         ("cost ~ age", {"by_site": True}, "--by-site"),
         ("cost ~ C(site)", {}, "--by-site"),
-        ("cost ~ I(age * (w > 1.99))", {}, "fewer than 5 rows"),
+        ("cost ~ I(age * (w > 1.99))", {}, "fewer than 5 people"),
         ("cost ~ C(grade) * C(f) * C(stage) * rx * sex", {}, "Too many terms"),
     ],
 )
@@ -97,25 +109,21 @@ def test_what_would_say_too_much_is_refused(sites, formula, options, message):
 
 
 def test_the_sites_enforce_the_rules_themselves(sites, monkeypatch):
-    monkeypatch.setattr("covey.stats.cohort.Cohort.check_rows", lambda *_: None)
-    with pytest.raises((Refusal, SiteError), match="Too many times"):
-        kaplan_meier(sites, grid=list(range(1, 200)), **ROLES)
-    monkeypatch.setattr("covey.stats.cohort.Cohort.allow_by_site", lambda *_: None)
-    with pytest.raises(Refusal, match="a result for each site"):
+    """The coordinator takes the study for one that allows results by site."""
+    monkeypatch.setattr(sites._link.catalog, "policy", Policy(5, by_site=True))
+    with pytest.raises((Refusal, SiteError), match="results by site"):
         glm(sites, "cost ~ C(site)")
 
 
 def test_results_by_site_leave_out_a_small_site(folder, trial):
     with in_process(paths(folder), by_site=True) as sites:
         found = cox(sites, "age", by_site=True, **ROLES)
-        with pytest.warns(UserWarning, match="a site too small"):
-            adjusted = glm(sites, "cost ~ age + C(site)")
+        with pytest.raises(Refusal, match=r"fewer than 5 people. Write \(1 \| site\)"):
+            glm(sites, "cost ~ age + C(site)")
     expected = cox(folder, "age", by_site=True, **ROLES)
     assert found["sites"]["tiny"] == {"terms": {}, "reason": "too few rows for the terms"}
     own, wanted = (fit["sites"]["east"]["terms"]["age"] for fit in (found, expected))
     assert own == pytest.approx(wanted)
-    rest = glm(trial[trial.site != "tiny"], "cost ~ age + C(site)", client="site")
-    assert adjusted.params == pytest.approx(rest.params)
 
 
 def test_a_study_without_limits_can_have_exact_times(folder):
@@ -129,6 +137,6 @@ def test_a_small_site_can_rehearse(study, folder, trial):
     found = covey.sites.rehearse(study.path, key=key, data=folder / "tiny.csv")
     assert [each["failed"] for each in found] == [None] * len(found)
     (step,) = (each["uploads"] for each in found if "covey glm" in each["name"])
-    assert {upload["kind"] for upload in step} == {"masked"}
+    assert {upload["kind"] for upload in step} == {"description", "masked"}
     assert json.dumps(own.age.sum())[:5] in json.dumps(step)
     assert table_one(folder, by="site", select=["age"])["sizes"][-1] == 3  # the limit is gone

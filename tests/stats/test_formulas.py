@@ -5,7 +5,8 @@ import pytest
 
 import covey
 from covey import InputError
-from covey.stats import glm, syntax, terms
+from covey.frame.formulas import coding, syntax
+from covey.stats import glm
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_any_text_is_parsed_or_refused_and_a_label_parses_to_itself():
     for _ in range(5000):
         try:
             tree = syntax.parse("".join(rng.choice(pieces, rng.integers(1, 8))))
-            terms.expand(tree)
+            coding.expand(tree)
         except InputError:
             continue
         assert syntax.parse(tree.label) == tree

@@ -16,7 +16,8 @@ FAMILIES = {"gaussian": "cost", "binomial": "ill", "poisson": "visits"}
 
 def pooled(formula, rows, family="gaussian", fit=None, **options):
     kind = getattr(sm.families, family.title())()
-    return smf.glm(formula, rows, family=kind, **options).fit(tol=1e-12, **fit or {})
+    model = smf.glm(formula, rows, family=kind, **options)
+    return model.fit(tol=1e-12, use_t=family == "gaussian", **fit or {})
 
 
 def assert_same(found, expected):
@@ -168,7 +169,7 @@ def test_what_cannot_be_fitted_is_named(trial, formula, family, message):
 
 
 def test_a_fit_that_does_not_converge_names_its_term(trial, monkeypatch):
-    monkeypatch.setattr("covey.stats.newton._MOST_STEPS", 2)
+    monkeypatch.setattr("covey.stats.regression.newton.MOST_STEPS", 2)
     with pytest.raises(InputError, match=r"did not converge.*age"):
         glm(trial, "ill ~ age", family="binomial", client="site")
 

@@ -59,7 +59,7 @@ def test_from_files_to_the_report_and_its_tables(covey, folder, trial, tmp_path)
         "Who was included",
         "The cohort",
         "Survival by rx",
-        "Cox regression, stratified by site: bmi+rx",
+        "Cox regression, stratified by site",
         "Prediction of ill (linear)",
         "Differences between sites",
         "What left the sites",
@@ -118,7 +118,7 @@ def test_results_of_version_1_open_and_others_are_refused(tmp_path):
     assert len(body_of(stats.report(folder)).findall("section")) == 8
     path = next(folder.glob("cox*"))
     stored = json.loads(path.read_text())
-    for change, message in [({"version": 2}, "Upgrade"), ({"terms": 3}, "damaged")]:
+    for change, message in [({"version": 3}, "Upgrade"), ({"terms": 3}, "damaged")]:
         path.write_text(json.dumps(stored | change))
         with pytest.raises(InputError, match=message):
             stats.report(folder)

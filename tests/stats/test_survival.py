@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from statsmodels.duration.survfunc import SurvfuncRight, survdiff
 
@@ -43,8 +44,8 @@ def test_strata_and_offsets(trial, stratify):
 
 @pytest.mark.parametrize("stratify", [True, False])
 @pytest.mark.parametrize("robust", [True, "client"])
-@pytest.mark.parametrize("ties", ["efron", "breslow"])
-def test_robust_errors(trial, stratify, robust, ties):
+def test_robust_errors(trial, stratify, robust, ties="breslow"):
+    """statsmodels has only Breslow's residuals. Efron's are compared with R's."""
     found = cox(trial, "age + rx", robust=robust, stratify=stratify, ties=ties, **ROLES)
     groups = np.arange(len(trial)) if robust is True else pd.factorize(trial.site)[0]
     strata = trial.site if stratify else None
@@ -75,18 +76,32 @@ def test_large_values(trial):
     )
 
 
-def test_a_grid_rounds_times_up_and_ends_follow_up(trial):
-    found = cox(trial, "age", stratify=False, grid=[10, 20, 30, 40], **ROLES)
-    time, died = np.ceil(trial.time / 10).clip(upper=4) * 10, trial.died * (trial.time <= 40)
-    assert_same(found, pooled("age", trial.assign(time=time, died=died)))
-    assert found["events"] == died.sum()
-    assert "grid in steps of 10, up to 40" in str(found)
+def test_on_a_grid_the_hazard_is_constant_in_each_interval_and_follow_up_ends(trial):
+    with pytest.warns(UserWarning, match=f"{trial.died[trial.time > 40].sum()} events after"):
+        found = cox(trial, "age", stratify=False, grid=[10, 20, 30, 40], **ROLES)
+    pieces = pd.concat(
+        trial.assign(
+            start=start,
+            exposed=(trial.time - start).clip(0, 10),
+            y=trial.died * trial.time.between(start, start + 10, "right"),
+        )
+        for start in (0, 10, 20, 30)
+    ).query("exposed > 0")
+    options = {"family": sm.families.Poisson(), "exposure": pieces.exposed}
+    expected = smf.glm("y ~ C(start) + age", pieces, **options).fit(tol=1e-12)
+    assert found.params["age"] == pytest.approx(expected.params["age"])
+    assert found.bse["age"] == pytest.approx(expected.bse["age"], rel=1e-4)
+    assert found["events"] == pieces.y.sum() and "4 intervals of time, up to 40" in str(found)
 
 
-def test_events_coded_1_and_2_are_understood_with_a_warning(trial):
+def test_a_grid_of_the_times_own_step_is_exact(trial):
+    assert_same(cox(trial, "age + rx", stratify=False, grid=1, **ROLES), pooled("age + rx", trial))
+
+
+def test_events_coded_1_and_2_are_never_guessed(trial):
     rows, expected = trial.assign(died=trial.died + 1), cox(trial, "age", **ROLES).params
-    with pytest.warns(UserWarning, match="2 is taken as the event"):
-        assert cox(rows, "age", **ROLES).params == expected
+    with pytest.raises(InputError, match="died == 2"):
+        cox(rows, "age", **ROLES)
     assert cox(rows, "age", **ROLES | {"event": "died == 2"}).params == expected
 
 
@@ -96,7 +111,7 @@ def test_events_coded_1_and_2_are_understood_with_a_warning(trial):
         ({"died": lambda t: t.died + (t.site == "east")}, {}, "Which value of 'died'"),
         ({"censored": lambda t: 1 - t.died}, {"event": "censored"}, "censored == 0"),
         ({"died": 0}, {}, "No complete row has the event"),
-        ({}, {"event": "died == 2"}, "Too few rows, or none, have '2'"),
+        ({}, {"event": "died == 2"}, "No row has '2'"),
         ({"time": lambda t: t.time - 3}, {}, "below 0"),
         ({}, {"time": "rx"}, "needs numbers"),
         ({}, {"grid": 10}, "Leave out grid"),

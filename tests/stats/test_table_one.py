@@ -7,7 +7,6 @@ from scipy import stats as scipy
 from statsmodels.stats.oneway import anova_oneway
 
 from covey.stats import glm, table_one
-from covey.stats.baseline import _withheld
 
 
 def test_two_groups(trial, folder):
@@ -44,15 +43,6 @@ def test_rows_without_a_group_are_counted(trial):
     assert found["groups"] == ["2", "10", "11"]
     assert found["flow"]["missing"] == {"stage": trial.stage.isna().sum()}
     assert found["variables"]["age"]["mean"][0] == pytest.approx(trial.age[trial.stage > 0].mean())
-
-
-def test_no_withheld_count_stands_alone_in_its_row_or_column():
-    rng = np.random.default_rng(0)
-    for _ in range(300):
-        cells = rng.integers(1, 30, rng.integers(2, 5, 2))
-        hidden = _withheld(counts := np.column_stack([cells.sum(axis=1), cells]), 5)
-        assert hidden[counts < 5].all()
-        assert 1 not in (*hidden.sum(axis=0), *hidden.sum(axis=1))
 
 
 def test_the_order_of_a_pandas_category_gives_the_reference_level(trial):

@@ -8,7 +8,6 @@ from covey.analytics.histograms import Histogram, count, histogram, quantiles
 from covey.analytics.hyperloglog import count_distinct
 from covey.analytics.noise import Privacy
 from covey.analytics.query import ask
-from covey.analytics.sparse import aggregate_by_key
 from covey.analytics.statistic import Statistic
 from covey.analytics.summary import NumberSummary, Summary, TextSummary, summarize
 from covey.analytics.tokenizer import tokenize
@@ -20,6 +19,7 @@ from covey.analytics.top_words import (
     top_k_words,
 )
 from covey.analytics.variance import Moments, moments
+from covey.queries.keyed import aggregate_by_key
 
 __all__ = [
     "HeavyHitters",

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from covey import Dataset, Value, federated_max
-from covey.analytics import sparse
 from covey.analytics.columns import Column
 from covey.analytics.query import Clients, apply, ask
 from covey.analytics.tokenizer import words_in
 from covey.core.checks import check_integer
+from covey.queries import keyed as sparse
 
 
 def count_distinct(

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.analytics import sparse
+from covey.queries import keyed as sparse
 
 TYPE = "<str,float64[?,2]>"  # for each bin, its count and its least value
 

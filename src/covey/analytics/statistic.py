@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from covey import Dataset, SequenceType, Type, Value, from_leaves, leaves_of, to_type
-from covey.analytics import sparse
 from covey.analytics.columns import Column, Groups
 from covey.analytics.masked.discovery import group_keys
 from covey.analytics.noise import Privacy, check_privacy, gaussian
@@ -18,6 +17,7 @@ from covey.core.checks import check_number
 from covey.core.errors import InputError, InputTypeError
 from covey.data.built_ins import Measure, check_size, summed
 from covey.data.site_tables import alike
+from covey.queries import keyed as sparse
 
 # From a group's answer, its row, the study's `min_rows` and the keywords to what may be shown.
 Withhold = Callable[..., Any]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from covey import Dataset, Type, Value, federated_broadcast
-from covey.analytics import quantile_sketch, sparse, variance
+from covey.analytics import quantile_sketch, variance
 from covey.analytics.columns import Column, Groups, distinct
 from covey.analytics.masked.discovery import discover, group_keys, unless_few
 from covey.analytics.masked.numbers import Cells
@@ -17,6 +17,7 @@ from covey.analytics.masked.texts import count_texts
 from covey.analytics.query import Clients, apply, ask, sites_of
 from covey.data.remote import RemoteClients
 from covey.data.site_tables import alike
+from covey.queries import keyed as sparse
 
 _PART = 1 << 20  # a large client works through about this many cells at a time
 

@@ -11,9 +11,9 @@ import numpy as np
 import regex
 
 from covey import Dataset
-from covey.analytics import sparse
 from covey.analytics.columns import Column
 from covey.core.errors import InputTypeError
+from covey.queries import keyed as sparse
 
 # The scripts in everyday use. The letters of all others count as one script.
 _SCRIPTS = (

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey import Dataset, TensorType, Value, federated_secure_sum, federated_sum
-from covey.analytics import sparse
-from covey.analytics.bloom_table import PRIME, BloomTable
 from covey.analytics.columns import Column
 from covey.analytics.masked.discovery import discover
 from covey.analytics.masked.texts import count_words
@@ -23,6 +21,8 @@ from covey.core.checks import check_integer
 from covey.core.errors import InputError, InputTypeError, warn
 from covey.data.remote import RemoteClients
 from covey.data.site_tables import alike
+from covey.frame.summaries import PRIME, BloomTable
+from covey.queries import keyed as sparse
 
 _RANKING = "<words=str[?],counts=int64[?]>"
 

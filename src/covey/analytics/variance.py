@@ -16,10 +16,10 @@ from covey.analytics.masked.discovery import group_keys
 from covey.analytics.masked.numbers import Cells
 from covey.analytics.noise import Privacy, as_count
 from covey.analytics.query import Clients, sites_of
-from covey.analytics.sparse import add, scatter
 from covey.analytics.statistic import Statistic, built_in, check_bounds
 from covey.core.errors import InputError
 from covey.data.site_tables import alike
+from covey.queries.keyed import add, scatter
 
 
 class Moments(NamedTuple):

@@ -10,8 +10,9 @@ from covey import tabular
 from covey.cli import output, report_command, stats_commands, study_commands
 from covey.cli.flags import Json, flag, names, switch, with_flags
 from covey.cli.study_commands import also_at_sites
+from covey.frame.options import Columns, Format
 from covey.report.terminal import Terminal
-from covey.tabular.options import Budget, Columns, Decision, Format, Protection, Recipe, Target
+from covey.tabular.options import Budget, Decision, Protection, Recipe, Target
 
 app = typer.Typer(
     add_completion=False,

@@ -7,12 +7,13 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from covey.tabular.options import Aggregator, Algorithm, keywords
+from covey.frame.options import keywords
+from covey.tabular.options import Aggregator, Algorithm
 
 Command = Callable[..., None]
 
 READING, COLUMNS, TRAINING, PRIVACY = "Reading the table", "Columns", "Training", "Privacy"
-RESULTS = "Results"
+RESULTS, PEOPLE = "Results", "Who is included"
 
 
 def flag(help: str, metavar: str | None = None, panel: str | None = None, **more: Any) -> Any:
@@ -54,6 +55,10 @@ _FLAGS = {
     "categorical": names("Columns of categories, even if written as numbers.", COLUMNS),
     "numeric": names("Columns that must hold numbers.", COLUMNS),
     "missing": names("Codes for a missing value: -999 in all columns, chol=0 in one.", COLUMNS),
+    "where": flag("Use only the rows that meet this. Repeat it for several.", "CONDITION", PEOPLE),
+    "person": flag("The column that says whose each row is.", "COLUMN", PEOPLE),
+    "min_rows": flag("Answer as sites with this limit on small counts would.", "N", PEOPLE, min=1),
+    "by_site": switch("--by-site", "Also each site's estimates. With --min-rows, allow those."),
     "epsilon": flag("The budget of differential privacy.", "NUMBER", PRIVACY),
     "delta": flag("Goes with --epsilon: far below 1/clients. For rows, 1e-6.", "NUMBER", PRIVACY),
     "protect": flag("Hide each whole client, or each row: for a few large sites.", panel=PRIVACY),

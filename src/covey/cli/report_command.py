@@ -31,7 +31,7 @@ def report(
     Example: `covey report results run --csv tables --word report.docx`
     """
     from covey import program, stats
-    from covey.stats.results import stored
+    from covey.stats.base import stored
 
     also = {"figures": figures, "word": word, "latex": latex}
     if csv is None and not any(map(stored, run)):

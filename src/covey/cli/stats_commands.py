@@ -1,5 +1,6 @@
-"""The commands of `covey.stats`: regression, survival and the table of a cohort."""
+"""The commands of `covey.stats`. Each keyword of a call is a flag here."""
 
+import inspect
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -7,142 +8,193 @@ import typer
 
 from covey import stats
 from covey.cli import output
-from covey.cli.flags import Json, flag, names, switch, with_flags
+from covey.cli.flags import Command, Json, flag, names, switch, with_flags
 from covey.cli.study_commands import also_at_sites
-from covey.core.errors import InputError
-from covey.tabular.options import Columns, Format
+from covey.core.errors import InputError, option
+from covey.frame.options import Columns, Format, People, Rules
 
-Data = Annotated[
+_REQUIRED = inspect.Parameter.empty
+Family = Literal["gaussian", "binomial", "poisson", "quasipoisson", "negative_binomial"]
+
+
+def _column(help: str, default: Any = None) -> tuple[Any, Any]:
+    return Annotated[str if default is _REQUIRED else str | None, flag(help, "COLUMN")], default
+
+
+def _list(help: str) -> tuple[Any, Any]:
+    return Annotated[list[str] | None, names(help)], None
+
+
+# Each flag's type and default. A command takes some by name, and `name as other` renames one.
+_FLAGS: dict[str, tuple[Any, Any]] = {
+    "formula": (
+        Annotated[str, typer.Argument(metavar="FORMULA", help="The model, in quotes.")],
+        _REQUIRED,
+    ),
+    "family": (Annotated[Family, flag("The outcome's distribution.", "NAME")], "gaussian"),
+    "time": _column("The time until the event, or until follow-up ended.", _REQUIRED),
+    "time_at_risk": _column("The time at risk. Without it, the share with the event."),
+    "event": _column("Whether the event happened, as in 'status == 2'.", _REQUIRED),
+    "causes": _column("The column that has the cause, or says that a row is censored.", _REQUIRED),
+    "cause": (Annotated[str, flag("The cause of interest.", "VALUE")], _REQUIRED),
+    "censored": _list("The values that stand for censoring. By default, 0."),
+    "entry": _column("The time after which a row is at risk."),
+    "by": _column("Compare the groups of this column, or of several: 'sex + stage'."),
+    "at": _list("Times at which to give the curve."),
+    "grid": _list("Count events in intervals: of this step, or up to these times."),
+    "stratify": (Annotated[bool, flag("Each client has a baseline hazard of its own.")], True),
+    "strata": _column("So has each level of this column."),
+    "ties": (Annotated[Literal["efron", "breslow"], flag("For events at one time.")], "efron"),
+    "offset": _column("A term with the coefficient 1: 'log(years)'."),
+    "weights": _column("Each row's weight, or a file that `covey propensity --out` stored."),
+    "freq_weights": _column("How many rows each stands for."),
+    "robust": (Annotated[bool | None, flag("Sandwich errors.", show_default="where needed")], None),
+    "cluster": (
+        Annotated[bool, switch("--cluster", "Errors that are clustered by client.")],
+        False,
+    ),
+    "subgroups": _list("Also the first term's estimates within these variables' levels."),
+    "estimand": (
+        Annotated[Literal["ate", "att", "overlap"], flag("For whom the effect is.")],
+        "ate",
+    ),
+    "stabilise": (Annotated[bool, switch("--stabilise", "Multiply by each arm's share.")], False),
+    "trim": (Annotated[float, flag("Leave out chances this near to 0 or 1.", "NUMBER")], 0.0),
+    "per": (Annotated[float, flag("Give rates per so much time.", "NUMBER")], 1.0),
+    "standardise": _column("Standardise directly by this variable."),
+    "standard": _list("The standard's size for each of its levels, as in young=60,old=40."),
+    "fit": (
+        Annotated[Path, flag("A file that `covey glm --out` or `cox` stored.", "FILE")],
+        _REQUIRED,
+    ),
+    "client": _column("The column of client ids, if not a file each."),
+    "title": (Annotated[str | None, flag("The result's heading.", "TEXT")], None),
+    "out": (
+        Annotated[Path | None, flag("Store the result here, for `covey report`.", "FOLDER")],
+        None,
+    ),
+    "csv": (Annotated[Path | None, flag("Also write the table to this file.", "FILE")], None),
+}
+_PATH = Annotated[
     Path, typer.Argument(metavar="PATH", help="A table, a folder of tables, or a study's folder.")
 ]
-Formula = Annotated[str, typer.Argument(metavar="FORMULA", help="The model, in quotes.")]
-Client = Annotated[str | None, flag("The column of client ids, if not a file each.", "COLUMN")]
-Time = Annotated[str, flag("The time until the event, or until follow-up ended.", "COLUMN")]
-Event = Annotated[str, flag("Whether the event happened, as in 'status == 2'.", "COLUMN")]
-By = Annotated[str | None, flag("Compare the groups of this column.", "COLUMN")]
-Grid = Annotated[list[str] | None, names("Round times up: to this step, or to these times.")]
-Offset = Annotated[str | None, flag("A term with the coefficient 1: 'log(years)'.", "COLUMN")]
-Weights = Annotated[str | None, flag("Each row's weight.", "COLUMN")]
-Robust = Annotated[bool, switch("--robust", "Sandwich standard errors.")]
-Cluster = Annotated[bool, switch("--cluster", "Standard errors that are clustered by client.")]
-BySite = Annotated[bool, switch("--by-site", "Also each site's estimates, and their summary.")]
-Out = Annotated[Path | None, flag("Store the result here, for `covey report`.", "FOLDER")]
-Csv = Annotated[Path | None, flag("Also write the table to this file.", "FILE")]
 
 
-@also_at_sites
-@with_flags(Format, Columns)
-def glm(
-    path: Data,
-    formula: Formula,
-    family: Annotated[
-        Literal["gaussian", "binomial", "poisson"], flag("Linear, logistic or Poisson regression.")
-    ] = "gaussian",
-    client: Client = None,
-    offset: Offset = None,
-    weights: Weights = None,
-    freq_weights: Annotated[str | None, flag("How many rows each stands for.", "COLUMN")] = None,
-    robust: Robust = False,
-    cluster: Cluster = False,
-    by_site: BySite = False,
-    out: Out = None,
-    csv: Csv = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    """Fit a linear, logistic or Poisson regression, as if the rows were pooled.
+def _command(method: str, flags: str, help: str, example: str) -> Command:
+    def command(path: Path, csv: Path | None, as_json: bool, **given: Any) -> None:
+        result = getattr(stats, method)(path, **_keywords(given))
+        output.present(result, as_json)
+        if csv is not None:
+            result.to_csv(csv)
 
-    Example: `covey glm visits.csv "outcome ~ age + C(grade)" --client site --family binomial`
-    """
-    options |= {"family": family, "offset": offset, "weights": weights, "by_site": by_site}
-    options |= {"freq_weights": freq_weights, "robust": "client" if cluster else robust}
-    _present(stats.glm(path, formula, client=client, out=out, **options), csv, as_json)
+    Parameter = inspect.Parameter
+    parameters = [Parameter("path", Parameter.KEYWORD_ONLY, annotation=_PATH)]
+    for entry in [*flags.split(", "), "client", "title", "out", "csv"]:
+        name, _, renamed = entry.partition(" as ")
+        kind, default = _FLAGS[name]
+        parameters.append(
+            Parameter(renamed or name, Parameter.KEYWORD_ONLY, annotation=kind, default=default)
+        )
+    parameters.append(Parameter("as_json", Parameter.KEYWORD_ONLY, annotation=Json, default=False))
+    vars(command)["__signature__"] = inspect.Signature(
+        [*parameters, Parameter("given", Parameter.VAR_KEYWORD)]
+    )
+    command.__name__, command.__doc__ = (
+        method,
+        f"{help}\n\nExample: `covey {method.replace('_', '-')} {example}`",
+    )
+    return also_at_sites(with_flags(People, Rules, Format, Columns)(command))
 
 
-@also_at_sites
-@with_flags(Format, Columns)
-def cox(
-    path: Data,
-    formula: Formula,
-    time: Time,
-    event: Event,
-    client: Client = None,
-    stratify: Annotated[bool, flag("Each client has a baseline hazard of its own.")] = True,
-    strata: Annotated[str | None, flag("So has each level of this column.", "COLUMN")] = None,
-    ties: Annotated[Literal["efron", "breslow"], flag("For events at one time.")] = "efron",
-    grid: Grid = None,
-    offset: Offset = None,
-    weights: Weights = None,
-    robust: Robust = False,
-    cluster: Cluster = False,
-    by_site: BySite = False,
-    out: Out = None,
-    csv: Csv = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    """Fit Cox's proportional hazards model, as if the rows were pooled.
+def _keywords(given: dict[str, Any]) -> dict[str, Any]:
+    """The flags' text as the library takes it."""
+    from covey.stats.base import read_result
 
-    Example: `covey cox lung.csv "age + sex" --client inst --time time --event "status == 2"`
-    """
-    options |= {"time": time, "event": event, "stratify": stratify, "strata": strata, "ties": ties}
-    options |= {"grid": _grid(grid), "offset": offset, "weights": weights, "by_site": by_site}
-    options |= {"robust": "client" if cluster else robust}
-    _present(stats.cox(path, formula, client=client, out=out, **options), csv, as_json)
+    if given.pop("cluster", False):
+        given["robust"] = "client"
+    if "grid" in given:
+        times = _numbers("grid", given["grid"], "a step such as 30, or times such as 30,90,365")
+        given["grid"] = times[0] if len(times) == 1 else times or None
+    if "at" in given:
+        given["at"] = _numbers("at", given["at"], "times such as 30,90,365")
+    if "standard" in given:
+        levels, sizes = (
+            [each.rpartition("=")[at] for each in given["standard"] or ()] for at in (0, 2)
+        )
+        given["standard"] = (
+            dict(zip(levels, _numbers("standard", sizes, "like young=60,old=40"), strict=True))
+            or None
+        )
+    if "fit" in given:
+        given["fit"] = read_result(given["fit"])
+    if str(given.get("weights")).endswith(".json"):
+        given["weights"] = read_result(Path(given["weights"]))
+    return given
 
 
-@also_at_sites
-@with_flags(Format, Columns)
-def kaplan_meier(
-    path: Data,
-    time: Time,
-    event: Event,
-    by: By = None,
-    client: Client = None,
-    grid: Grid = None,
-    out: Out = None,
-    csv: Csv = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    """Estimate survival curves, with their medians and the log-rank test.
-
-    Example: `covey kaplan-meier lung.csv --client inst --time time --event "status == 2" --by sex`
-    """
-    options |= {"time": time, "event": event, "by": by, "grid": _grid(grid)}
-    _present(stats.kaplan_meier(path, client=client, out=out, **options), csv, as_json)
-
-
-@also_at_sites
-@with_flags(Format, Columns)
-def table_one(
-    path: Data,
-    by: By = None,
-    client: Client = None,
-    out: Out = None,
-    csv: Csv = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    """Describe the cohort, overall and by group, as the first table of a paper does.
-
-    Example: `covey table-one visits.csv --client site --by outcome`
-    """
-    _present(stats.table_one(path, by=by, client=client, out=out, **options), csv, as_json)
-
-
-def _grid(given: list[str] | None) -> float | list[float] | None:
+def _numbers(name: str, texts: list[str] | None, wanted: str) -> list[float]:
     try:
-        times = list(map(float, given or ()))
+        return list(map(float, texts or ()))
     except ValueError:
-        raise InputError("--grid is a step such as 30, or times such as 30,90,365.") from None
-    return times[0] if len(times) == 1 else times or None
+        raise InputError(f"{option(name)} is {wanted}.") from None
 
 
-def _present(result: Any, csv: Path | None, as_json: bool) -> None:
-    output.present(result, as_json)
-    if csv is not None:
-        result.to_csv(csv)
-
-
-COMMANDS = (table_one, glm, cox, kaplan_meier)
+_LUNG = 'lung.csv --client inst --time time --event "status == 2"'
+_CAUSES = "--client site --time years --event cause --cause relapse"
+_HAZARDS = "stratify, strata, ties, grid, weights, robust, cluster, subgroups"
+COMMANDS = (
+    _command(
+        "table_one",
+        "by, weights",
+        "Describe the cohort, overall and by group, as the first table of a paper does.",
+        "visits.csv --client site --by outcome",
+    ),
+    _command(
+        "rates",
+        "event, time_at_risk as time, entry, by, per, standardise, standard, weights, robust",
+        "Give incidence rates or prevalences, with their ratios.",
+        "visits.csv --client site --event died --time years --by sex --per 1000",
+    ),
+    _command(
+        "glm",
+        "formula, family, offset, weights, freq_weights, robust, cluster, subgroups",
+        "Fit a linear, logistic, Poisson or mixed regression, as if the rows were pooled.",
+        'visits.csv "outcome ~ age + C(grade)" --client site --family binomial',
+    ),
+    _command(
+        "cox",
+        f"formula, time, event, entry, offset, {_HAZARDS}",
+        "Fit Cox's proportional hazards model, as if the rows were pooled.",
+        'lung.csv "age + sex" --client inst --time time --event "status == 2"',
+    ),
+    _command(
+        "kaplan_meier",
+        "time, event, by, entry, weights, at, grid",
+        "Estimate survival curves, with their medians and the log-rank test.",
+        f"{_LUNG} --by sex",
+    ),
+    _command(
+        "cumulative_incidence",
+        "time, causes as event, cause, censored, by, entry, weights, at, grid",
+        "Estimate the chance of one cause, among competing ones.",
+        f"visits.csv {_CAUSES}",
+    ),
+    _command(
+        "fine_gray",
+        f"formula, time, causes as event, cause, censored, {_HAZARDS}",
+        "Fit Fine and Gray's model of one cause, among competing ones.",
+        f'visits.csv "age + sex" {_CAUSES}',
+    ),
+    _command(
+        "propensity",
+        "formula, estimand, stabilise, trim",
+        "Find weights that balance two arms, for the other commands' --weights.",
+        'visits.csv "treated ~ age + sex" --client site --out results',
+    ),
+    _command(
+        "validate",
+        "fit",
+        "Measure a fitted model's calibration and discrimination on other clients.",
+        "others --fit results/glm-ill-age-1a2b3c.json",
+    ),
+)

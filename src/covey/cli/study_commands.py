@@ -15,8 +15,8 @@ from covey import sites
 from covey.cli import output, study_pages
 from covey.cli.flags import Command, Json, flag, names, switch, with_flags
 from covey.core.errors import InputError
+from covey.frame.options import Format
 from covey.report.terminal import Terminal
-from covey.tabular.options import Format
 
 study = typer.Typer(help="Make, show or change a study of real sites.", no_args_is_help=True)
 

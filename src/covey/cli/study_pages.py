@@ -17,7 +17,7 @@ _KINDS = {
 
 
 def show_study(study: "Study", page: Terminal) -> None:
-    from covey.data.built_ins import CLEAR
+    from covey.sites.built_in import CLEAR
 
     rules, count, main = study.rules, len(study.sites), study.settings["program"]
     page.say(f"Study {study.path}", "bold")

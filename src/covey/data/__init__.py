@@ -1,6 +1,7 @@
 """Clients' data: in memory, made on demand, read from files, or dealt out from one dataset."""
 
 from covey.data.client_data import ClientData
+from covey.data.columnwise import with_columns, with_rows
 from covey.data.conversions import as_days, as_decimals
 from covey.data.in_memory import FromTensorSlicesClientData
 from covey.data.partition import (
@@ -52,4 +53,6 @@ __all__ = [
     "read_tff_sqlite",
     "split_across_clients",
     "split_within_clients",
+    "with_columns",
+    "with_rows",
 ]

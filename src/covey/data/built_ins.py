@@ -7,7 +7,7 @@ import functools
 import json
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from covey.backends import python_computation
 from covey.core.datasets.dataset import Dataset
@@ -18,44 +18,39 @@ from covey.core.types import CLIENTS, SERVER, FederatedType, SequenceType, Type,
 from covey.core.values import type_of
 from covey.data.client_data import ClientData
 from covey.data.remote import RemoteClients
+from covey.data.requests import Routine, View
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 Measure = Callable[[Dataset], Any]
 
-# What a study may let the built-in questions upload without masks.
-CLEAR = {
-    "updates": "each site's own update of a model, which can show much of its rows, for the "
-    "aggregators median, trimmed-mean and krum, and for leaving out one site at a time",
-}
 MOST_NUMBERS = 2**23  # in one answer
 
-QUESTIONS: dict[str, Callable[..., Any]] = {}
-VIEWS: dict[str, Callable[..., ClientData]] = {}
-CLEAR_VIEWS: dict[str, str] = {}  # for those that show as much as an upload of that kind would
+UNPORTED: dict[str, Any] = {}
 
 
-class Asked(NamedTuple):
-    """How a computation was built. It may upload in the clear if the study lists `clear`."""
+def _unported(base: type, name: str, clear: str | None, **methods: Any) -> Any:
+    class Unported(base):  # type: ignore[misc]
+        def __init__(self, keywords: dict[str, Any]) -> None:
+            self.keywords = json.loads(json.dumps(keywords))
 
-    name: str
-    arguments: str
-    clear: str | None
+        def settings(self) -> dict[str, Any]:
+            return self.keywords
+
+        @classmethod
+        def from_settings(cls, settings: dict[str, Any]) -> Any:
+            return cls(settings)
+
+    UNPORTED[name] = type(name, (Unported,), {"name": name, "clear": clear, **methods})
+    return UNPORTED[name]
 
 
 def question(name: str, *, clear: str | None = None) -> Callable[[F], F]:
     """Registers a function of keywords that builds a new computation or `LearningProcess`."""
 
     def register(build: F) -> F:
-        @functools.wraps(build)
-        def built(**keywords: Any) -> Any:
-            arguments = json.dumps(keywords)
-            result = build(**json.loads(arguments))
-            vars(getattr(result, "round", result))["_asked"] = Asked(name, arguments, clear)
-            return result
-
-        QUESTIONS[name] = built
-        return cast(F, built)
+        made = _unported(Routine, name, clear, define=lambda self: build(**self.keywords))
+        return cast(F, functools.wraps(build)(lambda **keywords: made(keywords).build()))
 
     return register
 
@@ -139,15 +134,13 @@ def view(name: str, *, clear: str | None = None) -> Callable[[F], F]:
     It must treat each client by itself: given sites, it runs at each of them."""
 
     def register(change: F) -> F:
-        @functools.wraps(change)
-        def changed(clients: ClientData, **keywords: Any) -> ClientData:
-            arguments = json.dumps(keywords, sort_keys=True)
-            if isinstance(clients, RemoteClients):
-                return clients._changed(_steps=(*clients._steps, (name, arguments)))
-            return change(clients, **json.loads(arguments))
-
-        VIEWS[name] = changed
-        CLEAR_VIEWS.update({name: clear} if clear else {})
-        return cast(F, changed)
+        made = _unported(
+            View,
+            name,
+            clear,
+            reads_files=True,
+            derive=lambda self, clients: change(clients, **self.keywords),
+        )
+        return cast(F, functools.wraps(change)(lambda clients, **more: made(more).of(clients)))
 
     return register

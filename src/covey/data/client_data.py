@@ -41,6 +41,7 @@ class ClientData(Lasting, abc.ABC):
     """
 
     _read_with: Mapping[str, Any] = MappingProxyType({})  # options of `read_table`, if it made them
+    _policy: Any = None  # see `covey.queries.policy_of`
     _variables: Mapping[str, Variable] = MappingProxyType({})  # what the files said of the columns
     _needs_round = False
     _edits = Edits()
@@ -167,6 +168,7 @@ class ClientData(Lasting, abc.ABC):
     def _inherit(self, source: ClientData) -> Self:
         """Takes over how `source` was read and what its columns mean, for rows that are its."""
         self._read_with, self._variables = dict(source._read_with), dict(source._variables)
+        self._policy = source._policy
         return self
 
     def _sizes(self, client_ids: Sequence[str]) -> Sequence[int] | None:
@@ -174,6 +176,14 @@ class ClientData(Lasting, abc.ABC):
 
     def _views(self, client_ids: Sequence[str]) -> Views | None:
         return None
+
+    def _viewed(self, view: Any) -> ClientData:
+        """See `View.of`."""
+        derived = view.derive(self)
+        if derived._policy != self._policy:
+            derived = copy.copy(derived)
+            derived._policy = self._policy
+        return derived
 
     def _as_objects(self) -> ClientData:
         """These clients, for code that takes their data as it was made."""

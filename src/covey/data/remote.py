@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, Self
@@ -18,6 +19,7 @@ from covey.data import digest
 from covey.data.client_data import ClientData
 from covey.data.readers.tables.codebook import Codebook
 from covey.data.readers.tables.names import Spellings
+from covey.data.requests import View
 from covey.data.variables import Variable, columns_of, variables_of
 
 # Whatever rests on fewer rows must not leave in the clear. A site sets it for its own work.
@@ -36,11 +38,12 @@ class Rules(NamedTuple):
 
 
 class Description(NamedTuple):
-    """What a site tells of its data: the type of an element, and a keyed hash of the rows, which
-    shows only whether they have changed."""
+    """What a site tells of its data: the type of an element, a keyed hash of the rows, which
+    shows only whether they have changed, and its own limit on small counts."""
 
     element_type: Type
     mark: str
+    min_rows: int
 
 
 class Retained:
@@ -76,6 +79,9 @@ class Link(Protocol):
     def describe(self, clients: RemoteClients) -> dict[str, Description]:
         """Asks the sites once. Those that are absent are left out."""
 
+    def policy(self, clients: RemoteClients, wanted: Any) -> Any:
+        """The study's policy with the strictest site's limit, or the `wanted` one if stricter."""
+
 
 class RemoteClients(ClientData):
     """Ids, but no rows. A site makes its dataset from the `_part` of its data, by the views in
@@ -85,16 +91,47 @@ class RemoteClients(ClientData):
         super().__init__(client_ids)
         self._link = link
         self._part: str | None = None
-        self._steps: tuple[tuple[str, str], ...] = ()
+        self._steps: tuple[View, ...] = ()
         self._all_needed = False
+        self._wanted_policy: Any = None
+
+    @property
+    def _policy(self) -> Any:
+        return self._link.policy(self, self._wanted_policy)
+
+    @_policy.setter
+    def _policy(self, wanted: Any) -> None:
+        self._wanted_policy = wanted
+
+    def _viewed(self, view: View) -> Self:
+        return self._changed(_steps=(*self._steps, view))
+
+    @property
+    def _as_read(self) -> Self:
+        """Without the last views, as far as their types need no asking."""
+        steps = self._steps
+        while steps and not steps[-1].reads_files:
+            steps = steps[:-1]
+        return self._changed(_steps=steps)
+
+    @functools.cached_property
+    def _without_rows(self) -> ClientData | None:
+        """One empty client like these, unless only the sites can tell their type."""
+        if not self._steps or self._steps[-1].reads_files:
+            return None
+        return self._steps[-1].without_rows(self._changed(_steps=self._steps[:-1]))
 
     @property
     def element_type(self) -> Type:
+        if self._without_rows is not None:
+            return self._without_rows.element_type
         return common_type(self._types())
 
     @property
     def variables(self) -> dict[str, Variable]:
         """What the study's schema and the dtypes say. What a site's file says stays at the site."""
+        if self._without_rows is not None:
+            return self._without_rows.variables
         row, schema = self.element_type, self._link.rules.schema
         defined = Codebook.of(schema).variables if schema else {}
         names = Spellings.of(columns_of(row)).resolve(list(defined))
@@ -116,7 +153,7 @@ class RemoteClients(ClientData):
         )
 
     def _present(self) -> Self:
-        return self._only(self._link.describe(self))._changed(_all_needed=True)
+        return self._only(self._link.describe(self._as_read))._changed(_all_needed=True)
 
     def _only(self, client_ids: Iterable[str]) -> Self:
         fewer = self._changed()
@@ -128,12 +165,14 @@ class RemoteClients(ClientData):
 
     def _changed(self, **fields: object) -> Self:
         changed = copy.copy(self)
+        vars(changed).pop("_without_rows", None)
         vars(changed).update(fields)
         return changed
 
     @property
     def _digest(self) -> str:  # type: ignore[override]
-        return digest.of_json([self._part, self._steps])
+        steps = [(view.name, json.dumps(view.settings(), sort_keys=True)) for view in self._steps]
+        return digest.of_json([self._part, steps])
 
     def _marks(self) -> dict[str, str]:
         return {name: found.mark for name, found in self._link.describe(self).items()}

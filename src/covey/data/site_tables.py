@@ -21,7 +21,7 @@ from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import NoColumnError, Spellings, key, listed
 from covey.data.readers.tables.read import read_table
 from covey.data.remote import RemoteClients, common_type
-from covey.data.variables import columns_of
+from covey.data.variables import columns_of, is_id
 
 
 def alike(sites: RemoteClients) -> RemoteClients:
@@ -38,6 +38,7 @@ def read(
     text: Sequence[str] = (),
     numbers: Sequence[str] = (),
     codes: Codes | None = None,
+    ids: bool = False,
 ) -> RemoteClients:
     """The sites that are there, with these options of `read_table`."""
     if both := [name for name in text if key(name) in map(key, numbers)]:
@@ -53,6 +54,7 @@ def read(
         "text": [*text, *others],
         "numbers": [name for name in numbers if key(name) not in left_out],
         "missing": [list(codes.written), dict(codes.own)],
+        **({"ids": True} if ids else {}),
     }
 
     try:
@@ -69,6 +71,9 @@ def read(
             raise InputError(f"No site has a column {name!r}.{known}")
     codes.check(found)
     names = [n for n in Spellings.of(found).resolve(select) or found if key(n) not in left_out]
+    if ids:
+        variables = _first(sites, _own_columns, **options).variables
+        names += [name for name in found if name not in names and is_id(name, variables[name])]
     if not names:
         raise InputError(f"There is no column to read besides those in {option('ignore')}.")
     each = {site: _renamed(columns_of(own), found) for site, own in sorted(types.items())}
@@ -135,6 +140,7 @@ def _own_columns(
     text: list[str],
     numbers: list[str],
     missing: tuple[list[str], dict[str, list[str]]],
+    ids: bool = False,
 ) -> ClientData:
     """One site's table, read with these options as far as it has their columns."""
 
@@ -143,7 +149,7 @@ def _own_columns(
             return [name for name in names if header is None or key(name) in header]
 
         options: dict[str, Any] = {"text": held(text), "numbers": held(numbers)}
-        options |= {"select": select and held(select), "missing": Codes(*missing)}
+        options |= {"select": select and held(select), "missing": Codes(*missing), "ids": ids}
         if options["select"] == []:
             raise Refusal(f"The table has no column {listed(select or ())}.")
         if from_file := getattr(own, "read", None):

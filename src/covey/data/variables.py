@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from covey.core.types import STRING, StructType, TensorType, Type
+from covey.data.readers.tables.names import is_record_number
 
-VariableType = Literal["number", "boolean", "category", "date", "id", "text"]
+VariableType = Literal["number", "boolean", "category", "date", "id", "text", "list"]
 
 SECONDS = "seconds"  # the unit of a duration
 
@@ -20,6 +21,7 @@ class Variable:
         type: A "number", or a duration, is stored as numbers. A "boolean" is bool, or 1.0, 0.0
             and NaN if it has gaps. A "date" is ISO 8601 text, which `as_days` makes numbers of.
             A "category" is text, or numbers if its levels are. An "id" and "text" are text.
+            A "list" has several values in a cell.
         levels: A category's levels as text, in their order. Some may have no row. A file that
             lists no levels may hold further values.
         labels: The value labels of an SPSS, Stata or SAS file, by code.
@@ -34,6 +36,11 @@ class Variable:
     description: str = ""
     unit: str = ""
     from_schema: bool = False
+
+
+def is_id(name: str, variable: Variable) -> bool:
+    """Whether a column holds record numbers, by its schema or by its name."""
+    return variable.type == "id" or is_record_number(name)
 
 
 def columns_of(row: Type) -> dict[str, TensorType]:
@@ -53,7 +60,9 @@ def variables_of(row: Type, known: Mapping[str, Variable]) -> dict[str, Variable
     variables = {}
     for name, leaf in columns_of(row).items():
         suitable: tuple[VariableType, ...]
-        if leaf.dtype == STRING:
+        if leaf.shape != ():
+            suitable = ("list",)
+        elif leaf.dtype == STRING:
             suitable = ("text", "category", "date", "id")
         elif leaf.dtype == bool:
             suitable = ("boolean",)

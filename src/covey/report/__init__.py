@@ -2,6 +2,7 @@
 
 A result is a dataclass that says how it is shown:
 
+>>> from dataclasses import dataclass
 >>> @dataclass
 ... class Mean(Result):
 ...     column: str
@@ -18,7 +19,8 @@ A result is a dataclass that says how it is shown:
 >>> result = Mean("age", 62.5, 228)
 >>> result == {"column": "age", "mean": 62.5, "rows": 228}
 True
->>> write(result, out="report.html", csv="tables")
+>>> write(result, out="report.html", csv="tables").name
+'report.html'
 
 The blocks of text are `Heading`, `Paragraph`, `Note`, `Bullets`, `Facts` and `Table`. `Section` and
 `Grid` hold others. The figures are `Chart`, `Histogram`, `Forest`, `Survival` and `Flow`, which a

@@ -1,180 +1,223 @@
-"""What may run in a study: its program's computations and the built-in questions, by name."""
+"""What may run in a study, and the names by which the coordinator asks a site for it.
 
-import contextlib
+Both sides hold a catalog, and so both refuse what the study does not allow.
+"""
+
+import dataclasses
 import functools
-import importlib
-import importlib.util
 import json
-import sys
-import tempfile
-import threading
-from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from covey.core.computation import Computation, Polymorphic
 from covey.core.errors import Refusal
 from covey.core.types import to_type
-from covey.data import built_ins
-from covey.data.client_data import ClientData
-from covey.learning import LearningProcess
-from covey.learning.evaluation import Evaluation
-from covey.sites.messages import checked, parse, quoted
-from covey.sites.study import PROGRAM, Study
-from covey.templates import IterativeProcess
+from covey.queries import Policy, Query, Request, Routine, View
+from covey.queries.rounds import Part, Round
+from covey.sites import built_in
+from covey.sites.messages import quoted
+from covey.sites.program import Program
+from covey.sites.study import Study
 
-_WITH_BUILT_INS = (
-    "analytics",
-    "stats.baseline",
-    "stats.hazards",
-    "stats.linear",
-    "tabular.describing",
-    "tabular.model",
-    "tabular.training",
-)
-_NAMES = (
-    {"program": str},
-    {"program": str, "with": str},
-    {"program": str, "parameter": str, "spread": ([(str, None)], None)},
-    {"question": str, "arguments": str},
-)
-_importing = threading.Lock()
+Kind = TypeVar("Kind", bound=Request)
+
+
+class Reference(msgspec.Struct, forbid_unknown_fields=True):
+    """A query, a view or a routine, with its settings as JSON, which may hold infinities."""
+
+    name: str
+    settings: str
+
+
+class _PartName(msgspec.Struct, forbid_unknown_fields=True):
+    query: Reference
+    data: int
+    broadcast: str
+    upload: str
+
+
+class _RoundName(msgspec.Struct, tag="round", forbid_unknown_fields=True):
+    """`min_rows` is the strictest limit of all sites."""
+
+    parts: list[_PartName]
+    elements: list[str]
+    min_rows: int
+
+
+class _RoutineName(msgspec.Struct, tag="routine", forbid_unknown_fields=True):
+    routine: Reference
+
+
+class _ProgramName(msgspec.Struct, tag="program", forbid_unknown_fields=True, omit_defaults=True):
+    """An evaluation may go with the `process` whose clients' state it uses. A computation without
+    declared types has the `parameter` and `spread` of its instance."""
+
+    program: str
+    process: str | None = None
+    parameter: str | None = None
+    spread: list[str | None] | None = None
+
+
+_Name = _RoundName | _RoutineName | _ProgramName
 
 
 class Entry(NamedTuple):
-    """`name` is JSON by which a site finds the computation. It may upload in the clear if the study
-    lists `clear`."""
+    """`name` is JSON by which a site finds the computation, and `titles` name its parts for people.
+    It may upload in the clear if the study lists `clear`."""
 
     computation: Computation
     name: str
-    title: str
+    titles: tuple[str, ...]
     clear: str | None
 
-
-class Catalog(contextlib.ExitStack):
-    """Closing it takes the program off Python's path again."""
-
-    def __init__(self, study: Study) -> None:
-        super().__init__()
-        self.study = study
-        self.find = functools.lru_cache(32)(self._find)
-
-    @functools.cached_property
-    def program(self) -> ModuleType:
-        """Imported from a private copy of the files that the digest covers."""
-        if (main := self.study.settings["program"]) is None:
-            raise Refusal(
-                "The study has no program. `covey study new --program FILE` gives it one."
-            )
-        with _importing:
-            spec = importlib.util.spec_from_file_location(Path(main).stem, self._folder / main)
-            assert spec and spec.loader
-            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-        return module
-
-    @functools.cached_property
-    def _folder(self) -> Path:
-        root = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="covey-study-")))
-        self.study.copy_program(root)
-        own = {path.stem for path in (root / PROGRAM).iterdir() if path.suffix in ("", ".py")}
-        self.callback(_put_back, own, _take_out(own))
-        sys.path.insert(0, str(root / PROGRAM))
-        self.callback(sys.path.remove, str(root / PROGRAM))
-        return root / PROGRAM
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it asks any of covey's own queries."""
+        request = getattr(self.computation, "_request", None)
+        parts = request.parts if isinstance(request, Round) else ()
+        return any(type(part.query).__module__.startswith("covey.") for part in parts)
 
     @property
-    def defined(self) -> dict[str, Any]:
-        """The program's computations and processes."""
-        found = vars(self.program) if self.study.settings["program"] else {}
-        kinds = (Computation, Polymorphic, LearningProcess, IterativeProcess)
-        return {n: v for n, v in found.items() if isinstance(v, kinds) and not n.startswith("_")}
+    def title(self) -> str:
+        return ", ".join(self.titles)
+
+
+class Catalog:
+    """At a site, `min_rows` is its own limit, which may be stricter than the study's."""
+
+    def __init__(self, study: Study, program: Program, min_rows: int = 0) -> None:
+        self.study, self.program, rules = study, program, study.rules
+        self.policy = Policy(max(rules.min_rows, min_rows), rules.by_site, tuple(rules.clear))
+        self.find = functools.lru_cache(32)(self._find)
 
     def entry(self, computation: Computation) -> Entry:
         """At the coordinator: how to ask for this computation."""
-        if asked := getattr(computation, "_asked", None):
-            self.allow_questions()
-            name = {"question": asked.name, "arguments": asked.arguments}
-            return Entry(computation, json.dumps(name), asked.name, asked.clear)
-        for title, value in self.defined.items():
-            if found := self._name(title, value, computation):
-                return Entry(computation, json.dumps(found), title, title)
+        request = getattr(computation, "_request", None)
+        if isinstance(request, Round):
+            parts = [
+                _PartName(self.reference(part.query), part.data, part.broadcast, part.upload)
+                for part in request.parts
+            ]
+            name = _RoundName(parts, list(request.elements), request.policy.min_rows)
+            return Entry(computation, _text(name), _titles(request), None)
+        if isinstance(request, Routine):
+            text = _text(_RoutineName(self.reference(request)))
+            return Entry(computation, text, (request.name,), request.clear)
+        for title, value in self.program.computations.items():
+            if in_program := self._name_in_program(title, value, computation):
+                return Entry(computation, _text(in_program), (title,), title)
         raise Refusal(
             f"The sites have not approved {computation.__name__}. They run only covey's built-in "
             "questions, and what the study's program defines at its top level: take that from "
             "`sites.program`."
         )
 
-    def _name(self, title: str, value: Any, computation: Computation) -> dict[str, Any] | None:
-        if _round(value) is computation:
-            return {"program": title}
-        process, evaluation = getattr(computation, "_pairs", (None, None))
-        if value is evaluation:
-            others = (name for name, other in self.defined.items() if other is process)
-            return next(({"program": title, "with": name} for name in others), None)
-        for (_, spread), instance in getattr(value, "_instances", {}).items():
-            if instance is computation:
-                parameter = str(computation.type_signature.parameter)
-                return {"program": title, "parameter": parameter, "spread": spread}
-        return None
+    def reference(self, request: Request) -> Reference:
+        """At the coordinator: how to name a query, a view or a routine."""
+        if self._class(request.name) is not type(request):
+            raise Refusal(
+                f"The sites have approved another {request.name}. Take it from `sites.program`."
+            )
+        return Reference(request.name, json.dumps(request.settings()))
+
+    def view(self, reference: Reference) -> View:
+        """At a site: the view of this name."""
+        view = self._request(reference, View)  # type: ignore[type-abstract]
+        if view.clear is not None and not self.policy.allows_clear(view.clear):
+            raise Refusal(f"The study does not allow {view.clear!r} in the clear.")
+        return view
 
     def _find(self, text: str) -> Entry:
         """At a site: the computation of this name."""
-        name = parse(text, _NAMES)
-        if "question" in name:
-            build = self._built_in(built_ins.QUESTIONS, name["question"])
-            return self.entry(_round(build(**parse(name["arguments"], dict))))
-        title, defined = name["program"], self.defined
-        value, process = defined.get(title), defined.get(name.get("with"))
-        if isinstance(value, Polymorphic) and "parameter" in name:
-            value = value._instance(to_type(name["parameter"]), name["spread"])
-        elif isinstance(value, Evaluation) and isinstance(process, LearningProcess):
-            value = process._at_sites(value)
-        if not isinstance(computation := _round(value), Computation):
-            raise Refusal(f"The program that this site approved has no {quoted(title)}.")
-        return Entry(computation, text, title, title)
+        try:
+            name = msgspec.json.decode(text, type=_Name)
+        except msgspec.DecodeError:
+            raise Refusal("The order names no computation that this covey knows.") from None
+        if isinstance(name, _RoundName):
+            round_ = self._round(name)
+            return Entry(round_.computation(), text, _titles(round_), None)
+        if isinstance(name, _RoutineName):
+            routine = self._request(name.routine, Routine)  # type: ignore[type-abstract]
+            return Entry(_client_part(routine.build()), text, (routine.name,), routine.clear)
+        return Entry(self._in_program(name), text, (name.program,), name.program)
 
-    def view(self, clients: ClientData, step: list[str]) -> ClientData:
-        """At a site: its data after a built-in view."""
-        name, arguments = checked(step, [str])
-        return self._built_in(built_ins.VIEWS, name)(clients, **parse(arguments, dict))
+    def _round(self, name: _RoundName) -> Round:
+        parts = tuple(
+            Part(self._request(part.query, Query), part.data, part.broadcast, part.upload)
+            for part in name.parts
+        )
+        if not parts or not all(0 <= part.data < len(name.elements) for part in parts):
+            raise Refusal("The order's questions do not fit its data.")
+        min_rows = max(self.policy.min_rows, name.min_rows)
+        return Round(
+            parts, tuple(name.elements), dataclasses.replace(self.policy, min_rows=min_rows)
+        )
 
-    def view_name(self, step: list[str]) -> str:
-        """Refuses a name that is no view's, so that only covey's own reach the site's ledger."""
-        self._built_in(built_ins.VIEWS, name := checked(step, [str])[0])
-        return name
+    def _request(self, reference: Reference, kind: type[Kind]) -> Kind:
+        request_class = self._class(reference.name)
+        if not issubclass(request_class, kind):
+            raise Refusal(f"{quoted(reference.name)} is no {kind.__name__}.")
+        return request_class.from_settings(json.loads(reference.settings))
 
-    def allow_questions(self) -> None:
+    def _class(self, name: str) -> type[Request]:
+        if name in self.program.requests:
+            return self.program.requests[name]
+        request_class = built_in.request_class(name)
+        if request_class is None:
+            raise Refusal(
+                f"Neither the study's program nor this covey has {quoted(name)}. Define it at the "
+                "program's top level, or install the same version everywhere."
+            )
         if not self.study.rules.questions:
             raise Refusal(
-                "The sites have approved only the study's program, and not covey's built-in "
-                "questions. A study allows both if it is made with --questions."
+                f"The sites have approved only the study's program, and not covey's built-in "
+                f"questions, such as {name}. A study allows both if it is made with --questions, "
+                "and a program can list those that it needs as QUERIES."
             )
+        return request_class
 
-    def _built_in(self, known: dict[str, Any], name: str) -> Any:
-        self.allow_questions()
-        for module in _WITH_BUILT_INS:
-            importlib.import_module(f"covey.{module}")
-        if name not in known:
-            raise Refusal(
-                f"This site's covey has no {quoted(name)}. Install the same version everywhere."
-            )
-        return known[name]
+    def _name_in_program(
+        self, title: str, value: Any, computation: Computation
+    ) -> _ProgramName | None:
+        if _client_part(value) is computation:
+            return _ProgramName(title)
+        process, evaluation = getattr(computation, "_pairs", (None, None))
+        if value is evaluation:
+            others = (name for name, other in self.program.computations.items() if other is process)
+            return next((_ProgramName(title, process=name) for name in others), None)
+        for (_, spread), instance in getattr(value, "_instances", {}).items():
+            if instance is computation:
+                parameter = str(computation.type_signature.parameter)
+                return _ProgramName(title, parameter=parameter, spread=spread)
+        return None
+
+    def _in_program(self, name: _ProgramName) -> Computation:
+        defined = self.program.computations
+        value = defined.get(name.program)
+        if isinstance(value, Polymorphic) and name.parameter is not None:
+            value = value._instance(to_type(name.parameter), name.spread)
+        elif name.process is not None:
+            from covey.learning import LearningProcess
+            from covey.learning.evaluation import Evaluation
+
+            process = defined.get(name.process)
+            if isinstance(value, Evaluation) and isinstance(process, LearningProcess):
+                value = process._at_sites(value)
+        computation = _client_part(value)
+        if not isinstance(computation, Computation):
+            raise Refusal(f"The program that this site approved has no {quoted(name.program)}.")
+        return computation
 
 
-def _round(value: Any) -> Any:
+def _text(name: _Name) -> str:
+    return msgspec.json.encode(name).decode()
+
+
+def _titles(round_: Round) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(part.query.name for part in round_.parts))
+
+
+def _client_part(value: Any) -> Any:
     """The part of a process that reaches the clients."""
-    if isinstance(value, LearningProcess):
-        return value.round
-    return value.next if isinstance(value, IterativeProcess) else value
-
-
-def _take_out(packages: set[str]) -> dict[str, ModuleType]:
-    """A module of the same name as one of the program's, as from a simulation, must not serve."""
-    names = [name for name in sys.modules.copy() if name.partition(".")[0] in packages]
-    return {name: sys.modules.pop(name) for name in names}
-
-
-def _put_back(packages: set[str], modules: dict[str, ModuleType]) -> None:
-    _take_out(packages)
-    sys.modules.update(modules)
+    return getattr(value, "round", None) or getattr(value, "next", value)

@@ -13,6 +13,7 @@ from covey.formats import PathLike
 from covey.sites.catalog import Catalog
 from covey.sites.exchange import Exchange
 from covey.sites.gathering import Gathering
+from covey.sites.program import Program
 from covey.sites.runtime import SiteRuntime
 from covey.sites.server import serving
 from covey.sites.study import Study, read_study
@@ -31,7 +32,7 @@ class Sites(RemoteClients):
     @property
     def program(self) -> ModuleType:
         """The study's program, imported here as at each site."""
-        return self._link.catalog.program
+        return self._link.catalog.program.module
 
     @property
     def answered(self) -> list[str]:
@@ -64,8 +65,8 @@ def connect(
     """
     found, deadline = read_study(study), check_number(option("deadline"), deadline)
     exchange = Exchange(found, found.key_of(key, coordinator=True), deadline)
-    with Catalog(found) as catalog, serving(exchange, listen, certificate):
-        runtime = SiteRuntime(catalog, functools.partial(Gathering, exchange))
+    with Program(found) as program, serving(exchange, listen, certificate):
+        runtime = SiteRuntime(Catalog(found, program), functools.partial(Gathering, exchange))
         try:
             yield Sites(runtime, found.sites)  # type: ignore[arg-type]
         finally:

@@ -39,7 +39,7 @@ class Gathering:
         self._order = order | {"nonce": secrets.token_hex(16)}
         self.absent: Reasons = {}
 
-    def describe(self, least: int) -> dict[str, dict[str, str]]:
+    def describe(self, least: int) -> dict[str, dict[str, Any]]:
         return self._answers(least, {}, [], lambda _, body: messages.parse(body, _DESCRIPTION))
 
     def begin(self, least: int, own: Mapping[str, Any], broadcast: list[memoryview]) -> None:
@@ -132,4 +132,4 @@ class Gathering:
             raise Interrupted(reasons, self.cohort)
 
 
-_DESCRIPTION = {"type": str, "mark": str}
+_DESCRIPTION = {"type": str, "mark": str, "min_rows": int}

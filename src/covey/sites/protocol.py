@@ -38,7 +38,7 @@ MOST_OF_UNKNOWN_SIZE = 64 << 20
 UPLOADS = "<uploads>"
 
 # An order is the same for all sites. Its hash names the request. Each site also gets its `OWN`.
-ROWS = {"part": (str, None), "steps": [[str]]}
+ROWS = {"part": (str, None), "steps": [str]}
 DESCRIBE = {"nonce": str, "describe": ROWS}
 COMPUTE = {
     "nonce": str,

@@ -13,15 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from covey import tabular
+from covey import frame, stats, tabular
 from covey.core import structs
 from covey.core.computation import Computation
 from covey.core.errors import CoveyError
 from covey.core.types import STRING, SequenceType, StructType, Type, unplaced, varies_by_client
 from covey.data.remote import MIN_ROWS
 from covey.formats import PathLike
+from covey.frame.options import Format, with_keywords
 from covey.learning import LearningProcess
 from covey.learning.evaluation import Evaluation
+from covey.queries.policy import FEWEST_SITES
 from covey.sites.coordinator import Sites
 from covey.sites.fixed_point import Layout
 from covey.sites.protocol import Trip
@@ -29,8 +31,6 @@ from covey.sites.runtime import SiteRuntime
 from covey.sites.site import working
 from covey.sites.study import read_study
 from covey.sites.work import SiteData, Work
-from covey.stats import example
-from covey.tabular.options import Format, with_keywords
 from covey.templates import IterativeProcess
 
 _SHOWN = 12  # values of a tensor that would leave masked. Those in the clear are shown whole.
@@ -89,7 +89,7 @@ def _trials(sites: Sites, work: Work) -> Iterator[tuple[str, Callable[[], object
         sites._marks()
 
     yield "the description of the data", describe
-    defined = work.catalog.defined
+    defined = work.catalog.program.computations
     for name, value in defined.items():
         if isinstance(value, LearningProcess):
             yield name, lambda v=value: v.next(v.initialize(), sites.datasets())  # type: ignore[misc]
@@ -105,7 +105,22 @@ def _trials(sites: Sites, work: Work) -> Iterator[tuple[str, Callable[[], object
         yield "covey inspect", lambda: tabular.inspect(sites)
         yield "covey stats", lambda: tabular.stats(sites)
         with contextlib.suppress(Exception):  # the first trial has said why
-            yield from example.trials(sites)
+            yield from _statistics(sites)
+
+
+def _statistics(sites: Sites) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Examples about the first and the last column of numbers."""
+    yield "covey table-one", lambda: stats.table_one(sites)
+    variables = frame.read(sites).variables
+    names = [frame.quoted(name) for name in variables if variables[name].type == "number"]
+    if len(names) > 1:
+        formula = f"{names[-1]} ~ {names[0]}"
+        yield f"covey glm or cox, as for {formula}", lambda: stats.glm(sites, formula)
+        roles = {"time": f"abs({names[0]})", "event": f"{names[-1]} is not missing"}
+        yield (
+            f"covey kaplan-meier, as if {names[0]} were a time",
+            lambda: stats.kaplan_meier(sites, **roles),
+        )
 
 
 def _evaluate(evaluation: Evaluation, sites: Sites, defined: Mapping[str, Any]) -> object:
@@ -159,7 +174,10 @@ class _Alone:
             scale = 1024 * layout.magnitudes(terms)
             self._note("masked scale", layout.of_magnitudes().types, [scale], _SHOWN)
         self._note("masked", layout.types, terms, _SHOWN)
-        return terms
+        if not self._work.protocol(self._order["name"]).entry.is_built_in:
+            return terms
+        # As if enough sites had these rows, so that the policy lets the analysis go on.
+        return [term * max(self._work.catalog.policy.min_rows, FEWEST_SITES) for term in terms]
 
     def clear(self, site: str, trip: Trip) -> Any:
         self._note("clear", trip.clear.tensors, structs.flatten(self._uploads.clear), _MOST_SHOWN)

@@ -1,12 +1,15 @@
 """The runtime for real sites: it does a plan's server work, and has the sites do the rest."""
 
 import base64
+import dataclasses
 import functools
 import secrets
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+import msgspec
 
 from covey.backends.evaluate import Names, prepared
 from covey.compiler.plan import Stage
@@ -16,6 +19,7 @@ from covey.core.datasets.cohort import Cohort
 from covey.core.errors import InputError, Refusal, SiteError, warn
 from covey.core.types import to_type, unplaced
 from covey.data.remote import Description, RemoteClients, Retained
+from covey.queries import OPEN, Policy
 from covey.runtime.executor import serve
 from covey.sites.catalog import Catalog
 from covey.sites.gathering import Gathering, Interrupted, Reasons
@@ -36,16 +40,18 @@ class SiteRuntime:
         self.forgotten: dict[str, list[str]] = defaultdict(list)
         self.marks: dict[tuple[str, str], str] = {}  # by site, and by how the rows are derived
         self._described: dict[tuple[object, ...], dict[str, Description]] = {}
+        self._min_rows = catalog.policy.min_rows  # the strictest that a site has told
         self._one_at_a_time = threading.RLock()
 
     def describe(self, clients: RemoteClients) -> dict[str, Description]:
         def attempt(sites: Sequence[str], least: int) -> tuple[dict[str, Description], Reasons]:
             assert self.gather
             gathering = self.gather({"describe": self.rows(clients)}, sites)
-            found = gathering.describe(least).items()
-            return {
-                s: Description(to_type(d["type"]), d["mark"]) for s, d in found
-            }, gathering.absent
+            descriptions = {
+                site: Description(to_type(told["type"]), told["mark"], told["min_rows"])
+                for site, told in gathering.describe(least).items()
+            }
+            return descriptions, gathering.absent
 
         key = clients._digest, *clients.client_ids
         if key not in self._described:
@@ -54,12 +60,19 @@ class SiteRuntime:
             )
             for site, found in self._described[key].items():
                 self.marks.setdefault((site, clients._digest), found.mark)
+                self._min_rows = max(self._min_rows, found.min_rows)
         return self._described[key]
 
+    def policy(self, clients: RemoteClients, wanted: Policy | None) -> Policy:
+        if not self._described:
+            self.describe(clients._as_read)
+        policy = dataclasses.replace(self.catalog.policy, min_rows=self._min_rows)
+        return policy.at_least(wanted or OPEN)
+
     def rows(self, clients: RemoteClients) -> dict[str, Any]:
-        if clients._steps:
-            self.catalog.allow_questions()
-        return {"part": clients._part, "steps": clients._steps}
+        references = map(self.catalog.reference, clients._steps)
+        steps = [msgspec.json.encode(each, order="sorted").decode() for each in references]
+        return {"part": clients._part, "steps": steps}
 
     def call(self, computation: Computation, argument: object) -> Any:
         call = _Call(self, self.check(computation), argument)
@@ -207,7 +220,7 @@ class _Call:
                 "process.initialize(), and not from a simulation's state."
             )
         return {
-            "marks": [self.runtime.marks.get((site, each._digest)) for each in self.sources],
+            "marks": [self.runtime.marks.get((site, x._as_read._digest)) for x in self.sources],
             "values": base64.b64encode(b"".join(codec.encode(given, protocol.given))).decode(),
             "state": state.token if isinstance(state, Retained) else None,
             "forget": self.runtime.forgotten[site][:1000],

@@ -16,6 +16,7 @@ from covey.core.checks import check_integer
 from covey.core.datasets.table import aligned
 from covey.core.errors import Refusal, option, spelling_options, warn
 from covey.formats import PathLike
+from covey.frame.options import Format, with_keywords
 from covey.sites import messages, protocol
 from covey.sites.catalog import Catalog
 from covey.sites.dialer import Dialer, Stopped
@@ -24,10 +25,10 @@ from covey.sites.keys import Key, sha256
 from covey.sites.ledger import copies_for
 from covey.sites.masks import Masks, check_cohort
 from covey.sites.messages import CHUNK, Body, Header
+from covey.sites.program import Program
 from covey.sites.state import Lost, State
 from covey.sites.study import Study, read_study
 from covey.sites.work import SiteData, Uploads, Work
-from covey.tabular.options import Format, with_keywords
 
 LOG = logging.getLogger("covey.sites")
 Reply = tuple[Header, bytes]
@@ -86,12 +87,8 @@ def working(
     least = least if min_rows is None else check_integer(option("min_rows"), min_rows, least)
     copies = [] if rehearsing else copies_for(key)
     analysts_names = spelling_options(text="categorical", numbers="numeric")  # in its messages
-    with (
-        analysts_names,
-        State(state, key.party.name, copies) as folder,
-        Catalog(study) as catalog,
-    ):
-        yield Work(catalog, key, folder, data, vars(form), least)
+    with analysts_names, State(state, key.party.name, copies) as folder, Program(study) as program:
+        yield Work(Catalog(study, program, least), key, folder, data, vars(form))
 
 
 class Ready(NamedTuple):

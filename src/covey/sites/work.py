@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from covey.backends.evaluate import Names, prepared
@@ -17,15 +18,16 @@ from covey.core.errors import FederatedTypeError, InputError, Refusal, spelling_
 from covey.core.types import Type
 from covey.core.values import RuntimeValue
 from covey.data import ClientData, FromTensorSlicesClientData, digest, read_table
-from covey.data.built_ins import CLEAR_VIEWS
 from covey.data.readers.tables import codebook
 from covey.data.readers.tables.addresses import hiding_passwords
 from covey.data.remote import MIN_ROWS, OwnData
 from covey.formats import PathLike
+from covey.frame import visible_ids
+from covey.queries import View, with_policy
 from covey.runtime.executor import Clients
 from covey.runtime.local.worker import Worker
 from covey.runtime.shards import Partial, Strategy, Task
-from covey.sites.catalog import Catalog
+from covey.sites.catalog import Catalog, Reference
 from covey.sites.keys import Key
 from covey.sites.messages import quoted
 from covey.sites.protocol import UPLOADS, Protocol, Trip, check_finite, limit_of
@@ -51,10 +53,9 @@ class Work:
         state: State,
         data: SiteData,
         form: Mapping[str, Any],
-        min_rows: int,
     ) -> None:
         self.catalog, self._key, self.state = catalog, key, state
-        self._name, self._path, self._min_rows = key.party.name, data, min_rows
+        self._name, self._path, self._min_rows = key.party.name, data, catalog.policy.min_rows
         schema = codebook.at_site(catalog.study.schema, form.get("schema"), self._name)
         self._form = {**form, "schema": schema}
         self._held: tuple[tuple[str, str, int], Clients] | None = None  # for a call's next stage
@@ -80,10 +81,11 @@ class Work:
             self.describe({"part": None, "steps": []})
             self.reread()  # the first coordinator may come much later
 
-    def describe(self, rows: dict[str, Any]) -> dict[str, str]:
+    def describe(self, rows: dict[str, Any]) -> dict[str, Any]:
         recipe = _recipe(rows)
         MIN_ROWS.set(self._min_rows)
-        return {"type": str(self._data(recipe).element_type), "mark": self._mark(recipe)}
+        element_type = str(self._data(recipe).element_type)
+        return {"type": element_type, "mark": self._mark(recipe), "min_rows": self._min_rows}
 
     def compute(
         self, order: dict[str, Any], own: dict[str, Any], fetch: Callable[[], codec.Buffer]
@@ -99,8 +101,8 @@ class Work:
         trip, held, self._held = protocol.trips[number], self._held, None
         if order["broadcast"]["size"] > limit_of(trip.broadcast):
             raise Refusal("The broadcast is larger than its type allows.")
-        if protocol.costs is None:
-            self.state.ledger.allow_exact(protocol.entry.title)
+        for title in protocol.entry.titles if protocol.costs is None else ():
+            self.state.ledger.allow_exact(title)
         if number and not (held and held[0] == (order["call"], order["name"], number)):
             raise Lost
         clients = held[1] if held and number else self._begin(protocol, order, own)
@@ -135,8 +137,10 @@ class Work:
         given = _received(base64.b64decode(own["values"]), protocol.given)
         inputs = dict(zip(protocol.values, given, strict=True))
         for index, rows, mark in zip(protocol.rows, order["rows"], own["marks"], strict=True):
-            if mark is not None and mark != self._mark(_recipe(rows)):
+            if mark is not None and mark != self._mark(self._as_read(rows)):
                 raise Refusal("The site's data has changed since the coordinator connected.")
+            if protocol.entry.is_built_in and visible_ids(self._data(_recipe(rows))):
+                raise Refusal("Built-in queries see no record numbers. Use covey.frame.read.")
             inputs[index] = self._typed(_recipe(rows), type_ := protocol.types[index], type_.key)
         if protocol.state is not None and protocol.keeps:
             type_, token = protocol.types[protocol.state], own["state"]
@@ -146,11 +150,19 @@ class Work:
         columns = ([inputs.get(index)] for index in range(count))
         return Clients(protocol.plan, columns, range(position, position + 1))
 
+    def _as_read(self, rows: dict[str, Any]) -> str:
+        """The recipe of the data that the site has described, from which these rows derive."""
+        steps = list(rows["steps"])
+        while steps and not self._view(steps[-1]).reads_files:
+            steps.pop()
+        return _recipe(rows | {"steps": steps})
+
+    def _view(self, step: str) -> View:
+        return self.catalog.view(msgspec.json.decode(step, type=Reference))
+
     def _parts(self) -> dict[str | None, OwnData]:
         """The site's datasets by name. The first is also there under None."""
-        load = self.catalog.study.settings["program"] and getattr(
-            self.catalog.program, "load", None
-        )
+        load = self.catalog.program.names.get("load")
         if not load:
             return {None: OwnData(self._name, lambda: self._read().pooled(), self._read)}
         given = [self._path] if isinstance(self._path, str | os.PathLike) else self._path
@@ -158,7 +170,7 @@ class Work:
         with spelling_keywords(), hiding_passwords(*texts):
             loaded = load(texts[0] if len(texts) == 1 else texts)
         named = loaded if isinstance(loaded, Mapping) else {None: loaded}
-        if any(map(takes_objects, self.catalog.defined.values())):
+        if any(map(takes_objects, self.catalog.program.computations.values())):
             named = {name: _as_object(rows) for name, rows in named.items()}
         parts = {
             name: OwnData(self._name, functools.partial(_as_dataset, rows), self._agreeing(rows))
@@ -182,13 +194,12 @@ class Work:
     def _derived(self, recipe: str) -> ClientData:
         part, steps = json.loads(recipe)
         if steps:
-            if CLEAR_VIEWS.get(steps[-1][0]) not in (None, *self.catalog.study.rules.clear):
-                raise Refusal(f"The study gives no leave for {CLEAR_VIEWS[steps[-1][0]]!r}.")
-            self.state.ledger.allow_exact(self.catalog.view_name(steps[-1]))
-            return self.catalog.view(self._data(json.dumps([part, steps[:-1]])), steps[-1])
+            view = self._view(steps[-1])
+            self.state.ledger.allow_exact(view.name)
+            return view.of(self._data(json.dumps([part, steps[:-1]])))
         if part not in (parts := self.parts()):
             raise Refusal(f"The program's `load` gives no dict with the part {quoted(part)}.")
-        return parts[part]
+        return with_policy(parts[part], self.catalog.policy)
 
     def _marked(self, recipe: str) -> str:
         rows = self._data(recipe).dataset(self._name)

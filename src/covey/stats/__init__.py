@@ -1,27 +1,45 @@
-"""Regression, survival and cohort tables over many clients, as if their rows were pooled.
+"""Regression, survival, rates and cohort tables over many clients, as if their rows were pooled.
 
-Each function does the work of the command of its name, by sums of a fixed shape, so it runs
-unchanged at real sites. They load on first use, so that the command starts without JAX.
+Each function does the work of the command of its name, and is a `method` of a plan. It asks only
+for sums of a fixed shape, so it runs unchanged at real sites. They load on first use, and none
+loads JAX.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from covey.stats.baseline import table_one
-    from covey.stats.curves import kaplan_meier
-    from covey.stats.hazards import cox
-    from covey.stats.linear import glm
-    from covey.stats.reporting.page import report
+    from covey.plans.reporting import report
+    from covey.stats.methods.cox import cox
+    from covey.stats.methods.cumulative_incidence import cumulative_incidence
+    from covey.stats.methods.fine_gray import fine_gray
+    from covey.stats.methods.glm import glm
+    from covey.stats.methods.kaplan_meier import kaplan_meier
+    from covey.stats.methods.propensity import propensity
+    from covey.stats.methods.rates import rates
+    from covey.stats.methods.table_one import table_one
+    from covey.stats.methods.validate import validate
 
-__all__ = ["cox", "glm", "kaplan_meier", "report", "table_one"]
-_MODULES = ["hazards", "linear", "curves", "reporting.page", "baseline"]
+__all__ = [
+    "cox",
+    "cumulative_incidence",
+    "fine_gray",
+    "glm",
+    "kaplan_meier",
+    "propensity",
+    "rates",
+    "report",
+    "table_one",
+    "validate",
+]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[__all__.index(name)]}"), name)
+    # A study's report takes prediction models too, so it lives above both packages.
+    module = "covey.plans.reporting" if name == "report" else f"{__name__}.methods.{name}"
+    return getattr(importlib.import_module(module), name)
 
 
 def __dir__() -> list[str]:

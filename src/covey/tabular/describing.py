@@ -13,9 +13,10 @@ from covey.data import ClientData
 from covey.data.readers.tables.missing import Codes
 from covey.data.remote import RemoteClients
 from covey.data.skew import skew
+from covey.frame.options import Columns, Format, with_keywords
 from covey.tabular import comparing, drafting, features, preprocessing, profile, reading
 from covey.tabular.label import Amount, Classes, Label, choose
-from covey.tabular.options import Budget, Columns, Format, Target, with_keywords
+from covey.tabular.options import Budget, Target
 from covey.tabular.results import Inspection, Statistics, TopWords
 
 _COMMONEST = 10

@@ -12,10 +12,11 @@ from covey.core.errors import InputError, RunError, warn
 from covey.data import ClientData, split_within_clients
 from covey.data.built_ins import view
 from covey.data.readers.tables.names import listed
+from covey.frame.options import Format, as_names, with_keywords
 from covey.program.store.folder import Folder
 from covey.tabular import comparing, exporting, features, reading, scoring
 from covey.tabular.label import Classes
-from covey.tabular.options import Decision, Format, as_names, with_keywords
+from covey.tabular.options import Decision
 from covey.tabular.predictions import Predictions
 from covey.tabular.preprocessing import Preprocessing, count
 from covey.tabular.reading import Data

@@ -16,7 +16,6 @@ import numpy as np
 import pyarrow as pa
 
 from covey import Dataset, Type, analytics, privacy
-from covey.analytics import sparse
 from covey.analytics.noise import gaussian
 from covey.analytics.query import apply
 from covey.core.datasets.table import Column
@@ -25,6 +24,7 @@ from covey.data import ClientData
 from covey.data.built_ins import Measure, check_size, summed, view
 from covey.data.readers.tables.names import listed
 from covey.data.remote import MIN_ROWS, RemoteClients
+from covey.queries import keyed as sparse
 from covey.tabular import features, profile, values
 from covey.tabular.label import FEW
 from covey.tabular.options import Protection

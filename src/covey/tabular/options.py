@@ -1,17 +1,13 @@
 """The options, with their defaults and limits. Each is a keyword here and a flag of the command."""
 
-import functools
-import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 from covey.core.checks import check_choice, check_integer, check_number
-from covey.core.errors import InputError, InputTypeError, option
+from covey.core.errors import InputError, option
+from covey.frame.options import Options
 
-Returned = TypeVar("Returned")
 Task = Literal["classes", "numbers"]
 Unit = Literal["clients", "rows"]
 Kind = Literal["linear", "mlp", "trees"]
@@ -33,57 +29,18 @@ _INTERVALS = {
 }
 
 
-class Group:
-    """Options that belong together. They are checked, and made plain enough to store as JSON."""
+class Group(Options):
+    """Options of a table's model."""
 
-    def __post_init__(self: Any) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if value is None and field.default is None:
-                continue
-            if name in _CHOICES:
-                check_choice(option(name), value, get_args(_CHOICES[name]))
-            if field.type == list[str] | None:
-                value = as_names(value) or None
-            elif name in _INTERVALS:
-                value = check_number(option(name), value, _INTERVALS[name])
-            elif name in _MOST or name == "seed":
-                least = 0 if name == "seed" else 1
-                value = check_integer(option(name), value, least, _MOST.get(name, math.inf))
-            elif name != "schema":
-                value = str(value)
-            setattr(self, name, value)
-
-
-@dataclass
-class Format(Group):
-    """How a file is written."""
-
-    columns: list[str] | None = None
-    encoding: str = "utf-8"
-    decimal: Literal[".", ","] | None = None
-    separator: str | None = None
-    quote: str | None = None
-    sheet: str | None = None
-    schema: Path | None = None  # in the library, also its content as a dict
-
-
-@dataclass
-class Columns(Group):
-    """Which columns to use, and what they hold."""
-
-    select: list[str] | None = None
-    ignore: list[str] | None = None
-    categorical: list[str] | None = None
-    numeric: list[str] | None = None
-    missing: list[str] | None = None
-
-    def __post_init__(self) -> None:
-        if isinstance(self.missing, Mapping):
-            from covey.data.readers.tables.missing import spelled_out  # `--help` loads no JAX
-
-            self.missing = spelled_out(self.missing)
-        super().__post_init__()
+    def checked(self, name: str, kind: Any, value: Any) -> Any:
+        if name in _CHOICES:
+            return check_choice(option(name), value, get_args(_CHOICES[name]))
+        if name in _INTERVALS:
+            return check_number(option(name), value, _INTERVALS[name])
+        if name in _MOST or name == "seed":
+            least = 0 if name == "seed" else 1
+            return check_integer(option(name), value, least, _MOST.get(name, math.inf))
+        return super().checked(name, kind, value)
 
 
 @dataclass
@@ -155,36 +112,3 @@ class Decision(Group):
 
     positive: str | None = None
     threshold: float = 0.5
-
-
-def as_names(given: object) -> list[str]:
-    """One value or several, as a list of text."""
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    return list(map(str, given if several else [given]))  # type: ignore[call-overload]
-
-
-def keywords(group: type) -> list[inspect.Parameter]:
-    return [p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(group).parameters.values()]
-
-
-def with_keywords(function: Callable[..., Returned]) -> Callable[..., Returned]:
-    """Lets callers give, in place of each parameter that is a group, its options as keywords."""
-    signature = inspect.signature(function)
-    own = signature.parameters.values()
-    groups = {p.name: p.annotation for p in own if p.annotation in Group.__subclasses__()}
-    flat = [each for p in own for each in (keywords(groups[p.name]) if p.name in groups else [p])]
-    public = vars(function)["__signature__"] = signature.replace(parameters=flat)
-
-    @functools.wraps(function)
-    def regroup(*args: Any, **options: Any) -> Returned:
-        try:
-            given = public.bind(*args, **options).arguments
-        except TypeError as error:
-            takes = ", ".join(name for name in public.parameters if name != "self")
-            raise InputTypeError(f"{function.__name__}: {error}. It takes {takes}.") from None
-        for name, group in groups.items():
-            own = {f.name: given.pop(f.name) for f in fields(group) if f.name in given}
-            given[name] = group(**own)
-        return function(**given)
-
-    return regroup

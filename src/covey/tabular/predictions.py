@@ -15,11 +15,11 @@ import numpy as np
 from covey.core.errors import InputError, Refusal, option, warn
 from covey.data.remote import RemoteClients
 from covey.formats import records
+from covey.frame.options import Format
 from covey.report import sheets
 from covey.report.terminal import Terminal
 from covey.tabular import features, networks, reading, values
 from covey.tabular.label import Amount
-from covey.tabular.options import Format
 from covey.tabular.preprocessing import Preprocessing
 from covey.tabular.results import Result, gap_notes
 

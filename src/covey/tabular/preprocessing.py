@@ -20,10 +20,10 @@ from covey.data.readers.tables.codebook import Codebook, at_site, content
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key, listed
 from covey.data.remote import MIN_ROWS, RemoteClients
+from covey.frame.options import Columns, Format
 from covey.tabular import features, profile, reading, values
 from covey.tabular.features import Category, Feature, Gaps, Number
 from covey.tabular.label import UNKNOWN, Amount, Classes, Label
-from covey.tabular.options import Columns, Format
 
 if TYPE_CHECKING:  # it loads JAX, which `inspect` does without
     from covey.program import Run

@@ -19,6 +19,7 @@ from covey.data.readers.tables.codebook import Codebook
 from covey.data.readers.tables.missing import Codes
 from covey.data.remote import RemoteClients
 from covey.formats import records
+from covey.frame.options import Columns, Format, Options, with_keywords
 from covey.learning.kit.privacy import require_original_rows
 from covey.program.accounting import method_for
 from covey.program.report.model_sections import without_ids
@@ -42,16 +43,7 @@ from covey.tabular import (
     values,
 )
 from covey.tabular.model import Model
-from covey.tabular.options import (
-    Columns,
-    Decision,
-    Format,
-    Group,
-    Protection,
-    Recipe,
-    Target,
-    with_keywords,
-)
+from covey.tabular.options import Decision, Protection, Recipe, Target
 from covey.tabular.preprocessing import MODEL, Counts, Preprocessing, count, held, marks
 from covey.tabular.results import Training
 
@@ -314,7 +306,7 @@ def _holders(element: Type) -> Measure:
     return lambda rows: np.array([len(rows) > 0, len(rows) > 1], np.int64)
 
 
-def _lasting(origin: dict[str, Any], *groups: Group) -> dict[str, Any]:
+def _lasting(origin: dict[str, Any], *groups: Options) -> dict[str, Any]:
     """The options that must stay the same when a run resumes."""
     flags = origin | {name: value for group in groups for name, value in vars(group).items()}
     if flags["epsilon"] is None:  # else the noise depends on them

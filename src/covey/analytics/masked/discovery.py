@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from covey import Dataset, Type
-from covey.analytics.bloom_table import BloomTable
 from covey.analytics.columns import Column, Groups, distinct, key_of
 from covey.analytics.tokenizer import tokenize
 from covey.core.checks import check_integer
 from covey.core.errors import InputError, SiteError, warn
 from covey.data.built_ins import Measure, check_size, summed
 from covey.data.remote import MIN_ROWS, RemoteClients
+from covey.frame.summaries import BloomTable
 
 _WIDTHS = (24, 96, 768)  # bytes. Each has a table, and a longer value is withheld
 _TRIES = 4

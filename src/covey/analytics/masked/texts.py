@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 
 from covey import Dataset, Type
-from covey.analytics import sparse
 from covey.analytics.columns import Column, Groups, distinct
 from covey.analytics.tokenizer import words_in
 from covey.data.built_ins import Measure, check_size, summed
+from covey.queries import keyed as sparse
 
 
 @summed("analytics.texts")

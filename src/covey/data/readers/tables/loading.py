@@ -66,7 +66,8 @@ def load(table: Any, options: Options, in_memory: bool | None, book: Codebook | 
             Harmonised(source, name, book, options): name for source, name in sources.items()
         }
         text = [name for name, variable in book.variables.items() if variable.type != "number"]
-        options = dataclasses.replace(options, ignore=(), declared=text)
+        ids = [name for name, variable in book.variables.items() if variable.type == "id"]
+        options = dataclasses.replace(options, ignore=(), declared=text, schema_ids=ids)
     budget = {None: MEMORY_BUDGET, True: np.inf, False: -1}[in_memory]
     scan = Scan(options)
     owners = Owners(scan, options.client, sources)

@@ -13,6 +13,19 @@ from covey.core.errors import InputError
 _MISSING = frozenset(("?", "n/a", "n.a.", "#n/a", "na", "<na>", "nan", "null", "\\n"))
 _WHOLE = re.compile(r"(-?\d+)[.,]00?")
 
+_NUMBER = r"[\W_]?(id|no\.?|nr|nbr|num|number|key|#)"
+_PERSON = re.compile(
+    r"(^|[\W_])(mrn|ssn|upn|urn)$|^(id|patid|pid|ptid|rid|u?subjid)$|(^|[\W_])(patient|pat|pt|person"
+    rf"|subject|participant|member|customer|user|nhs|medical[\W_]?record){_NUMBER}$|^(record|case|chart)"
+    rf"{_NUMBER}$|^hospital[\W_]?(no\.?|nr|num|number)$",
+    re.IGNORECASE,
+)
+_RECORD = re.compile(
+    rf"(^|[\W_])(uid|uuid)$|^accession$|^(admission|encounter|account|accession){_NUMBER}$"
+    r"|^(visit|visit_occurrence|stay|hadm)[\W_]?id$",
+    re.IGNORECASE,
+)
+
 
 class NoColumnError(InputError):
     """A table lacks a column that was asked for. `header` has those that were found."""
@@ -34,6 +47,13 @@ def category(value: str) -> str:
         return ""
     whole = _WHOLE.fullmatch(text)
     return whole[1] if whole else lower if lower in ("true", "false") else text
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def is_record_number(name: str) -> bool:
+    """Whether a column's name says that it identifies a person, or one of their records."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip())
+    return bool(_PERSON.search(words) or _RECORD.search(words) or _PERSON.search(name.strip()))
 
 
 def listed(names: Iterable[str], most: int = 30) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from covey.core.checks import check_choice, check_instance
 from covey.core.errors import InputError, InputTypeError, option
 from covey.data.readers.tables.missing import Codes, spelled_out
-from covey.data.readers.tables.names import key
+from covey.data.readers.tables.names import is_record_number, key
 
 _SPELLED = {"tab": "\t", "space": " ", "\\s+": " "}  # a shell makes these hard to type
 
@@ -30,7 +30,9 @@ class Options:
     separator: str | None
     quote: str | None  # "" if cells are never quoted
     sheet: str | None
+    ids: bool = False
     declared: Sequence[str] = ()  # the columns that a schema has as text
+    schema_ids: Sequence[str] = ()  # and as ids
     needed: Sequence[str] | None = None  # the columns that a schema or SQL reads, if it has them
 
     @classmethod
@@ -49,6 +51,7 @@ class Options:
         separator: str | None = None,
         quote: str | None = None,
         sheet: str | None = None,
+        ids: bool = False,
     ) -> Self:
         if client is not None:
             check_instance(option("client"), client, str, "the name of a column")
@@ -69,6 +72,7 @@ class Options:
             encoding,
             *_dialect(separator, quote),
             sheet,
+            bool(ids),
         )
 
     @property
@@ -81,6 +85,8 @@ class Options:
     def unread(self, header: Sequence[str]) -> set[str]:
         """Those of a file's columns that are left out, and so may hold anything."""
         keys = {name: key(name) for name in header if name.strip()}
+        if self.ids and self.needed is None:
+            keys = {name: keys[name] for name in keys if not is_record_number(name)}
         if (only := self.only) is not None:
             # The column `address.city` is a field of `address`.
             paths = (itertools.accumulate(key(n).split("."), "{}.{}".format) for n in only)

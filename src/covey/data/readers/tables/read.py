@@ -39,6 +39,7 @@ def read_table(
     sheet: str | None = None,
     in_memory: bool | None = None,
     schema: SchemaLike | None = None,
+    ids: bool = False,
 ) -> ClientData:
     """Clients from a table. An element is a row: a dict from column names to values.
 
@@ -72,6 +73,8 @@ def read_table(
             is held if it takes less than 1 GB.
         schema: A TOML file of agreed variables, or its content as a dict. The table then has only
             those, with their names, levels and units, which the other options refer to.
+        ids: Whether record numbers are read too, whatever is selected or ignored: the schema's
+            ids, or columns with names like `patient_id` and `mrn`.
 
     >>> clients = read_table({"site": ["007", "7", "007"], "age": [61, 45, 50]}, client="site")
     >>> clients.client_ids, clients.dataset("007").columns()
@@ -93,6 +96,7 @@ def read_table(
         separator=separator,
         quote=quote,
         sheet=sheet,
+        ids=ids,
     )
     location = only_table(table)
     options = _with_own(options, location.options)

@@ -15,7 +15,7 @@ from covey.core.errors import EmptyTableError, InputError, option, warn
 from covey.core.types import StructType
 from covey.data.readers.tables.columns import arrays
 from covey.data.readers.tables.columns.inference import Column, decimal_marks
-from covey.data.readers.tables.names import NoColumnError, Spellings, key, listed
+from covey.data.readers.tables.names import NoColumnError, Spellings, is_record_number, key, listed
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.sources.base import Chunk, Source
 from covey.data.variables import Variable
@@ -36,6 +36,7 @@ class Scan:
         self._text = set(spellings.resolve(options.text))
         self._numbers = set(spellings.resolve(options.numbers))
         self._declared = set(map(key, options.declared))
+        self._schema_ids = set(map(key, options.schema_ids))
         self._named = [spellings.resolve([name])[0] for name in options.named]
         self._ignore = dict.fromkeys(spellings.resolve([name])[0] for name in options.ignore)
         if both := self._text & self._numbers:
@@ -89,7 +90,8 @@ class Scan:
         self._options.missing.check(present, self._found)
         unnamed = self._unnamed.difference(self._select or ())
         blank = {name for name, c in self._columns.items() if name in unnamed and c.is_blank}
-        names = [n for n in self._select or self._columns if self._keeps(n) and n not in blank]
+        in_order = dict.fromkeys([*(self._select or ()), *self._columns])
+        names = [name for name in in_order if self._keeps(name) and name not in blank]
         self._columns = {name: self._columns[name] for name in names}
         if not names:
             ignored = f"those in {option('ignore')}"
@@ -165,6 +167,13 @@ class Scan:
         return dict(zip(self._names(chunk), chunk.arrays, strict=True))
 
     def _keeps(self, name: str) -> bool:
+        return self._is_asked_for(name) or self._is_extra_id(name)
+
+    def _is_extra_id(self, name: str) -> bool:
+        is_id = is_record_number(name) or key(name) in self._schema_ids
+        return self._options.ids and is_id and name != self._client and not self._is_asked_for(name)
+
+    def _is_asked_for(self, name: str) -> bool:
         if name in self._ignore:
             return False
         return name != self._client if self._select is None else name in self._selected
@@ -174,7 +183,7 @@ class Scan:
             forced: Literal["text", "numbers"] | None = None
             if name in self._numbers:
                 forced = "numbers"
-            elif name in self._text or name == self._client:
+            elif name in self._text or name == self._client or self._is_extra_id(name):
                 forced = "text"
             codes = self._options.missing
             missing = (codes.only_in if forced == "text" else codes.of)(name, header)

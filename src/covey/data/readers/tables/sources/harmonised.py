@@ -14,7 +14,7 @@ from covey.data.readers.tables.codebook import SECONDS_IN, Codebook, Definition
 from covey.data.readers.tables.columns import arrays, cells
 from covey.data.readers.tables.columns.inference import Column, decimal_marks
 from covey.data.readers.tables.missing import Codes
-from covey.data.readers.tables.names import category, key, listed
+from covey.data.readers.tables.names import category, is_record_number, key, listed
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.sources.base import Cell, Chunk, Source
 from covey.data.variables import SECONDS, Variable
@@ -51,7 +51,11 @@ def as_written(options: Options, book: Codebook) -> Options:
 def _wanted(book: Codebook, options: Options) -> list[str]:
     """The variables that the options ask for."""
     keys = set(map(key, options.only or book.variables))
-    keys -= {*map(key, options.ignore), key(options.client or "")}
+    keys -= set(map(key, options.ignore))
+    for name, variable in book.variables.items():
+        if options.ids and (variable.type == "id" or is_record_number(name)):
+            keys.add(key(name))
+    keys.discard(key(options.client or ""))
     return [name for name in book.variables if key(name) in keys]
 
 

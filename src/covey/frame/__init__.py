@@ -1,0 +1,107 @@
+"""From a table to numbers: a cohort, R's model frame, and the summary of a column.
+
+`read` gives the `Cohort` in a file, a data frame or real sites. A `Frame` names a model's variables
+as text, and `model_frame` agrees on its levels with the clients and has the policy check it. A
+query then gets each client's complete `Cases`. An `Analysis` puts it all behind one call. The names
+load on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from covey.frame import cells, roles, summaries
+    from covey.frame.analysis import Analysis
+    from covey.frame.cohort import Cohort, Flow, Step, read
+    from covey.frame.design import Cases, Column, Design, Frame, Learned
+    from covey.frame.events import EVENT_CODINGS
+    from covey.frame.formulas.expressions import BOOLEAN_LEVELS, Expression
+    from covey.frame.formulas.syntax import Node, parse, quoted, sides
+    from covey.frame.models.effects import passes_alone
+    from covey.frame.models.model import ModelFrame
+    from covey.frame.models.settling import analyse, frame_requests, model_frame
+    from covey.frame.options import Columns, Format, Options, People, Rules, as_names, with_keywords
+    from covey.frame.reading import Data, column_types, is_path, is_remote, read_columns
+    from covey.frame.results import Findings, Limits
+    from covey.frame.terms import Category, NaturalSpline, Number, Term
+    from covey.frame.views import Derived, Identified, Where, variables_of, visible_ids
+
+__all__ = [
+    "BOOLEAN_LEVELS",
+    "EVENT_CODINGS",
+    "Analysis",
+    "Cases",
+    "Category",
+    "Cohort",
+    "Column",
+    "Columns",
+    "Data",
+    "Derived",
+    "Design",
+    "Expression",
+    "Findings",
+    "Flow",
+    "Format",
+    "Frame",
+    "Identified",
+    "Learned",
+    "Limits",
+    "ModelFrame",
+    "NaturalSpline",
+    "Node",
+    "Number",
+    "Options",
+    "People",
+    "Rules",
+    "Step",
+    "Term",
+    "Where",
+    "analyse",
+    "as_names",
+    "cells",
+    "column_types",
+    "frame_requests",
+    "is_path",
+    "is_remote",
+    "model_frame",
+    "parse",
+    "passes_alone",
+    "quoted",
+    "read",
+    "read_columns",
+    "roles",
+    "sides",
+    "summaries",
+    "variables_of",
+    "visible_ids",
+    "with_keywords",
+]
+_MODULES = {
+    "analysis": ["Analysis"],
+    "cohort": ["Cohort", "Flow", "Step", "read"],
+    "design": ["Cases", "Column", "Design", "Frame", "Learned"],
+    "models.effects": ["passes_alone"],
+    "events": ["EVENT_CODINGS"],
+    "formulas.expressions": ["BOOLEAN_LEVELS", "Expression"],
+    "formulas.syntax": ["Node", "parse", "quoted", "sides"],
+    "models.model": ["ModelFrame"],
+    "models.settling": ["analyse", "frame_requests", "model_frame"],
+    "options": ["Columns", "Format", "Options", "People", "Rules", "as_names", "with_keywords"],
+    "reading": ["Data", "column_types", "is_path", "is_remote", "read_columns"],
+    "results": ["Findings", "Limits"],
+    "terms": ["Category", "NaturalSpline", "Number", "Term"],
+    "views": ["Derived", "Identified", "Where", "variables_of", "visible_ids"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

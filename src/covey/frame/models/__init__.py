@@ -1,0 +1,1 @@
+"""The model frame at the coordinator: its census, its checks, and how it is settled."""

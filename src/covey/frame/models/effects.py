@@ -1,0 +1,217 @@
+"""Counts in effect: whether a term, an outcome, a weight or an offset rests on a few people,
+however it is written. The policy decides, from the sums that are gathered here.
+
+Each variable is looked at, and each step of its computation. So are the outcome and the weights in
+each cell of the categories. Last, a combination of the columns may pick out a few people where no
+single one does. Such people have a high leverage, which shows where to look.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.core.errors import Refusal, option
+from covey.frame.design import Cases, Design, Frame, Learned
+from covey.frame.models.model import ModelFrame
+from covey.frame.terms import Category
+from covey.queries import Policy, Query, Request, Rows, check_size, run, sum_by
+
+_DIRECTIONS = 8  # the most that are looked at
+_SMALLEST_SHARE = 0.005  # of a direction, from which a person counts as one of those who hold it
+_MERGE = "Merge levels, or leave the term out."
+
+
+def _variables(cases: Cases) -> Iterator[tuple[str, np.ndarray]]:
+    """What is to be looked at, with its name."""
+    design, columns = cases.design, cases.rows.columns
+    for label in design.factors.keys() - set(design.frame.categories):
+        if design.factors[label].name is not None:
+            yield label, cases.factors[label]
+    for role in ("outcome", "offset"):
+        if role in design.roles and (role == "offset" or cases.time is None):
+            yield design.roles[role].label, getattr(cases, role)
+    exempt = _event_codes(design)
+    for expression in design.expressions:
+        for step in expression.steps() if expression not in exempt else ():
+            yield step.label, step.numbers(columns)
+    products = [column for column in design.columns if len(column.factors) > 1]
+    for column, values in zip(products, cases.values(products), strict=True):
+        yield ":".join(label for label, _ in column.factors), values.astype(np.float64)
+
+
+def _event_codes(design: Design) -> list[Any]:
+    """That few people are censored says nothing of their other values."""
+    if "time" not in design.roles:
+        return []
+    roles = [design.roles[role] for role in ("outcome", "competing") if role in design.roles]
+    return [role for role in roles if role.tests_one_code]
+
+
+def _sorted_variables(cases: Cases) -> list[tuple[str, np.ndarray]]:
+    return sorted(_variables(cases), key=lambda named: named[0])
+
+
+def _cells(cases: Cases) -> Iterator[tuple[np.ndarray, int]]:
+    """Each row's cell and the number of cells: in all, by group, and in each crossing."""
+    design = cases.design
+    yield np.zeros(len(cases), np.intp), 1
+    yield cases.group, len(design.groups)
+    for labels in design.crossings:
+        terms = [design.terms[label] for label in labels]
+        shape = [len(term.levels) for term in terms if isinstance(term, Category)]
+        check_size(*shape, 16)
+        positions = [cases.factors[label] for label in labels]
+        yield np.ravel_multi_index(positions, shape, mode="clip"), math.prod(shape)
+
+
+def _whitened(cases: Cases, centre: Any, scale: Any, transform: np.ndarray) -> np.ndarray:
+    """The weighted columns and a constant, times `transform`."""
+    columns = np.column_stack([np.ones(len(cases)), cases.matrix(centre, scale)])
+    return (columns * np.sqrt(cases.weight)[:, None]) @ transform
+
+
+@dataclass(frozen=True)
+class EffectSums(Query):
+    sends = "Sums of the model's variables and of their products, to check what they rest on"
+    frame: Frame
+
+    def measure(self, rows: Rows, learned: Learned, centre: Any, scale: Any) -> dict[str, Any]:
+        cases = self.frame.cases(rows, learned)
+        outcome = np.zeros(len(cases)) if cases.outcome is None else cases.outcome
+        by_cell = []
+        for cell, size in _cells(cases):
+            of_person, weights = cases.rows.sums_by_person(cases.weight, cell)
+            by_cell.append(
+                {
+                    "count": cases.rows.count(cell, size),
+                    "events": cases.rows.count(np.where(outcome > 0, cell, -1), size),
+                    "outcome": sum_by(cell, outcome, size),
+                    "weights": sum_by(of_person, np.array([weights, weights**2]).T, size),
+                }
+            )
+        columns = _whitened(cases, centre, scale, np.eye(len(centre) + 1))
+        known = (values[np.isfinite(values)] for _, values in _sorted_variables(cases))
+        return {
+            "variables": np.array([(values.sum(), len(values)) for values in known]).reshape(-1, 2),
+            "cells": tuple(by_cell),
+            "products": columns.T @ columns,
+        }
+
+
+@dataclass(frozen=True)
+class EffectSpreads(Query):
+    sends = "Sums of the model's variables' distances from their means, to check what they rest on"
+    frame: Frame
+
+    def measure(
+        self, rows: Rows, learned: Learned, means: Any, outcomes: Any, **whitening: Any
+    ) -> dict[str, Any]:
+        cases = self.frame.cases(rows, learned)
+        variables = zip(_sorted_variables(cases), means, strict=True)
+        cells = zip(_cells(cases), outcomes, strict=True)
+        outcome = np.zeros(len(cases)) if cases.outcome is None else cases.outcome
+        columns = _whitened(cases, **whitening)
+        leverage = cases.rows.by_person(np.square(columns).sum(axis=1))
+        if cases.rows.person is not None:
+            leverage = leverage[cases.rows.person]
+        return {
+            "variables": tuple(
+                cases.rows.spread(np.where(np.isfinite(values), values - mean, np.nan))
+                for (_, values), mean in variables
+            ),
+            "outcomes": tuple(
+                cases.rows.spread(outcome - mean[cell], cell, size) for (cell, size), mean in cells
+            ),
+            "by_leverage": (columns.T * leverage) @ columns,
+        }
+
+
+@dataclass(frozen=True)
+class EffectDirections(Query):
+    sends = "Counts of the people who hold a combination of the model's columns"
+    frame: Frame
+
+    def measure(self, rows: Rows, learned: Learned, **whitening: Any) -> dict[str, Any]:
+        cases = self.frame.cases(rows, learned)
+        shares = cases.rows.by_person(np.square(_whitened(cases, **whitening)))
+        holds = shares >= _SMALLEST_SHARE
+        return {"people": holds.sum(axis=0), "share": (shares * holds).sum(axis=0)}
+
+
+def requests(frame: Frame) -> list[Request]:
+    return [EffectSums(frame), EffectSpreads(frame), EffectDirections(frame)]
+
+
+async def check(model: ModelFrame) -> None:
+    """Refuses a model of which some part rests on too few people or sites."""
+    await _check(model.ask, model.no_cases, model.means, model.scale)
+
+
+def passes_alone(rows: Rows, frame: Frame, learned: Learned, centre: Any, scale: Any) -> bool:
+    """At a client: whether the model would pass the checks on its rows alone."""
+
+    async def ask(query: Query, **broadcast: Any) -> Any:
+        return query.measure(rows, learned, **broadcast)
+
+    try:
+        run(_check(ask, frame.cases(rows.take(slice(0)), learned), centre, scale))
+    except Refusal:
+        return False
+    return True
+
+
+async def _check(
+    ask: Callable[..., Awaitable[Any]], no_cases: Cases, centre: Any, scale: Any
+) -> None:
+    design, policy = no_cases.design, no_cases.rows.policy
+    if policy.is_open:
+        return
+    frame, scaling = design.frame, {"centre": centre, "scale": scale}
+    sums = await ask(EffectSums(frame), **scaling)
+    if not all(np.isfinite(sums[name]).all() for name in ("products", "variables")):
+        raise Refusal("The model's variables hold numbers too large to add up. Rescale them.")
+    _check_cells(design, policy, sums["cells"])
+    sizes, axes = np.linalg.eigh(sums["products"])
+    spanned = sizes > 1e-13 * sizes.max()
+    whitening = axes[:, spanned] / np.sqrt(sizes[spanned])
+    totals, counts = sums["variables"].T
+    outcomes = tuple(cell["outcome"] / np.maximum(cell["count"].rows, 1) for cell in sums["cells"])
+    means = {"means": totals / np.maximum(counts, 1), "outcomes": outcomes}
+    spreads = await ask(EffectSpreads(frame), **means, transform=whitening, **scaling)
+    for (name, _), spread in zip(_sorted_variables(no_cases), spreads["variables"], strict=True):
+        if not np.isfinite(spread.squares).all() or policy.withholds_spread(spread):
+            raise Refusal(
+                f"In effect, {name} rests on {policy.limits}. Leave it out, or if it is very "
+                "skewed, take its logarithm."
+            )
+    for labels, spread in zip(design.crossings, spreads["outcomes"][2:], strict=True):
+        if frame.time is None and policy.sets_apart(spread).any():
+            raise _too_few(policy, f"The outcome in a level of {':'.join(labels)}", _MERGE)
+    sizes, axes = np.linalg.eigh(spreads["by_leverage"])
+    suspects = axes[:, sizes * policy.min_rows > 1][:, -_DIRECTIONS:]
+    if suspects.size:
+        held = await ask(EffectDirections(frame), transform=whitening @ suspects, **scaling)
+        if policy.withholds_direction(held["people"], held["share"]).any():
+            raise _too_few(policy, "A combination of the terms", "Leave one of them out.")
+
+
+def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ...]) -> None:
+    everyone, groups, *crossed = cells
+    levels = [f"a level of {':'.join(labels)}" for labels in design.crossings]
+    for name, cell in zip(levels, crossed, strict=True):
+        policy.require(cell["count"], "A" + name[1:], _MERGE)
+    for name, cell in zip(["all rows", "a group", *levels], cells, strict=True):
+        total, squares = cell["weights"].T
+        if policy.withholds_weights(total, squares, cell["count"].people).any():
+            cure = f"Trim {option('weights')}, or leave it out."
+            raise _too_few(policy, f"Most of the weight of {name}", cure)
+        has_few_events = policy.few_people(cell["events"].people).any()
+        if design.frame.baseline and cell is not groups and has_few_events:
+            raise _too_few(policy, f"The event in {name}", "" if cell is everyone else _MERGE)
+
+
+def _too_few(policy: Policy, what: str, cure: str) -> Refusal:
+    return Refusal(f"{what} rests on fewer than {policy.min_rows} people. {cure}".strip())

@@ -1,0 +1,34 @@
+"""The one summary of a column, by sums: of numbers and of categories, in all rows and by group.
+
+The variables are those that a `Frame` has as `described`. For numbers, `first_pass` can share the
+round of the census, and `summarise` does the rest. For categories, `find_levels` finds the names
+that the policy lets be shown, and `tabulate` counts them.
+"""
+
+from covey.frame.design import Frame
+from covey.frame.summaries import categories, numbers
+from covey.frame.summaries.bloom_table import PRIME, BloomTable
+from covey.frame.summaries.categories import DIGITS, RARE, Categories, tabulate
+from covey.frame.summaries.levels import find as find_levels
+from covey.frame.summaries.numbers import FirstPass, Numbers, first_pass, summarise
+from covey.queries import Request
+
+__all__ = [
+    "DIGITS",
+    "PRIME",
+    "RARE",
+    "BloomTable",
+    "Categories",
+    "FirstPass",
+    "Numbers",
+    "find_levels",
+    "first_pass",
+    "requests",
+    "summarise",
+    "tabulate",
+]
+
+
+def requests(frame: Frame) -> list[Request]:
+    """All that the summaries may ask of a site."""
+    return [*numbers.requests(frame), *categories.requests(frame)]

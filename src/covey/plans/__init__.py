@@ -1,0 +1,1 @@
+"""An analysis plan: reading it, running it, and mock data for it."""

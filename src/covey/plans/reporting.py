@@ -1,0 +1,74 @@
+"""Gathers a study's results, and writes its report and its tables."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from covey import program, tabular
+from covey.core.errors import InputError, InputTypeError, option
+from covey.formats import PathLike, records
+from covey.program.comparison import runs_in
+from covey.program.report import model_sections
+from covey.program.report.page import StoredRuns
+from covey.program.store.folder import Folder
+from covey.report import Reportable, write
+from covey.stats.base import KINDS, Stored, stored
+from covey.tabular.preprocessing import MODEL
+from covey.tabular.reporting import Prediction
+
+
+def report(
+    *results: PathLike | tabular.Model | Reportable,
+    out: PathLike | None = None,
+    title: str = "",
+    csv: PathLike | None = None,
+    figures: PathLike | None = None,
+    word: PathLike | None = None,
+    latex: PathLike | None = None,
+) -> Path:
+    """Writes a study as one HTML file that needs no scripts and no network, and returns its path.
+
+    `results` are any results and trained models, or the folders of analyses, runs and sweeps. `out`
+    is report.html in the first folder unless given.
+    The other keywords are as for `covey.report.write`.
+    """
+    folders = [Path(each) for each in results if isinstance(each, str | os.PathLike)]
+    if not results or (out is None and not folders):
+        raise InputError(f"Give some results, and the file to write as {option('out')}.")
+    path = folders[0] / "report.html" if out is None else Path(out)
+    contents = [part for each in results for part in _contents(each)]
+    analyses = [each for each in contents if isinstance(each, Stored)]
+    analyses.sort(key=lambda each: list(KINDS).index(each.kind))
+    reported = [*analyses, *(each for each in contents if not isinstance(each, Stored))]
+    return write(*reported, out=path, title=title, csv=csv, figures=figures, word=word, latex=latex)
+
+
+def _contents(given: Any) -> list[Reportable]:
+    if isinstance(given, Reportable):
+        return [given]
+    if isinstance(given, tabular.Model) and given.results is not None:
+        return [Prediction(records.plain(dict(given.results)))]
+    if not isinstance(given, str | os.PathLike):
+        raise InputTypeError(
+            "A report takes the results of covey.stats or of tabular.train, or their folders, "
+            f"not this {type(given).__name__}."
+        )
+    contents: list[Reportable] = [*stored(folder := Path(given))]
+    is_run = (folder / "run.json").exists()
+    is_model = is_run and MODEL.claims(Folder(folder).settings().get("custom"))
+    is_sweep = not contents and runs_in(folder)
+    if is_sweep or (is_run and not is_model):
+        contents.append(StoredRuns(folder))
+    elif is_model:
+        if not (model := model_sections.results_of(Folder(folder), program.open_run(folder))):
+            raise InputError(
+                f"The run in {folder} has no test results of its last weights. Repeat its "
+                "`covey train`, or report on it alone."
+            )
+        contents.append(Prediction(model))
+    if not contents:
+        raise InputError(
+            f"{folder} is not the folder of a run, and holds no analysis. To store one, give its "
+            f"folder as {option('out')}."
+        )
+    return contents

@@ -1,0 +1,174 @@
+"""The one owner of what may be shown. No analysis has a rule of its own.
+
+`make rules` switches off each method here in turn, and checks that some test then fails.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.core.checks import check_integer
+from covey.core.errors import Refusal, option
+from covey.data import ClientData
+from covey.queries.counts import Count, Spread, Total
+
+FEWEST_SITES = 3  # of two, each could subtract its own part from the total
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Nothing is shown that rests on fewer than `min_rows` people, or, unless results `by_site`
+    are allowed, on fewer than three sites. `clear` names the kinds of upload that need no masks."""
+
+    min_rows: int = 5
+    by_site: bool = False
+    clear: tuple[str, ...] = ()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether anything may be shown, as in a simulation without `min_rows`."""
+        return self.min_rows == 0
+
+    @property
+    def least(self) -> int:
+        """The fewest people in a cell that is not empty."""
+        return max(self.min_rows, 1)
+
+    @property
+    def min_sites(self) -> int:
+        return 1 if self.by_site else FEWEST_SITES
+
+    @property
+    def limits(self) -> str:
+        """What is too little, in words."""
+        people = f"fewer than {self.min_rows} people"
+        sites = f"fewer than {FEWEST_SITES} sites"
+        if self.by_site:
+            return people
+        return f"{people} or {sites}" if self.min_rows > 1 else sites
+
+    def at_least(self, other: "Policy") -> "Policy":
+        """The policy that allows only what both do."""
+        if self.is_open or other.is_open:
+            return other if self.is_open else self
+        clear = tuple(kind for kind in self.clear if kind in other.clear)
+        return Policy(max(self.min_rows, other.min_rows), self.by_site and other.by_site, clear)
+
+    def few_people(self, people: Any) -> np.ndarray:
+        """Where a number of people is above 0 and too small to show."""
+        return np.logical_and(people > 0, people < self.min_rows)
+
+    def few_sites(self, sites: Any) -> np.ndarray:
+        return np.logical_and(sites > 0, sites < self.min_sites)
+
+    def withholds(self, count: Count) -> np.ndarray:
+        """Where a number rests on too little. That a cell is empty may be shown."""
+        return self.few_people(count.people) | self.few_sites(count.sites)
+
+    def withholds_cells(self, table: Count, also: Any = False) -> np.ndarray:
+        """Like `withholds`, for a list or table whose sums along each axis are known. Wherever
+        subtraction would give away such a cell, or one that is `also` withheld, the next smallest
+        is withheld too."""
+        hidden = np.atleast_2d(self.withholds(table) | also)
+        people = np.atleast_2d(table.people)
+        lines = list(zip(people, hidden, strict=True))
+        if table.people.ndim > 1:
+            lines += zip(people.T, hidden.T, strict=True)
+        changed = True
+        while changed:
+            changed = False
+            for counts, marks in lines:
+                exposed = marks.sum() == 1 or self.few_people(counts[marks].sum())
+                others = np.flatnonzero(~marks & (counts > 0))
+                if exposed and len(others):
+                    marks[others[counts[others].argmin()]] = True
+                    changed = True
+        return hidden.reshape(table.people.shape)
+
+    def sets_apart(self, spread: Spread) -> np.ndarray:
+        """For each side of a mean, whether a few people lie there and all others have one value.
+        The mean then shows those few, as that of a column of 0 and 1 shows a count."""
+        return self.few_people(spread.count.people) & spread.others_are_equal
+
+    def outweigh(self, spread: Spread) -> np.ndarray:
+        """For each side of a mean, whether a few people lie so far out that they outweigh the rest.
+        A small sample has few people on each side anyway, so its limit is lower."""
+        people = spread.count.people.sum(axis=-1, keepdims=True)
+        limit = np.minimum(self.min_rows - 0.5, people / 6)
+        return (spread.distance > 0) & (spread.effective_people < limit)
+
+    def withholds_spread(self, spread: Spread) -> np.ndarray:
+        """Where a variable rests on too few people or sites in effect, however many rows it has."""
+        stands_for_sites = self.few_sites(spread.count.sites) & spread.others_are_equal
+        too_little = self.sets_apart(spread) | self.outweigh(spread) | stands_for_sites
+        return (spread.count.rows > 0).all(axis=-1) & too_little.any(axis=-1)
+
+    def withholds_direction(self, people: Any, share: Any) -> np.ndarray:
+        """Where a combination of a model's columns picks out a few `people`, who hold this `share`
+        of its sum of squares."""
+        return self.few_people(people) & (share > 0.98)
+
+    def withholds_weights(self, total: Any, squares: Any, people: Any) -> np.ndarray:
+        """Where a few people hold most of the weight, by Kish's effective sample size. `total` and
+        `squares` add up each person's weight, and its square."""
+        limit = np.minimum(self.min_rows - 0.5, np.divide(people, 2))
+        return np.square(total) < limit * squares
+
+    def withholds_rank(self, at_most: Any, at_least: Any) -> np.ndarray:
+        """Where a quantile or an extreme is too near the end, given how many people have a value of
+        `at_most` that, and of `at_least` that."""
+        return np.minimum(at_most, at_least) < self.min_rows
+
+    def withholds_model(self, terms: int, people: Any) -> bool:
+        """Whether so many estimates would say too much of so few people."""
+        return self.min_rows > 1 and bool(terms * self.min_rows > people)
+
+    def hides_ids(self) -> bool:
+        """Whether columns of ids are kept from every query."""
+        return not self.is_open
+
+    def released(self, total: Total) -> Total:
+        """The total, with NaN for what is withheld. A total by groups is taken to have a known sum
+        over all groups."""
+        count = total.count
+        hidden = self.withholds_cells(count) if count.rows.ndim else self.withholds(count)
+        further_axes = tuple(range(hidden.ndim, total.value.ndim))
+        value = np.where(np.expand_dims(hidden, further_axes), np.nan, total.value)
+        return Total(value, np.where(hidden, np.nan, total.rows), count)
+
+    def require(self, count: Count, what: str, cure: str) -> None:
+        """Refuses what rests on too little, without saying on how little."""
+        if self.few_people(count.people).any():
+            raise Refusal(f"{what} rests on fewer than {self.min_rows} people. {cure}")
+        if self.few_sites(count.sites).any():
+            raise Refusal(
+                f"{what} rests on fewer than {FEWEST_SITES} sites, and so gives results by site. "
+                f"{cure} Or make the study with --by-site."
+            )
+
+    def require_by_site(self, what: str) -> None:
+        if not self.by_site:
+            raise Refusal(f"{what} gives results by site. Make the study with --by-site.")
+
+    def allows_clear(self, kind: str) -> bool:
+        """Whether uploads of this kind may go without masks."""
+        return self.is_open or kind in self.clear
+
+
+OPEN = Policy(min_rows=0, by_site=True)
+
+
+def policy_of(clients: ClientData) -> Policy:
+    """The policy that these clients hold: at real sites, with the strictest site's limit."""
+    return clients._policy or OPEN
+
+
+def with_policy(clients: ClientData, policy: Policy) -> ClientData:
+    """The same clients, answering as sites with this policy would. A policy that they hold already
+    can only be made stricter."""
+    check_integer(option("min_rows"), policy.min_rows)
+    restricted = copy.copy(clients)
+    restricted._policy = policy.at_least(policy_of(clients))
+    return restricted

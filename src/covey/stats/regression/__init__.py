@@ -1,0 +1,1 @@
+"""What regressions share: likelihoods, one solver, their errors, and the result."""
