@@ -15,7 +15,7 @@ TORCH ?= torch==2.13.0
 SEEDS ?= 500
 FROM ?= 0
 
-.PHONY: demo test test-slow test-all test-lowest fuzz gpu lint docs extras
+.PHONY: demo test test-slow test-all test-lowest rules fuzz gpu lint docs extras
 
 demo: $(VENV)/.core  ## Train, evaluate and count words on real data
 	$(BIN)/covey demo
@@ -31,6 +31,9 @@ test-all: extras test test-slow
 
 test-lowest: $(VENV)/lowest/.extras  ## All tests, on the oldest versions that pyproject.toml allows
 	$(MAKE) test-all VENV=$(VENV)/lowest
+
+rules: $(VENV)/.dev  ## Switch off each rule of the policy in turn: some test must then fail
+	$(BIN)/python tests/queries/rules.py
 
 fuzz: $(VENV)/.dev  ## Many random programs: the runtimes and the passes against the reference
 	COVEY_FUZZ_SEEDS=$(SEEDS) COVEY_FUZZ_FROM=$(FROM) $(BIN)/pytest -n auto -m fuzz tests/runtime tests/compiler

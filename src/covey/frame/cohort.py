@@ -64,6 +64,7 @@ class Selection(Query):
                 values = part.numbers(rows.columns)
                 if part.is_condition and part != condition:
                     sides += [rows.count_where(values == 0), rows.count_where(values == 1)]
+            sides.append(rows.count_where(condition.undefined(rows.columns)))
             meets = condition.numbers(rows.columns)
             left_out.append(rows.count_where(meets != 1))
             if any(condition.steps()) or condition.name:

@@ -302,7 +302,8 @@ class Design:
 
     def checked_labels(self) -> list[str]:
         """The labels of the variables in `Exclusions.invalid`."""
-        return [expression.label for expression in (*self.factors.values(), *self.roles.values())]
+        checked = (*self.factors.values(), *self.roles.values(), *self.grouping)
+        return [expression.label for expression in checked]
 
     def is_site(self, expression: Expression) -> bool:
         name, names = expression.name, [*SITE, self.frame.client or SITE[0]]
@@ -336,17 +337,17 @@ class Design:
             is_signed = role in ("outcome", "offset")
             is_wrong = False if is_signed else numbers < 0
             if role == "entry":
-                is_wrong |= (numbers > roles["time"]) | (numbers == roles["time"]) & (
-                    roles["outcome"] > 0
-                )
+                has_event_at_entry = (numbers == roles["time"]) & (roles["outcome"] > 0)
+                is_wrong |= (numbers > roles["time"]) | has_event_at_entry
             values.append((self.roles[role], np.where(is_wrong, np.inf, numbers)))
         group, grouping = self._group(rows)
         cases = Cases(self, rows, factors, group, **roles)
         incomplete = np.zeros(len(rows), bool)
         if self.cluster_column is not None:
             incomplete |= ~cells.is_known(rows.columns[self.cluster_column])
-        for names, codes in () if self.frame.missing_group else grouping.values():
-            incomplete |= np.array([not name for name in names], bool)[codes]
+        for expression, (names, codes) in grouping.items():
+            gaps = np.zeros(0) if self.frame.missing_group else _gaps(names, codes)
+            values.append((expression, gaps))
         exclusions = self._exclusions(rows, values, incomplete, cases.weight == 0)
         left_out = exclusions.incomplete | exclusions.weightless
         for invalid in exclusions.invalid:

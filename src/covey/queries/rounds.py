@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,7 @@ _COMBINE: dict[str, Callable[[Any], Any]] = {
     "by_key": keyed.aggregate_by_key,
     "values": lambda uploads: uploads,
 }
+_examples: weakref.WeakKeyDictionary[Question, Any] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,12 @@ def _released(answer: Any, policy: Policy) -> Any:
 
 def _example(question: Question) -> Any:
     """What a client without rows would return, which shows the shapes of the total."""
+    if question not in _examples:
+        _examples[question] = _without_rows(question)
+    return _examples[question]
+
+
+def _without_rows(question: Question) -> Any:
     empty = Dataset.from_elements([], question.clients.element_type)
     type_ = question.broadcast_type
     broadcast = to_python(from_python(question.broadcast, type_), type_, borrowed)

@@ -20,6 +20,7 @@ from covey.frame import (
     summaries,
 )
 from covey.queries import Count, Query, Request, Rows
+from covey.stats.survival import timeline
 
 _WORDS = list(
     dict.fromkeys([*itertools.chain(*itertools.chain(*EVENT_CODINGS)), *summaries.DIGITS])
@@ -57,12 +58,13 @@ class Codes(Query):
             "count": count,
             "together": np.outer(count.sites, count.sites),
             "timed": timed,
+            "censored": cases.rows.count_where(~timeline.any_event(cases)),
             "beyond": np.array([np.any(y < 0), np.any(y > 1), np.any(y != np.trunc(y))]),
         }
 
 
 def _coded_column(outcome: Expression) -> str | None:
-    return outcome.name or (outcome.equality[0] if outcome.equality else None)
+    return next(outcome.node.columns()) if outcome.name or outcome.tests_one_code else None
 
 
 def _codes(column: Any, fold: bool) -> np.ndarray:
@@ -129,6 +131,10 @@ async def settle(
         )
     if "time" in model.design.roles and binary:
         _check_times(model, codes["timed"])
+        if np.count_nonzero(codes["count"].rows) > _MOST_CODES:
+            # Few people may be censored, but a test of a measurement must not set them apart.
+            cure = "Give a column that has the event."
+            model.policy.require(codes["censored"].of_people, f"Not having {outcome.label}", cure)
     return Outcome(label, binary, bool(is_negative), bool(is_above_one), bool(is_fractional))
 
 
@@ -157,8 +163,7 @@ async def _of_column(model: ModelFrame, outcome: Expression, codes: dict[str, An
     if "cens" in name.casefold() or "cnsr" in name.casefold():
         raise InputError(
             f"{name!r} may mark the events or the censored rows. Say which value is the event, as "
-            "in "
-            f'"{written} == 0".'
+            f'in "{written} == 0".'
         )
     for events, others in EVENT_CODINGS:
         if seen(codes) <= {*events, *others}:
@@ -211,9 +216,8 @@ def _check_times(model: ModelFrame, timed: np.ndarray) -> None:
     """`timed` counts the rows without and with the event, by whether they have a time."""
     lacking = timed[:, 0] / np.maximum(timed.sum(axis=1), 1)
     worse = int(lacking.argmax())
-    if lacking[worse] < 2 * lacking[1 - worse] + 0.2 or timed[worse, 0] < max(
-        model.policy.least, 5
-    ):
+    is_lopsided = lacking[worse] >= 2 * lacking[1 - worse] + 0.2
+    if not is_lopsided or timed[worse, 0] < max(model.policy.least, 5):
         return
     who, name = ("without the event", "with the event")[worse], model.design.roles["time"].label
     raise InputError(

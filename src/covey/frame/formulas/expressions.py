@@ -120,6 +120,17 @@ class Expression:
         with np.errstate(all="ignore"):
             return np.asarray(_evaluated(self.node, columns), np.float64)
 
+    def undefined(self, columns: Columns) -> np.ndarray:
+        """The rows where some part of it has no finite value although its columns have, as the
+        logarithm of a negative number."""
+        undefined = np.zeros(len(columns[self.reads(columns)[0]]), bool)
+        for node in self.node.walk():
+            if node.kind in ("call", "sum", "*", "/", "**") and any(node.columns()):
+                part = Expression(node)
+                known = [cells.is_known(columns[name]) for name in part.reads(columns)]
+                undefined |= ~np.isfinite(part.numbers(columns)) & np.all(known, axis=0)
+        return undefined
+
     def near_misses(self, columns: Columns) -> np.ndarray:
         """The rows that have a text which it compares with, but in other letter case."""
         misses = np.zeros(len(columns[self.reads(columns)[0]]), bool)

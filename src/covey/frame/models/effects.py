@@ -2,8 +2,9 @@
 however it is written. The policy decides, from the sums that are gathered here.
 
 Each variable is looked at, and each step of its computation. So are the outcome and the weights in
-each cell of the categories. Last, a combination of the columns may pick out a few people where no
-single one does. Such people have a high leverage, which shows where to look.
+each cell of the categories, and the outcome at each value of a number that has only two. Last, a
+combination of the columns may pick out a few people where no single one does. Such people have a
+high leverage, which shows where to look.
 """
 
 import math
@@ -16,8 +17,8 @@ import numpy as np
 from covey.core.errors import Refusal, option
 from covey.frame.design import Cases, Design, Frame, Learned
 from covey.frame.models.model import ModelFrame
-from covey.frame.terms import Category
-from covey.queries import Policy, Query, Request, Rows, check_size, run, sum_by
+from covey.frame.terms import Category, Number
+from covey.queries import Count, Policy, Query, Request, Rows, check_size, run, sum_by
 
 _DIRECTIONS = 8  # the most that are looked at
 _SMALLEST_SHARE = 0.005  # of a direction, from which a person counts as one of those who hold it
@@ -28,8 +29,7 @@ def _variables(cases: Cases) -> Iterator[tuple[str, np.ndarray]]:
     """What is to be looked at, with its name."""
     design, columns = cases.design, cases.rows.columns
     for label in design.factors.keys() - set(design.frame.categories):
-        if design.factors[label].name is not None:
-            yield label, cases.factors[label]
+        yield label, cases.factors[label]
     for role in ("outcome", "offset"):
         if role in design.roles and (role == "offset" or cases.time is None):
             yield design.roles[role].label, getattr(cases, role)
@@ -65,6 +65,18 @@ def _cells(cases: Cases) -> Iterator[tuple[np.ndarray, int]]:
         check_size(*shape, 16)
         positions = [cases.factors[label] for label in labels]
         yield np.ravel_multi_index(positions, shape, mode="clip"), math.prod(shape)
+
+
+def _numbers(design: Design) -> list[str]:
+    """The labels of the terms that are numbers as they are, if there is an outcome."""
+    labels = [label for label, term in design.terms.items() if isinstance(term, Number)]
+    return labels if "outcome" in design.roles else []
+
+
+def _fourfold(cases: Cases, label: str, mean: float, outcome_mean: float) -> Count:
+    """The table of a number against the outcome, each below its mean or not."""
+    cell = 2 * (cases.factors[label] >= mean) + (cases.outcome >= outcome_mean)
+    return cases.rows.count(cell, 4).reshape(2, 2)
 
 
 def _whitened(cases: Cases, centre: Any, scale: Any, transform: np.ndarray) -> np.ndarray:
@@ -110,7 +122,8 @@ class EffectSpreads(Query):
         self, rows: Rows, learned: Learned, means: Any, outcomes: Any, **whitening: Any
     ) -> dict[str, Any]:
         cases = self.frame.cases(rows, learned)
-        variables = zip(_sorted_variables(cases), means, strict=True)
+        variables = list(zip(_sorted_variables(cases), means, strict=True))
+        mean_of = {name: mean for (name, _), mean in variables}
         cells = zip(_cells(cases), outcomes, strict=True)
         outcome = np.zeros(len(cases)) if cases.outcome is None else cases.outcome
         columns = _whitened(cases, **whitening)
@@ -124,6 +137,10 @@ class EffectSpreads(Query):
             ),
             "outcomes": tuple(
                 cases.rows.spread(outcome - mean[cell], cell, size) for (cell, size), mean in cells
+            ),
+            "fourfold": tuple(
+                _fourfold(cases, label, mean_of[label], outcomes[0][0])
+                for label in _numbers(cases.design)
             ),
             "by_leverage": (columns.T * leverage) @ columns,
         }
@@ -190,12 +207,26 @@ async def _check(
     for labels, spread in zip(design.crossings, spreads["outcomes"][2:], strict=True):
         if frame.time is None and policy.sets_apart(spread).any():
             raise _too_few(policy, f"The outcome in a level of {':'.join(labels)}", _MERGE)
+    _check_fourfold(no_cases, spreads)
     sizes, axes = np.linalg.eigh(spreads["by_leverage"])
     suspects = axes[:, sizes * policy.min_rows > 1][:, -_DIRECTIONS:]
     if suspects.size:
         held = await ask(EffectDirections(frame), transform=whitening @ suspects, **scaling)
         if policy.withholds_direction(held["people"], held["share"]).any():
             raise _too_few(policy, "A combination of the terms", "Leave one of them out.")
+
+
+def _check_fourfold(no_cases: Cases, spreads: dict[str, Any]) -> None:
+    """A number with two values is a category in effect, and with an outcome of two values the
+    estimate and its error give the counts of their table."""
+    design, policy = no_cases.design, no_cases.rows.policy
+    names = [name for name, _ in _sorted_variables(no_cases)]
+    by_name = dict(zip(names, spreads["variables"], strict=True))
+    for label, table in zip(_numbers(design), spreads["fourfold"] or (), strict=True):
+        if by_name[label].is_constant.all() and spreads["outcomes"][0].is_constant.all():
+            shown = table[:, 1] if design.frame.baseline else table
+            if policy.few_people(shown.people).any():
+                raise _too_few(policy, f"The outcome at a value of {label}", "Leave the term out.")
 
 
 def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ...]) -> None:

@@ -235,7 +235,7 @@ class CumulativeIncidence(Statistic[Incidence]):
                 name: _curve(follow_up, group, incidence[group], se[group], at)
                 for group, name in enumerate(model.groups)
             },
-            grid=None if follow_up.timeline.is_exact else follow_up.times.tolist(),
+            grid=follow_up.grid,
             flow=model.flow,
             notes=model.notes,
         )

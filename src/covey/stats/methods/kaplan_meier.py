@@ -275,7 +275,7 @@ class KaplanMeier(Statistic[Curves]):
             groups={name: estimates.curve(group) for group, name in enumerate(model.groups)},
             log_rank=None if follow_up.withheld.any() else estimates.log_rank(),
             median_follow_up=median_follow_up,
-            grid=None if follow_up.timeline.is_exact else follow_up.times.tolist(),
+            grid=follow_up.grid,
             flow=model.flow,
             notes=model.notes,
             labels={self.time: model.label(time)} if model.label(time) != self.time else {},

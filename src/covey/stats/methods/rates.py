@@ -17,7 +17,7 @@ from covey import frame as frames
 from covey.core.checks import check_instance, check_number
 from covey.core.errors import InputError, option
 from covey.frame import Cohort, Frame, Learned, ModelFrame, cells
-from covey.queries import Query, Request, Rows, check_size, sum_by
+from covey.queries import Policy, Query, Request, Rows, check_size, sum_by
 from covey.report import Block, Note, Table
 from covey.report.wording import NONE, WITHHELD, interval, p_value
 from covey.stats import outcomes
@@ -25,6 +25,7 @@ from covey.stats.base import Statistic, Stored, Weights, name_for
 from covey.stats.regression.inference import critical, two_sided
 
 _TAIL = 0.025
+_OVERDISPERSED = 1.1  # counts that vary so much more than Poisson's get robust errors
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class RateSums(Query):
         weighted = np.array([cases.outcome, cases.duration]).T * cases.weight[:, None]
         return {
             "sums": sum_by(cell, weighted, groups * strata).reshape(groups, strata, 2),
+            "count": cases.rows.count(cell, groups * strata).reshape(groups, strata),
             "with_event": cases.rows.count(np.where(cases.outcome > 0, cases.group, -1), groups),
             "without_event": cases.rows.count(np.where(cases.outcome > 0, -1, cases.group), groups),
             "most_events": np.any(cases.rows.by_person(cases.outcome) > 1),
@@ -172,7 +174,8 @@ class Rates(Statistic[RateTable]):
     `event` may also be a count. A row is at risk after its `entry`. Rates are `per` so many units
     of time. `standardise` is a variable by which to standardise them directly: to all rows, or to a
     `standard` with a size for each of its levels. The intervals are exact unless they must be
-    `robust`, which is the default for weights and for several events of a person.
+    `robust`, which is the default for weights, for several events in a person's rows, and for
+    counts that vary more than Poisson's.
     """
 
     method, text = "rates", ("event", "time", "entry", "by", "standardise")
@@ -253,9 +256,13 @@ class Rates(Statistic[RateTable]):
         rates = _Rates(
             sums[..., 0], sums[..., 1], self._standard(model, sums[0, :, 1]), bool(self.time)
         )
-        if robust:
-            rates.covariance = await model.ask(RateErrors(model.frame), **rates.influence())
+        if robust or (self.robust is None and answer["most_events"]):
+            covariance = await model.ask(RateErrors(model.frame), **rates.influence())
+            robust = robust or rates.dispersion(covariance) > _OVERDISPERSED
+            rates.covariance = covariance if robust else None
         hidden = _withheld(model, answer, bool(self.time))
+        if self.standardise:
+            rates.too_uneven = rates.rest_on_few(answer["count"].people, model.policy)
         sizes = [model.flow.analysed, *model.census["groups"].rows.tolist()]
         overall, *groups = (
             self._rate(rates, cell, sizes[cell], hidden) for cell in range(len(sizes))
@@ -331,6 +338,7 @@ class _Rates:
     ) -> None:
         self.events, self.times, self._standard, self._has_time = events, times, standard, has_time
         self.covariance: np.ndarray | None = None
+        self.too_uneven = np.zeros(len(events), bool)  # the cells without a standardised rate
         with np.errstate(all="ignore"):
             self._crude, self._by_stratum = events.sum(axis=1) / times.sum(axis=1), events / times
 
@@ -348,6 +356,26 @@ class _Rates:
         )
         return {"expected": np.concatenate(expected), "factors": np.concatenate(factors)}
 
+    def dispersion(self, covariance: np.ndarray) -> float:
+        """The variance of the groups' events over Poisson's, from the sums of `RateErrors`."""
+        variances = np.diag(covariance)[1 : len(self.events)] * self.times[1:].sum(axis=1) ** 2
+        return float(variances.sum() / self.events[0].sum())
+
+    @np.errstate(all="ignore")
+    def rest_on_few(self, people: np.ndarray, policy: Policy) -> np.ndarray:
+        """The cells in whose standardised rate a few people, or a few events, have most of the
+        weight. `people` is by group and stratum."""
+        people = np.vstack([people.sum(axis=0), people])
+        of_event, of_person = self._standard / self.times, self._standard / people
+        kinds = [(of_person, people), (of_event, self.events)]
+        if not self._has_time:
+            kinds.append((of_event, self.times - self.events))
+        few = np.zeros(len(people), bool)
+        for weights, counts in kinds:
+            sums = ((weights**power * counts).sum(axis=1) for power in (1, 2, 0))
+            few |= policy.withholds_weights(*sums)
+        return few
+
     def crude(self, cell: int) -> tuple[float, float, float]:
         events, time, rate = self.events[cell].sum(), self.times[cell].sum(), self._crude[cell]
         if self.covariance is not None and events:
@@ -358,7 +386,7 @@ class _Rates:
 
     def standardised(self, cell: int) -> tuple[float, float, float]:
         """A group that lacks a stratum has none."""
-        if not (self.times[cell] > 0).all():
+        if self.too_uneven[cell] or not (self.times[cell] > 0).all():
             return math.nan, math.nan, math.nan
         rate, weights = self._standard @ self._by_stratum[cell], self._standard / self.times[cell]
         if self.covariance is not None and rate:

@@ -297,7 +297,10 @@ class Validate(Statistic[Validation]):
         sums = await model.ask(Calibration(model.frame, family), cuts=cuts, ends=ends)
         rows, (errors, squares) = model.flow.analysed, sums["squares"]
         if family == "binomial":
-            measures = {"auc": _auc(*sums["bins"].T), "brier_score": Measure(float(errors / rows))}
+            auc = _auc(*sums["bins"].T)
+            if model.has_repeats:  # DeLong's error is that of independent rows
+                auc = Measure(auc.estimate)
+            measures = {"auc": auc, "brier_score": Measure(float(errors / rows))}
         else:
             measures = {
                 "r_squared": Measure(

@@ -191,9 +191,8 @@ class FollowUp:
         groups = await model.ask(AtRisk(model.frame), intervals=tuple(intervals), ticks=ticks)
         counts = Count.joined([group["at_ticks"] for group in groups])
         few = model.policy.few_people(counts.people)
-        ends = [min(end, last) for end in ends] or np.where(few | (counts.rows == 0), 0, ticks).max(
-            axis=1
-        ).tolist()
+        last_ticks = np.where(few | (counts.rows == 0), 0, ticks).max(axis=1)
+        ends = [min(end, last) for end in ends] or last_ticks.tolist()
         marks = [
             at
             for at in range(0, len(ticks), 1 if model.policy.is_open else _TICKS)
@@ -232,18 +231,35 @@ class FollowUp:
         rule."""
         events, people = self.groups[group]["event_rows"], self.groups[group]["event_people"]
         least, so_far = self.model.policy.least, np.append(0, np.cumsum(people))
-        stops: list[int | None] = []
-        for time in at:
-            stop = int(np.searchsorted(self.intervals.cuts, time, "right"))
-            earlier = max(filter(None, stops), default=0)
-            between = np.array([so_far[stop] - so_far[earlier], so_far[-1] - so_far[stop]])
-            is_shown = not self.model.policy.few_people(between).any() and time <= self.end(group)
-            stops.append(stop if is_shown else None)
         if self.withheld[group]:
             return np.zeros(0, np.intp), [None] * len(at)
-        return timelines.runs(
-            events, people if least > 1 else events, least, 0, list(filter(None, stops))
-        ), stops
+        few_people = self.model.policy.few_people
+        stops: list[int | None] = []
+        shown_so_far, last_change = 0, -1
+        for time in at:
+            stop = int(np.searchsorted(self.intervals.cuts, time, "right"))
+            since, after = so_far[stop] - shown_so_far, so_far[-1] - so_far[stop]
+            if few_people(since) or few_people(after):
+                # The last time without a change, beside the first with one, would date an event.
+                stops[last_change + 1 :] = [None] * (len(stops) - last_change)
+            elif time > self.end(group):
+                stops.append(None)
+            else:
+                if since:
+                    shown_so_far, last_change = so_far[stop], len(stops)
+                stops.append(stop)
+        shown_stops = [stop for stop in stops if stop]
+        return timelines.runs(events, people if least > 1 else events, least, 0, shown_stops), stops
+
+    @property
+    def grid(self) -> list[float] | None:
+        """The intervals' times, unless those are exact. Only one with enough events is named."""
+        if self.timeline.is_exact:
+            return None
+        people = np.append(0, np.cumsum(self.timeline.people.sum(axis=0)))
+        passed = np.searchsorted(self.timeline.edges, self.intervals.cuts, "right")
+        in_each = np.diff(people[passed], prepend=0)
+        return self.times[in_each >= self.model.policy.min_rows].tolist()
 
     def end(self, group: int) -> float:
         """Of its curve."""

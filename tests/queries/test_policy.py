@@ -1,0 +1,249 @@
+"""Each rule of the policy by its effect on a result, in a simulation with `min_rows=5`.
+
+`make rules` runs these with each rule switched off in turn.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import covey
+from covey import frame, queries, stats
+from covey.core.errors import Refusal
+from covey.queries import Policy
+from covey.stats.methods.glm import Glm
+
+RULES = {"client": "site", "min_rows": 5}
+TIMES = {"time": "days", "event": "died"}
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module")
+def rows():
+    """Only one patient is over 90, with a bp of 183.7. Two of the smokers are ill."""
+    rng, number = np.random.default_rng(0), np.arange(180)
+    rows = pd.DataFrame({"site": number % 3, "age": 40 + number % 41})
+    rows["bp"] = rng.normal(130, 10, 180).round(1)
+    rows["ward"] = np.array(["a", "b", "c"])[number // 60]
+    rows["smokes"] = (number % 10 == 0) * 1
+    rows["ill"] = np.where(rows.smokes, number < 20, rng.random(180) < 0.5) * 1
+    rows["days"], rows["died"] = rng.permutation(180) * 3 + 17, (number % 4 > 0) * 1
+    rows.loc[1, ["age", "bp"]] = 97, 183.7
+    return rows
+
+
+@dataclass(frozen=True)
+class SumByWard(queries.Query):
+    def measure(self, rows):
+        ward = frame.cells.positions(*frame.cells.categories(rows.columns["ward"]), "abcd")
+        return rows.total(rows.columns["bp"], ward, 4)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("I(bp * (age > 90)) ~ 1", {}),
+        ("I(bp + 1e6 * (age > 90)) ~ 1", {}),
+        ("bp ~ I(2 + (age > 90))", {}),
+        ("bp ~ I(age > 90)", {}),
+        ("bp ~ exp(age)", {}),
+        ("bp ~ I(1 / (age - 97.001))", {}),
+        ("bp ~ age + abs(age - 90)", {}),
+        ("bp ~ age + sqrt((age - 90) ** 2)", {}),
+        ("bp ~ I(age > 75) + I(age > 75 and age < 90)", {}),
+        ("bp ~ C(floor(age / 10))", {}),
+        ("bp ~ ns(age, knots=[81], boundary=[80, 82])", {}),
+        ("bp ~ 1", {"weights": "exp(age)"}),
+        ("bp ~ 1", {"freq_weights": "1 + 1000 * (age > 90)"}),
+        ("bp ~ 1", {"weights": "age < 90"}),
+        ("age ~ 1", {"offset": "I(age - bp * (age > 90))"}),
+        ("bp ~ 1", {"where": "age > 90"}),
+        ("bp ~ 1", {"where": "age < 90"}),
+        ("bp ~ 1", {"where": ["age > 50", "age != 97"]}),
+        ("bp ~ 1", {"where": "age < 90 and ward != 'c'"}),
+        ("bp ~ 1", {"where": "log(90 - age) > 0"}),
+        ("bp ~ 1", {"where": "sqrt(90 - age) is not missing"}),
+        ("bp ~ age", {"subgroups": "ward == 'a' and age > 90"}),
+        ("ill ~ smokes", {"family": "binomial"}),
+        ("ill ~ I(smokes + 1)", {}),
+        ("ill ~ C(smokes)", {"family": "binomial"}),
+    ],
+)
+def test_a_model_that_rests_on_a_few_is_refused_however_it_is_written(rows, formula, options):
+    with pytest.raises(Refusal, match="fewer than 5 people") as refusal:
+        stats.glm(rows, formula, **options, **RULES)
+    assert "183" not in str(refusal.value)
+
+
+def test_ordinary_models_pass_and_equal_those_without_limits(rows):
+    for formula in ("bp ~ age + ward", "bp ~ log(age) * smokes", "ill ~ I(age > 60) + bp"):
+        limited, free = stats.glm(rows, formula, **RULES), stats.glm(rows, formula, client="site")
+        assert limited.params == pytest.approx(free.params)
+
+
+def test_a_column_is_checked_like_an_expression(rows):
+    rows = rows.assign(old=(rows.age > 90) * 1.5, huge=np.exp(rows.age / 3))
+    for formula in ("old ~ 1", "huge ~ 1"):
+        with pytest.raises(Refusal, match="In effect"):
+            stats.glm(rows, formula, **RULES)
+    with pytest.raises(Refusal, match="Most of the weight"):
+        stats.glm(rows, "bp ~ 1", weights="huge", **RULES)
+
+
+def test_a_count_is_no_mean_even_in_a_small_group(rows):
+    rows = rows.assign(dose=np.where(rows.index.isin([3, 4, 5, 6]), 12.5, 0)).iloc[:18]
+    assert math.isnan(stats.table_one(rows, select="dose", **RULES).variables["dose"].mean[0])
+
+
+def test_a_group_is_not_left_out_for_an_undefined_value(rows):
+    with pytest.raises(covey.CoveyError, match="not finite in some rows"):
+        stats.table_one(rows, by="log(90 - age) > 3", **RULES)
+
+
+def test_people_count_and_not_their_rows(rows):
+    visits = rows.assign(id=rows.index).loc[rows.index.repeat(6)]
+    for formula, options in [("bp ~ I(age > 90)", {}), ("bp ~ 1", {"where": "age < 90"})]:
+        with pytest.raises(Refusal, match="fewer than 5 people"):
+            stats.glm(visits, formula, **options, **RULES)
+    assert stats.glm(visits.drop(columns="id"), "bp ~ 1", where="age < 90", **RULES).nobs == 1074
+
+
+def test_an_id_is_no_variable_and_reaches_no_query(rows):
+    rows = rows.assign(mrn=rows.index // 6 + 1000)
+    for formula, options in [
+        ("bp ~ mrn", {}),
+        ("mrn ~ 1", {}),
+        ("bp ~ 1", {"where": "mrn > 1010"}),
+    ]:
+        with pytest.raises(covey.CoveyError, match="record number"):
+            stats.glm(rows, formula, **options, **RULES)
+    assert "mrn" not in frame.column_types(frame.read(rows, select=["mrn", "bp"], **RULES).clients)
+
+
+def test_what_rests_on_two_sites_needs_results_by_site(rows):
+    rows = rows.assign(
+        local=rows.bp.where(rows.site > 0), device=(rows.site == 1) * 2.5, east=rows.site == 2
+    )
+    for formula in ("local ~ age", "bp ~ device", "bp ~ east"):
+        with pytest.raises(Refusal, match="fewer than 3 sites"):
+            stats.glm(rows, formula, **RULES)
+        assert stats.glm(rows, formula, by_site=True, **RULES).nobs
+    assert math.isnan(stats.table_one(rows, select="local", **RULES).variables["local"].mean[0])
+
+
+def test_the_site_is_no_variable_without_results_by_site(rows):
+    cohort = frame.read(rows, **RULES)
+    with pytest.raises(Refusal, match="Make the study with --by-site"):
+        queries.run(Glm("bp ~ age", by_site=True).run(cohort))
+
+
+def test_a_model_needs_enough_people_for_each_term(rows):
+    with pytest.raises(Refusal, match="Too many terms: 4 need 20 people"):
+        stats.glm(rows[2:20], "bp ~ age + days + I(age * days)", **RULES)
+
+
+def test_a_small_cell_takes_another_with_it(rows):
+    rows = rows.assign(ward=rows.ward.mask(rows.index < 3, "d"))
+    total = queries.run(SumByWard().ask(frame.read(rows, **RULES).clients))
+    np.testing.assert_allclose(total.rows, [np.nan, 60, 60, np.nan])
+    np.testing.assert_allclose(
+        total.value, [np.nan, rows.bp[60:120].sum(), rows.bp[120:].sum(), np.nan]
+    )
+
+
+def test_the_table_shows_no_count_from_which_a_small_one_follows(rows):
+    counts = stats.table_one(rows, by="smokes", select="ill", **RULES).variables["ill"].counts
+    assert np.isnan([by_group[1:] for by_group in counts.values()]).all()
+
+
+def test_a_quantile_near_the_end_is_withheld(rows):
+    low, median, high = (
+        stats.table_one(rows[:12], select="bp", **RULES).variables["bp"].quartiles[0]
+    )
+    assert math.isnan(low) and math.isnan(high) and median == pytest.approx(rows.bp[:12].median())
+
+
+def test_a_spline_ends_at_no_patients_extreme(rows):
+    fit = stats.glm(rows, "bp ~ ns(age, df=2)", **RULES)
+    assert fit.model.knots["ns(age, df=2)"][-1] == rows.age.nlargest(5).iloc[-1]
+
+
+def test_the_stricter_limit_holds(rows):
+    strict = queries.with_policy(covey.data.read_table(rows, client="site"), Policy(20))
+    with pytest.raises(Refusal, match="fewer than 20 people"):
+        stats.glm(strict, "bp ~ C(smokes)", min_rows=5)
+    assert min(stats.kaplan_meier(strict, **TIMES).groups["all"].died) >= 20
+
+
+def test_a_small_step_of_the_flow_does_not_follow_from_the_others(rows):
+    cohort = frame.read(rows, **RULES).where(["age >= 45", "age < 90", "ward != 'c'"], shared=True)
+    steps = [(step.before, step.left_out) for step in queries.run(cohort.steps())]
+    kept = rows[rows.age.between(45, 90)]
+    np.testing.assert_equal(
+        steps, [(180, np.nan), (np.nan, np.nan), (len(kept), sum(kept.ward == "c"))]
+    )
+
+
+def test_no_curve_dates_one_event(rows):
+    first = rows.days[rows.died == 1].min()
+    found = stats.kaplan_meier(rows, at=range(first - 10, first + 60), **TIMES, **RULES)
+    shown = [at.time for at in found.groups["all"].at if not math.isnan(at.survival)]
+    events = np.sort(rows.days[rows.died == 1])
+    for times in (shown, found.grid, found.groups["all"].time):
+        assert np.diff(np.searchsorted(events, times, "right"), prepend=0).min() >= 5
+
+
+def test_a_time_before_any_event_is_shown(rows):
+    (at,) = stats.kaplan_meier(rows, at=10, **TIMES, **RULES).groups["all"].at
+    assert (at.survival, at.restricted_mean) == (1, 10)
+
+
+@pytest.mark.parametrize("event", ["age == 97", "age in [97]"])
+def test_a_curve_of_one_event_shows_nothing_of_it(rows, event):
+    found = stats.kaplan_meier(rows, time="bp", event=event, grid=[183.6, 183.7, 200], **RULES)
+    assert math.isnan(found.groups["all"].events) and "183.7" not in json.dumps(found)
+
+
+@pytest.mark.parametrize("event", ["age != 97", "age not in [97]", "age < 90"])
+def test_an_event_does_not_set_a_few_apart(rows, event):
+    with pytest.raises(Refusal, match="fewer than 5 people"):
+        stats.kaplan_meier(rows, time="bp", event=event, **RULES)
+
+
+def test_few_may_be_censored(rows):
+    rows = rows.assign(died=np.where(rows.index < 2, 1, 2))
+    assert stats.cox(rows, "bp", time="days", event="died == 2", **RULES).events == 178
+
+
+def test_few_events_have_no_rate_and_no_hazard_ratio(rows):
+    found = stats.rates(rows, event="ill", time="days", by="smokes", **RULES)
+    assert np.isnan([[each.events, each.rate.high] for each in found.groups.values()]).all()
+    assert found.overall.events == rows.ill.sum()
+    for formula in ("smokes", "C(smokes)"):
+        with pytest.raises(Refusal, match="fewer than 5 people"):
+            stats.cox(rows, formula, time="days", event="ill", **RULES)
+
+
+def test_a_standard_cannot_pick_out_a_small_cell(rows):
+    asked = {"event": "ill", "time": "days", "standardise": "smokes", **RULES}
+    assert stats.rates(rows, **asked).overall.standardised.estimate > 0
+    picked = stats.rates(rows, standard={0: 1e-9, 1: 1}, **asked).overall
+    assert math.isnan(picked.standardised.estimate) and picked.rate.estimate > 0
+
+
+def test_a_site_gives_no_estimate_from_which_a_small_count_follows(rows):
+    rows = rows.assign(arm=np.arange(180) // 3 % 2)
+    rows.loc[(rows.site == 0) & (rows.arm == 1), "ill"] = [1, 1] + [0] * 28
+    sites = stats.glm(rows, "ill ~ arm", family="binomial", by_site=True, **RULES).sites
+    assert [bool(site.terms) for site in sites.values()] == [False, True, True]
+
+
+def test_uploads_go_unmasked_only_where_the_study_allows_it():
+    assert not Policy().allows_clear("updates") and queries.OPEN.allows_clear("updates")
+    assert Policy(clear=("updates",)).allows_clear("updates")
+    assert not Policy(clear=("updates",)).at_least(Policy()).allows_clear("updates")
