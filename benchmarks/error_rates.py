@@ -269,7 +269,8 @@ def cumulative_incidence(ask, design):
 
 
 def fine_gray(ask, design):
-    fit = ask(FineGray("arm", time="first", event="first_event", cause=1))
+    censoring = "arm" if design.shorter > 1 else None  # without it, covey refuses
+    fit = ask(FineGray("arm", time="first", event="first_event", cause=1, censoring=censoring))
     return {"hazard ratio": covers(fit.terms["arm"])}
 
 

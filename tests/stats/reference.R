@@ -125,6 +125,9 @@ long <- do.call(rbind, lapply(split(mgus2, mgus2$site), function(rows) {
 }))
 out$fine_gray_by_site <- coefs(coxph(Surv(fgstart, fgstop, fgstatus) ~ sex + age + strata(site), long, weights = fgwt, cluster = id, control = finely))
 
+fit <- with(mgus2, cmprsk::crr(years, cause, cbind(sexM = sex == "M", age), cengroup = paste(site, sex)))
+out$fine_gray_censoring <- coefs(fit, fit$var, beta = fit$coef)
+
 # Propensity weights
 fit <- glm(hormon ~ age + meno + grade + log(1 + nodes), binomial, rotterdam, control = exactly)
 chance <- fitted(fit)
@@ -132,11 +135,13 @@ out$propensity <- coefs(fit)
 for (estimand in c("ate", "att", "overlap")) {
   target <- switch(estimand, ate = 1, att = chance, overlap = chance * (1 - chance))
   rotterdam$w <- target / ifelse(rotterdam$hormon == 1, chance, 1 - chance)
+  df <- sum(rotterdam$w^2)^2 / sum(rotterdam$w^4)
+  df <- if (df < 50) max(df, 10) else Inf
   arms <- split(rotterdam, rotterdam$hormon)
   fit <- suppressWarnings(glm(death ~ hormon, binomial, rotterdam, weights = w, control = exactly))
   out[[estimand]] <- list(
-    cox = coefs(coxph(Surv(dtime, death) ~ hormon + strata(site), rotterdam, weights = w, robust = TRUE, control = finely)),
-    glm = coefs(fit, sandwich(fit)),
+    cox = coefs(coxph(Surv(dtime, death) ~ hormon + strata(site), rotterdam, weights = w, robust = TRUE, control = finely), df = df),
+    glm = coefs(fit, sandwich(fit), df),
     curves = curves(survfit(Surv(dtime, death) ~ hormon, rotterdam, weights = w, robust = TRUE, conf.type = "log-log"), c(1000, 3000)),
     log_rank = coxph(Surv(dtime, death) ~ hormon, rotterdam, weights = w, robust = TRUE, ties = "breslow")$rscore,
     ages = unname(sapply(arms, function(arm) weighted.mean(arm$age, arm$w))),

@@ -244,6 +244,9 @@ def test_competing_risks(ask, r):
     )
     assert_allclose(np.array([at.se for at in moments])[known], se[known], errors)
     assert_same(ask("fine_gray", "mgus2", "sex + age", **CAUSES), r["fine_gray_by_site"])
+    options = {"censoring": "sex", "stratify": False, "ties": "breslow"}
+    fit = ask("fine_gray", "mgus2", "sex + age", **options, **CAUSES)
+    assert_same(fit, r["fine_gray_censoring"], 0.02 if ask.is_exact else 0.2, p=False)
     fit = ask("fine_gray", "mgus2", "sex + age", stratify=False, **CAUSES)
     assert_same(fit, r["fine_gray"], 1e-4 if ask.is_exact else 0.2, p=ask.is_exact)
 

@@ -159,3 +159,23 @@ def test_what_cannot_be_estimated_is_refused(trial, rules):
         stats.glm(alike, "cost ~ 1 + (1 | site)", **rules)
     with pytest.raises(covey.CoveyError, match="no overlap"):
         stats.propensity(rows.assign(old=rows.age > 60), "old ~ age", **rules)
+
+
+@pytest.mark.parametrize("stratify", [True, False])
+def test_unequal_follow_up_does_not_bias_fine_and_grays_model(rules, stratify):
+    rng, size = np.random.default_rng(0), 6000
+    arm, time = rng.integers(2, size=size), rng.exponential(1, size)
+    end = rng.uniform(0, 3, size) / np.where(arm, 4, 1)
+    rows = {"site": np.arange(size) % 3, "arm": arm, "time": np.minimum(time, end)}
+    rows["cause"] = (time < end) * rng.choice([1, 2, 2], size)
+    asked = {"time": "time", "event": "cause", "cause": 1, "stratify": stratify, **rules}
+    with pytest.raises(covey.CoveyError, match="Follow-up differs"):
+        stats.fine_gray(rows, "arm", **asked)
+    assert abs(stats.fine_gray(rows, "arm", censoring="site", **asked).tvalues["arm"]) > 2.5
+    assert abs(stats.fine_gray(rows, "arm", censoring="arm", **asked).tvalues["arm"]) < 2
+
+
+def test_uneven_weights_leave_few_degrees_of_freedom(trial, rules):
+    weight = np.random.default_rng(0).lognormal(0, 1, len(trial))
+    fit = stats.glm(trial.assign(w=weight), "cost ~ age", weights="w", **rules)
+    assert fit.terms["age"].df == pytest.approx((weight**2).sum() ** 2 / (weight**4).sum())

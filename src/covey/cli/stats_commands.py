@@ -38,6 +38,7 @@ _FLAGS: dict[str, tuple[Any, Any]] = {
     "causes": _column("The column that has the cause, or says that a row is censored.", _REQUIRED),
     "cause": (Annotated[str, flag("The cause of interest.", "VALUE")], _REQUIRED),
     "censored": _list("The values that stand for censoring. By default, 0."),
+    "censoring": _column("A variable with which follow-up differs, such as the arm."),
     "entry": _column("The time after which a row is at risk."),
     "by": _column("Compare the groups of this column, or of several: 'sex + stage'."),
     "at": _list("Times at which to give the curve."),
@@ -181,7 +182,7 @@ COMMANDS = (
     ),
     _command(
         "fine_gray",
-        f"formula, time, causes as event, cause, censored, {_HAZARDS}",
+        f"formula, time, causes as event, cause, censored, censoring, {_HAZARDS}",
         "Fit Fine and Gray's model of one cause, among competing ones.",
         f'visits.csv "age + sex" {_CAUSES}',
     ),

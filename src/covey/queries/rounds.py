@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import threadpoolctl
 
 from covey.backends import python_computation
 from covey.core import structs
@@ -96,7 +97,9 @@ def uploads_for(questions: Sequence[Question]) -> list[Any]:
     """Asks in one round. Gives what was uploaded for each question, as JSON or as arrays."""
     round_, sources = round_of(questions)
     broadcasts = tuple(question.broadcast for question in questions)
-    uploads = round_.computation()((broadcasts, *(source.datasets() for source in sources)))
+    # The clients have a core each. With threads of its own, BLAS is ten times as slow when busy.
+    with _libraries().limit(limits=1, user_api="blas"):
+        uploads = round_.computation()((broadcasts, *(source.datasets() for source in sources)))
     return [_received(*pair) for pair in zip(questions, uploads, strict=True)]
 
 
@@ -111,6 +114,11 @@ def answer_from(question: Question, received: Any) -> Any:
     leaves = [np.full(np.shape(x), np.nan)[()] if flag else np.array(x)[()] for x, flag in pairs]
     answer = structs.build(leaves, structs.outline(_example(question)))
     return _released(answer, policy_of(question.clients))
+
+
+@functools.cache
+def _libraries() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
 
 
 def _received(question: Question, upload: Any) -> Any:

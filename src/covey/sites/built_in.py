@@ -32,7 +32,8 @@ _BY_MODULE = {
     "stats.survival.timeline": ["CellCounts", "EventMoments"],
     "stats.survival.curves": ["AtRisk", "PersonTime", "Influence"],
     "stats.survival.partial_likelihood": [
-        *("CoxStart", "CoxStep", "RiskSums", "RowSums", "CoxOwnFit", "CoxSiteScores")
+        *("CoxStart", "CoxStep", "RiskSums", "RowSums", "CoxOwnFit", "CoxSiteScores"),
+        "CensoringScore",
     ],
     "stats.methods.glm": ["GlmStart", "GlmStep", "GlmOwnFit", "GlmSiteScores"],
     "stats.methods.propensity": ["BalanceSums"],

@@ -7,7 +7,7 @@ import numpy as np
 
 from covey.data import ClientData
 from covey.frame import cells
-from covey.frame.design import Frame, Learned
+from covey.frame.design import Cases, Frame, Learned
 from covey.frame.terms import Category
 from covey.queries import Count, Query, Rows, check_size
 
@@ -48,10 +48,22 @@ class Census(Query):
                 [x.near_misses(rows.columns).sum() for x in design.expressions], int
             ),
             "fractional_weights": np.count_nonzero(weight != np.trunc(weight)),
+            "weight_powers": _weight_powers(cases),
             "levels": tuple(levels.values()),
             "groups": groups,
             "together": tuple(_together(count) for count in (*levels.values(), groups)),
         }
+
+
+def _weight_powers(cases: Cases) -> np.ndarray:
+    """The sums of the squares of the people's weights, and of their fourth powers."""
+    if cases.weights is None:
+        return np.zeros(2)
+    if cases.freq_weights is not None and cases.rows.person is None:
+        squares, copies = np.square(cases.weights), cases.freq_weights
+    else:
+        squares, copies = np.square(cases.rows.by_person(cases.weight)), 1
+    return np.array([np.sum(copies * squares), np.sum(copies * np.square(squares))])
 
 
 def _counted(rows: Rows, positions: np.ndarray, size: int) -> Count:

@@ -69,6 +69,9 @@ class HazardModel(Statistic[Fit]):
         """Checks the event, and says in words what it is."""
         raise NotImplementedError
 
+    async def check_censoring(self, fitter: fitting.Fitter) -> None:
+        """Cox's model lets censoring depend on its terms."""
+
     def uses(self) -> list[str]:
         return self.reading(*replace(self._frame(None), weights=None).texts, *self.subgroups)
 
@@ -116,7 +119,8 @@ class HazardModel(Statistic[Fit]):
         fitter = hazard_models.fitter(
             model, self._likelihood(model.cohort), clusters, self.stratify
         )
-        beta, point = await fitter.begin(fitter.starts(start_sums, 0), times, self.grid)
+        beginning = fitter.begin(fitter.starts(start_sums, 0), times, self.grid)
+        (beta, point), _ = await together(beginning, self.check_censoring(fitter))
         own_fits = [by_site.own_fits(fitter, beta)] if self.by_site else []
         estimates, *sites = await together(fitter.fit(beta, point), *own_fits)
         fields: dict[str, Any] = {"person_time": float(totals["time"])}
@@ -130,11 +134,11 @@ class HazardModel(Statistic[Fit]):
                 "sites": sites[0],
                 "random_effects": await by_site.summaries(local, estimates, sites[0]),
             }
-        is_weighted = has_competing or bool(model.census["fractional_weights"])
-        if not is_weighted or clusters in ("rows", "people"):
-            fields["proportional_hazards"] = fitter.proportional_hazards(
-                estimates, robust=is_weighted
-            )
+        # The model's own variance holds only if each person is at risk once at a time, unweighted.
+        overlap = model.has_repeats and model.frame.entry is None and clusters == "people"
+        needs_robust = has_competing or overlap or bool(model.census["fractional_weights"])
+        if not needs_robust or clusters in ("rows", "people"):
+            fields["proportional_hazards"] = fitter.proportional_hazards(estimates, needs_robust)
         if isinstance(fitter, hazard_models.Pooled):
             fields["grid"] = _grid(fitter)
         frame = model.frame
@@ -145,6 +149,7 @@ class HazardModel(Statistic[Fit]):
             "offset": frame.offset,
         }
         asked |= {"weights": self.weights_in_words, "entry": frame.entry, "stratify": self.stratify}
+        asked["censoring"] = next(iter(frame.described), None)
         fit = Fit.of(model, estimates, **asked, **fields)
         fit.name = name_for(model.cohort, asked, fit.robust, self.grid)
         return fit

@@ -5,8 +5,15 @@ from typing import Any
 
 from covey.core.errors import InputError, option
 from covey.frame import Cohort, ModelFrame
+from covey.queries import Request
 from covey.stats.methods.cox import HazardModel
+from covey.stats.regression.fitting import Fitter
+from covey.stats.regression.inference import Test, quadratic_form
 from covey.stats.survival import competing
+from covey.stats.survival.partial_likelihood import CensoringScore
+
+# Of the variance of the log hazard of censoring between rows. Two arms have it at a ratio of 2.2.
+_MOST_DEPENDENCE = 0.15
 
 
 @dataclass(frozen=True)
@@ -15,13 +22,16 @@ class FineGray(HazardModel):
 
     `event` is the column that has the cause, the value or values that stand for `censored` (by
     default 0), and competing causes. Each stratum has its own baseline and its own distribution of
-    censoring. The errors are robust. The other keywords are those of `cox`.
+    censoring. The method is biased where follow-up differs with the terms, so covey refuses that,
+    unless `censoring` names a variable such as the arm. Each of its levels at each site then has
+    its own distribution. The errors are robust. The other keywords are those of `cox`.
     """
 
-    method, text = "fine_gray", ("formula", "time", "event", "strata")
+    method, text = "fine_gray", ("formula", "time", "event", "strata", "censoring")
     _: KW_ONLY
     cause: competing.Code
     censored: competing.Codes = None
+    censoring: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -31,9 +41,30 @@ class FineGray(HazardModel):
         self._set("censored", competing.as_levels(self.censored))
 
     def roles(self, cohort: Cohort | None) -> dict[str, Any]:
-        return competing.roles(
+        roles = competing.roles(
             cohort, self.event, str(self.cause), competing.as_levels(self.censored)
         )
+        return {**roles, "described": () if self.censoring is None else (self.censoring,)}
+
+    def requests(self, cohort: Cohort) -> list[Request]:
+        return [*super().requests(cohort), CensoringScore(self._likelihood(self.weighted(cohort)))]
+
+    async def check_censoring(self, fitter: Fitter) -> None:
+        model = fitter.model
+        for variable in model.design.described.values():
+            if not model.design.is_site(variable):
+                variable.kind(model.cohort.variables)  # it refuses what is no variable
+        if self.censoring is not None:
+            return
+        query = CensoringScore(self._likelihood(model.cohort))
+        point = await model.ask(query, **vars(fitter.scaling))
+        test = Test.chi_squared(*quadratic_form(point.score, point.information))
+        if test.p < 0.001 and test.statistic > _MOST_DEPENDENCE * point.curvature:
+            raise InputError(
+                "Follow-up differs much with the model's terms, which biases Fine and Gray's "
+                f"estimates. Name the variable with which it differs, as in "
+                f"{option('censoring', 'arm')}, or fit cox to the cause."
+            )
 
     async def outcome(
         self, model: ModelFrame, codes: dict[str, Any], totals: dict[str, Any]

@@ -22,6 +22,7 @@ from covey.report import Block, Note, Table
 from covey.report.wording import NONE, WITHHELD, interval, p_value
 from covey.stats import outcomes
 from covey.stats.base import Statistic, Stored, Weights, name_for
+from covey.stats.regression.fitting import df_of_weights
 from covey.stats.regression.inference import critical, two_sided
 
 _TAIL = 0.025
@@ -259,7 +260,8 @@ class Rates(Statistic[RateTable]):
         if robust or (self.robust is None and answer["most_events"]):
             covariance = await model.ask(RateErrors(model.frame), **rates.influence())
             robust = robust or rates.dispersion(covariance) > _OVERDISPERSED
-            rates.covariance = covariance if robust else None
+            if robust:
+                rates.covariance, rates.df = covariance, df_of_weights(model)
         hidden = _withheld(model, answer, bool(self.time))
         if self.standardise:
             rates.too_uneven = rates.rest_on_few(answer["count"].people, model.policy)
@@ -338,6 +340,7 @@ class _Rates:
     ) -> None:
         self.events, self.times, self._standard, self._has_time = events, times, standard, has_time
         self.covariance: np.ndarray | None = None
+        self.df = math.inf  # of the robust errors
         self.too_uneven = np.zeros(len(events), bool)  # the cells without a standardised rate
         with np.errstate(all="ignore"):
             self._crude, self._by_stratum = events.sum(axis=1) / times.sum(axis=1), events / times
@@ -424,16 +427,16 @@ class _Rates:
             se = np.sqrt(slopes @ self.covariance[np.ix_(both, both)] @ slopes)
         if not np.isfinite(se):
             return Estimate(estimate, math.nan, math.nan, math.nan)
-        reach = math.exp(critical() * se)
+        reach = math.exp(critical(self.df) * se)
         return Estimate(
-            estimate, estimate / reach, estimate * reach, two_sided(np.log(estimate) / se)
+            estimate, estimate / reach, estimate * reach, two_sided(np.log(estimate) / se, self.df)
         )
 
     def _robust(self, rate: float, variance: float) -> tuple[float, float, float]:
         if self._has_time or rate >= 1:
-            reach = math.exp(critical() * math.sqrt(variance) / rate)
+            reach = math.exp(critical(self.df) * math.sqrt(variance) / rate)
             return rate, rate / reach, rate * reach
-        reach = critical() * math.sqrt(variance) / (rate * (1 - rate))
+        reach = critical(self.df) * math.sqrt(variance) / (rate * (1 - rate))
         return (
             rate,
             special.expit(special.logit(rate) - reach),

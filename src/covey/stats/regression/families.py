@@ -94,11 +94,12 @@ class NegativeBinomial(Poisson):
     def of_theta(self, y: np.ndarray, eta: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each row's log-likelihood, with its slope and its curvature in the logarithm of theta."""
         mu, theta = np.exp(eta), self.theta
+        counts, at = np.unique(y, return_inverse=True)  # the gamma functions are slow
         value = special.gammaln(y + theta) - special.gammaln(theta) - special.gammaln(y + 1)
         value += y * (eta - np.log(mu + theta)) - theta * np.log1p(mu / theta)
-        slope = special.digamma(y + theta) - special.digamma(theta)
+        slope = special.digamma(counts + theta)[at] - special.digamma(theta)
         slope += (mu - y) / (mu + theta) - np.log1p(mu / theta)
-        bend = special.polygamma(1, y + theta) - special.polygamma(1, theta)
+        bend = special.polygamma(1, counts + theta)[at] - special.polygamma(1, theta)
         bend += mu / (theta * (mu + theta)) - (mu - y) / (mu + theta) ** 2
         return value, theta * slope, -(theta**2) * bend - theta * slope
 

@@ -144,6 +144,7 @@ def _strata(fit: Fitted) -> str:
 def _roles(fit: Fitted) -> dict[str, str]:
     roles = {
         "Entry": fit.entry,
+        "Censoring by": fit.censoring,
         "Offset": fit.offset,
         "Weights": fit.weights,
         "Frequencies": fit.freq_weights,

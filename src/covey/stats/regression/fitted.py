@@ -91,6 +91,7 @@ class Fitted(Stored):
     entry: str | None = None
     strata: str | None = None
     stratify: bool | None = None
+    censoring: str | None = None
     offset: str | None = None
     weights: str | None = None
     freq_weights: str | None = None

@@ -16,9 +16,9 @@ from covey.stats.regression.newton import NoEstimate, Point
 Robust = bool | str | None  # what the user asks for: None, False, True or "client"
 
 _FEW_PEOPLE = 50  # with fewer clusters than this, intervals use t
-_LEAST_SEEN = (
-    0.5  # the share of a term's variance that errors clustered by client must be able to see
-)
+_LEAST_DF = 10  # Satterthwaite's are far too cautious below this
+# The share of a term's variance that errors clustered by client must be able to see.
+_LEAST_SEEN = 0.5
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,14 @@ def clusters_for(model: ModelFrame, robust: Robust, needs_robust: bool = False) 
     if not robust:
         return ""
     return "people" if model.has_repeats else "rows"
+
+
+def df_of_weights(model: ModelFrame) -> float:
+    """A robust error rests on the people with the largest weights. Where those are few, intervals
+    use t with Satterthwaite's degrees of freedom for a weighted mean."""
+    squares, fourth_powers = model.census["weight_powers"]
+    df = squares**2 / fourth_powers if fourth_powers > 0 else math.inf
+    return max(float(df), _LEAST_DF) if df < _FEW_PEOPLE else math.inf
 
 
 class Fitter:
@@ -134,6 +142,7 @@ class Fitter:
             if not np.isfinite(point.meat).all():
                 raise NoEstimate("The robust errors overflow. Rescale the outcome or the weights.")
             correction, df = self._for_few_clusters(df, rows, spare)
+            df = min(df, df_of_weights(model))
             covariance = bread @ point.meat @ bread * correction
         estimates = Estimates(
             back @ maximum.beta,

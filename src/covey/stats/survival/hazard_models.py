@@ -106,7 +106,7 @@ class Pooled(Stratified):
     async def evaluate(self, beta: np.ndarray, is_last: bool, **more: Any) -> Point:
         model, likelihood = self.model, self.likelihood
         at = vars(self.scaling) | {"beta": beta, "shared": tuple(map(tuple, self.intervals))}
-        if model.frame.competing is not None:
+        if model.frame.competing is not None and not model.frame.described:
             at["uncensored"] = tuple(map(self._uncensored, range(len(self.intervals))))
         sums = await model.ask(partial.RiskSums(likelihood), **at)
         trend, clusters = (self.trend, self.clusters) if is_last else (None, "")

@@ -6,6 +6,7 @@ likelihood of a hazard that is constant there. To round times instead would keep
 risk for too long, and favour the arm with the shorter follow-up.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,6 +77,19 @@ class Lingering:
     interval: np.ndarray
 
     @classmethod
+    def among(cls, cases: Cases, chosen: np.ndarray, intervals: Intervals) -> "Lingering":
+        """For the `chosen` rows, by Kaplan and Meier's estimate of their own censoring. At one
+        time, events come first."""
+        is_censored = (cases.outcome == 0) & (cases.competing == 0)
+        times, censored = np.unique(cases.time[chosen & is_censored], return_counts=True)
+        staying = chosen.sum() - np.searchsorted(np.sort(cases.time[chosen]), times, "right")
+        before = np.cumprod(np.append(1, staying / (staying + censored)))
+        at_exit = np.maximum(before[np.searchsorted(times, cases.time)], 1e-12)
+        return cls(
+            chosen * cases.competing / at_exit, before[np.searchsorted(times, intervals.means)]
+        )
+
+    @classmethod
     def of(cls, cases: Cases, intervals: Intervals, times: Any, uncensored: Any) -> "Lingering":
         """`uncensored` is the chance of not being censored before each of these `times`."""
         if not len(times):
@@ -89,37 +103,42 @@ class Exposure:
     which. Arrays have the rows, or the intervals, along their first axis."""
 
     def __init__(
-        self, cases: Cases, intervals: Intervals, lingering: Lingering | None = None
+        self, cases: Cases, intervals: Intervals, lingering: Sequence[Lingering] = ()
     ) -> None:
         self.count, self._lingering = len(intervals.cuts), lingering
         self.exit = intervals.position(cases.time)
         self.entry = None if cases.entry is None else intervals.position(cases.entry)
-        self.interval = np.searchsorted(intervals.cuts, cases.time)
+        self.interval = self.exit.passed
+        if self.exit.share is None:  # a moment that has passed may be the row's own
+            self.interval = self.interval - (
+                cases.time <= np.append(-1, intervals.cuts)[self.interval]
+            )
         self.event = (cases.outcome > 0) & (self.interval < self.count)
+        self._event_intervals = self.interval[self.event]
 
     def at_risk(self, values: np.ndarray) -> np.ndarray:
         """For each interval, the sum of the values of those at risk."""
         sums = self.exit.reaching(values, self.count)
         if self.entry is not None:
             sums -= self.entry.reaching(values, self.count)
-        if self._lingering is not None:
-            lingers = (values.T * self._lingering.row).T
+        for lingering in self._lingering:
+            lingers = (values.T * lingering.row).T
             gone = lingers.sum(axis=0) - self.exit.reaching(lingers, self.count)
-            sums += (gone.T * self._lingering.interval).T
+            sums += (gone.T * lingering.interval).T
         return sums
 
     def of_events(self, values: np.ndarray) -> np.ndarray:
         """For each interval, the sum of its events' values. `values` has only those of the
         events."""
-        return sum_by(self.interval[self.event], values, self.count)
+        return sum_by(self._event_intervals, values, self.count)
 
     def accumulated(self, steps: np.ndarray) -> np.ndarray:
         """For each row, the sum of the steps of the intervals in which it is at risk."""
         sums = self.exit.accumulated(steps)
         if self.entry is not None:
             sums -= self.entry.accumulated(steps)
-        if self._lingering is not None:
-            weighted = (steps.T * self._lingering.interval).T
+        for lingering in self._lingering:
+            weighted = (steps.T * lingering.interval).T
             later = weighted.sum(axis=0) - self.exit.accumulated(weighted)
-            sums += (later.T * self._lingering.row).T
+            sums += (later.T * lingering.row).T
         return sums

@@ -10,7 +10,7 @@ It needs the same sums, with each interval's times a function of time, and times
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +91,7 @@ class Stratum:
         self, positions: Any, cases: Cases, x: np.ndarray, eta: np.ndarray, exposure: Exposure
     ) -> None:
         self.positions, self._x, self._exposure = positions, x, exposure
-        self._risk, self._event = cases.weight * np.exp(eta), exposure.event
+        self._risk, self._event = cases.weight * np.exp(eta), np.flatnonzero(exposure.event)
         self._weight, self._at = cases.weight[self._event], exposure.interval[self._event]
         self.value = self._weight @ eta[self._event]
 
@@ -132,7 +132,8 @@ class Stratum:
 @dataclass(frozen=True)
 class PartialLikelihood(Likelihood):
     """With a baseline hazard for each of the frame's groups at each client. With competing events
-    it is Fine and Gray's, and each stratum has its own distribution of censoring."""
+    it is Fine and Gray's, and each stratum has its own distribution of censoring. If the frame
+    describes a variable, so has each of its levels at each client."""
 
     efron: bool
 
@@ -176,10 +177,13 @@ class PartialLikelihood(Likelihood):
                 eta -= eta.max(initial=-np.inf)
             else:
                 intervals = Intervals(*shared[group])
-            lingering = None
-            if rows.competing is not None:
-                function = _uncensored(rows) if shared is None else uncensored[group]
-                lingering = Lingering.of(rows, intervals, *function)
+            lingering = []
+            if uncensored:
+                lingering = [Lingering.of(rows, intervals, *uncensored[group])]
+            elif rows.competing is not None:
+                lingering = [
+                    Lingering.among(rows, each, intervals) for each in _censored_alike(rows)
+                ]
             yield Stratum(positions, rows, x, eta, Exposure(rows, intervals, lingering)), intervals
 
     def row_sums(
@@ -233,12 +237,27 @@ def uncensored_before(at_risk: np.ndarray, events: np.ndarray, rows: float) -> n
     )
 
 
-def _uncensored(cases: Cases) -> Function:
-    times, events = np.unique(
-        cases.time[(cases.outcome > 0) | (cases.competing > 0)], return_counts=True
-    )
-    at_risk = len(cases) - np.searchsorted(np.sort(cases.time), times)
-    return times, uncensored_before(at_risk, events, len(cases))
+def _censored_alike(cases: Cases) -> Iterator[np.ndarray]:
+    """The rows of each level of the variable that the frame describes, or else all rows."""
+    codes = np.zeros(len(cases), np.intp)
+    for variable in cases.design.described.values():
+        if not cases.design.is_site(variable):
+            codes = variable.categories(cases.rows.columns)[1]
+    return (codes == code for code in np.unique(codes))
+
+
+@dataclass(frozen=True)
+class CensoringScore(Query):
+    """For the score test of whether censoring depends on a model's terms, within each client."""
+
+    sends = "Sums of the model's columns over the censored rows, and over those at risk then"
+    likelihood: PartialLikelihood
+
+    def measure(self, rows: Rows, learned: Learned, centre: Any, scale: Any) -> Point:
+        cases = self.likelihood.frame.cases(rows, learned)
+        censored = (cases.outcome == 0) & (cases.competing == 0)
+        cases = replace(cases, outcome=censored.astype(float), competing=None, weights=None)
+        return self.likelihood.at(cases, Scaling(centre, scale), np.zeros(len(centre)))
 
 
 @dataclass(frozen=True)
