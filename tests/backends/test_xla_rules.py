@@ -97,6 +97,20 @@ def test_convolution_keeps_types_and_their_precision(dtype, result, unit):
         assert_same(lambda x, k: lax.conv(x, k, (1,), "SAME", None, result), x, kernel)
 
 
+@pytest.mark.parametrize(
+    ("shape", "kernel", "strides", "padding"),
+    [
+        ((8, 3, 30, 29), (6, 3, 5, 5), (1, 1), [(0, 0), (0, 0)]),
+        ((8, 10, 16, 17), (9, 10, 2, 7), (2, 1), [(1, 0), (3, -2)]),
+        ((40, 8, 65), (2, 8, 2), (1,), [(-1, 4)]),
+    ],
+)
+def test_convolution_of_few_channels(shape, kernel, strides, padding):
+    rng = np.random.default_rng(0)
+    convolve = functools.partial(lax.conv_general_dilated, window_strides=strides, padding=padding)
+    assert_same_with_gradients(rng, convolve, integers(rng, shape), integers(rng, kernel))
+
+
 @pytest.mark.parametrize("shape", [(0, 2, 6), (2, 2, 1), (2, 2, 3)])
 def test_convolution_of_no_rows_or_of_less_than_a_window(shape):
     rng = np.random.default_rng(0)

@@ -291,8 +291,31 @@ def test_the_choice_follows_the_module_and_the_optimiser(torch):
     viewing = network(
         torch, lambda m, x: m.conv(x.view(-1, 1, 5, 1)).view(-1, 10)[:, :1], conv=nn.Conv2d(1, 2, 1)
     )
-    model = regression(torch, viewing)
-    assert "convolutions" in engine_of(model, torch.optim.SGD)
+    assert "is compiled" in engine_of(regression(torch, viewing), torch.optim.SGD)
+    large = network(
+        torch,
+        lambda m, x: m.conv(m.head(x)[..., None, None].expand(-1, 64, 32, 32)).mean((1, 2))[:, :1],
+        conv=nn.Conv2d(64, 64, 3),
+    )
+    assert "time goes to convolutions" in engine_of(regression(torch, large), torch.optim.SGD)
+    model = regression(torch, viewing, "native")
     assert np.isfinite(one_round(model, torch.optim.SGD, {"x": TABLE, "y": NUMBERS})[1])
     with pytest.raises(ValueError, match="engine"):
         regression(torch, viewing, "fast")
+
+
+def test_compiled_dropouts_masks_are_independent(torch):
+    from covey.learning.models.pytorch.compiled.layers import Draws
+
+    def masks(seed):
+        draws = Draws(jax.random.key(seed))
+        return [np.asarray(draws.dropout(np.ones((256, 256)), 0.3, True)) > 0 for _ in range(2)]
+
+    first, second, other = *masks(0), masks(1)[0]
+    neighbours = np.roll(first, 1, 0), np.roll(first, 1, 1), first.T
+    correlations = np.corrcoef([each.ravel() for each in (first, second, other, *neighbours)])[
+        0, 1:
+    ]
+    assert abs(correlations).max() < 4 / 256  # four standard errors
+    assert first.mean() == pytest.approx(0.7, abs=4 * (0.21**0.5) / 256)
+    assert first.sum(0).var() == pytest.approx(256 * 0.21, rel=0.35)

@@ -109,6 +109,21 @@ def split_tail(stage: Stage) -> tuple[ir.Lambda, Stage] | None:
     return ir.Lambda(given, ir.let(head[::-1], ir.Struct(passed.values()))), after
 
 
+def selections(stage: Stage, name: str) -> set[tuple[int, ...]]:
+    """The paths to those parts of a broadcast value that the stage reads."""
+    code = [stage.work, *(f for each in stage.aggregations for f in (each.accumulate, each.merge))]
+    users = (node for node in postorder(ir.Struct(code)) if not isinstance(node, ir.Selection))
+    paths = set()
+    for node in (child for user in users for child in user.children):
+        path: tuple[int, ...] = ()
+        while isinstance(node, ir.Selection):
+            path = node.index, *path
+            node = node.source
+        if isinstance(node, ir.Reference) and node.name == name:
+            paths.add(path)
+    return paths
+
+
 def is_additive(stage: Stage) -> bool:
     """Whether several clients add to each aggregation what one client with all their rows would."""
     given, body = stage.work.parameter, stage.work.body

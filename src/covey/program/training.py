@@ -106,6 +106,11 @@ def train(
                 "A simulated clock counts each client's rows and steps, which only its own `fit` "
                 "knows. Leave `devices` out, or use from_torch."
             )
+        if getattr(attack, "poison", None):
+            raise InputError(
+                "This attack changes the clients' rows, which only their own `fit` can read. "
+                "Poison them in the loader, or choose an attack on the updates."
+            )
     if eval_data is not None and takes_objects(evaluate):
         eval_data = eval_data._as_objects()
     if eval_data is not None and evaluate is None:

@@ -239,6 +239,9 @@ def _unrolls(x: jax.Array, window: Sequence[int]) -> bool:
 # code, some 20 times slower. Grouped convolutions are slow wherever they stand.
 
 
+_BLOCK = 4  # neighbours that a thin convolution takes as one
+
+
 @dataclasses.dataclass(frozen=True)
 class _Window:
     """How a kernel moves over the spatial axes."""
@@ -261,6 +264,31 @@ class _Window:
         return lax.conv_general_dilated(
             x, kernel, self.strides, padding, dilation, self.kernel_dilation, layout
         )
+
+    def is_thin(self, x: jax.Array, kernel: jax.Array) -> bool:
+        """Whether it has too few channels to fill a vector, and `convolve_by_blocks` applies."""
+        is_plain = self.strides[-1] == self.input_dilation[-1] == self.kernel_dilation[-1] == 1
+        is_wide = 1 < kernel.shape[-3] <= 2 * _BLOCK + 1 and x.shape[-2] >= 2 * _BLOCK
+        inputs, outputs = kernel.shape[-2:]
+        is_narrow = outputs < 8 or (inputs < 16 and inputs % 8 > 0)
+        return is_plain and is_wide and is_narrow and x.size > _CACHED
+
+    def convolve_by_blocks(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """Takes neighbours along the last spatial axis as further channels, in and out. That is
+        more arithmetic, on matrices that suit the kernel."""
+        (*outer, size, _, channels_out), (low, high) = kernel.shape, self.padding[-1]
+        width = x.shape[-2] + low + high - size + 1
+        blocks, before = -(-width // _BLOCK), [(0, 0)] * len(outer)
+        more = -(-(size - 1) // _BLOCK)  # the further blocks that a window reaches
+        x = pad(x, [(0, 0), *before, (low, (blocks + more) * _BLOCK - x.shape[-2] - low), (0, 0)])
+        shifted = [
+            pad(kernel, [*before, (shift, (1 + more) * _BLOCK - size - shift), (0, 0), (0, 0)])
+            for shift in range(_BLOCK)
+        ]
+        wide = jnp.concatenate(shifted, -1).reshape(*outer, 1 + more, -1, _BLOCK * channels_out)
+        window = dataclasses.replace(self, padding=[*self.padding[:-1], (0, 0)])
+        y = window.convolve(x.reshape(*x.shape[:-2], blocks + more, -1), wide)
+        return y.reshape(*y.shape[:-2], -1, channels_out)[..., :width, :]
 
     def padded(self, x: jax.Array) -> jax.Array:
         """Dilates and pads the spatial axes, which follow the batch axis."""
@@ -318,7 +346,9 @@ def _grouped(x: jax.Array, kernel: jax.Array, window: _Window) -> jax.Array:
 
     def each_group(*operands: jax.Array) -> jax.Array:
         if groups == 1:
-            return window.convolve(*(operand[0] for operand in operands))[..., None, :]
+            pair = [operand[0] for operand in operands]
+            convolve = window.convolve_by_blocks if window.is_thin(*pair) else window.convolve
+            return convolve(*pair)[..., None, :]
         return jnp.moveaxis(lax.map(lambda pair: window.convolve(*pair), operands), 0, -2)
 
     # The fast kernel multiplies matrices. Where those would be thin, elementwise code wins.

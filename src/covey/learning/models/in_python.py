@@ -2,7 +2,8 @@
 
 import contextvars
 import functools
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -29,17 +30,21 @@ def python_kernel(
     wide: bool,
     pure: bool = True,
     returns: Type | None = None,
+    call: Callable[..., Tree] = operator.call,
 ) -> PythonKernel:
     """The function runs on NumPy arrays. Where NumPy's rules make float64 of float32 and an
     integer, its result is rounded to the float32 that JAX would give, unless the model is `wide`.
     The trial uses the `known` values for the arguments that have their types. Where the type that
-    it `returns` is given, there is none."""
+    it `returns` is given, there is none. Every call goes through `call(function, *arguments)`."""
     function = typed.python
+
+    def on_numpy(*arguments: Tree) -> Tree:
+        with np.errstate(all="ignore"), on_cpu(wide):
+            return function(*arguments)
 
     @functools.wraps(function)
     def run(*arguments: Tree) -> Tree:
-        with np.errstate(all="ignore"), on_cpu(wide):
-            return function(*arguments)
+        return call(on_numpy, *arguments)
 
     def narrowed(leaf: TensorType) -> TensorType:
         return TensorType(np.float32, leaf.shape) if leaf.dtype == np.float64 else leaf

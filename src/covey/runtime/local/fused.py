@@ -80,6 +80,8 @@ class FusedStage:
         # Calls take JAX's arrays faster than NumPy's, but a few do not repay making them.
         self.on_host = self.room > 1 and strategy.platform == "cpu"
         self.names = [r.name for r in stage.broadcast]
+        frozen = (each.name for each in stage.broadcast if any(stage.is_resident(each)))
+        self.paths = {name: fusion.selections(stage, name) for name in frozen}
         accumulates = (stage.aggregations[index].accumulate for index in self.fused)
         self.x64 = fusion.needs_x64(stage.work, *accumulates)
         self.falls_back = any(kernel.falls_back for kernel in kernels(stage.work))
@@ -87,13 +89,17 @@ class FusedStage:
 
     def to_device(self, broadcast: dict[str, Any], zeros: Row) -> tuple[Values, Row]:
         """Moves what all shards share, once."""
-        given = [broadcast[name] for name in self.names], [zeros[i] for i in self.fused]
+        given = self._read(broadcast), [zeros[i] for i in self.fused]
         if self.on_host:
             shared, moved = jax.tree.map(_in_place, given)
         else:
             with jax.enable_x64(self.x64):
                 shared, moved = jax.device_put(given, self.device)
         return shared, self._replaced(zeros, moved)
+
+    def _read(self, broadcast: dict[str, Any]) -> Values:
+        """Without frozen weights that only Python's part of the work reads: moving copies them."""
+        return [_only(broadcast[name], self.paths.get(name, {()})) for name in self.names]
 
     def groups(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
         """Groups clients so that each group fits the loop's slots and buffers."""
@@ -294,6 +300,13 @@ class FusedStage:
     def _replaced(self, states: Row, fused: Values) -> Row:
         new = dict(zip(self.fused, fused, strict=True))
         return tuple([new.get(index, state) for index, state in enumerate(states)])
+
+
+def _only(value: RuntimeValue, paths: set[tuple[int, ...]]) -> RuntimeValue:
+    """`value`, with None for each part to which no path leads."""
+    if () in paths or not paths:
+        return value if paths else None
+    return tuple(_only(part, {p[1:] for p in paths if p[0] == i}) for i, part in enumerate(value))
 
 
 def _put(stacks: Values, values: Values, position: Any) -> Values:

@@ -46,7 +46,7 @@ class LanedStage(FusedStage):
     def to_device(self, broadcast: dict[str, Any], zeros: Row) -> tuple[Values, Row]:
         """States stay on the host between calls, or the server's code would follow them here."""
         with jax.enable_x64(self.x64):
-            return jax.device_put([broadcast[name] for name in self.names], self.device), zeros
+            return jax.device_put(self._read(broadcast), self.device), zeros
 
     def _launch(
         self, shared: Values, zeros: Row, carried: Values, data: Values, edges: list[int]

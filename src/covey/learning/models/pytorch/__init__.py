@@ -25,7 +25,7 @@ def from_torch(
     as int64. Parameters without `requires_grad` are frozen.
 
     The `"native"` engine runs any module in PyTorch. `"compiled"` runs its exported graph as JAX,
-    which is faster for small dense and attention models. `"auto"` chooses; see `covey.explain`.
+    which is faster where a step is many small operators. `"auto"` chooses; see `covey.explain`.
 
     The client optimiser is Optax's, or a function such as
     `lambda parameters: torch.optim.SGD(parameters, lr=0.1)`. To put trained weights back, call

@@ -2,9 +2,11 @@
 generators, and its number of threads."""
 
 import contextlib
+import contextvars
 import enum
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from covey.core.user_code.draws import TURNS, SeededDraws, in_a_turn
 from covey.learning.models.pytorch import private
 
 _this_thread = threading.local()
+_SHARED = "covey-pytorch"
+_shared_thread = ThreadPoolExecutor(1, _SHARED)
 
 
 def use_one_thread() -> None:
@@ -28,6 +32,14 @@ def use_one_thread() -> None:
         other.start()
         other.join()
     _this_thread.is_set = True
+
+
+def in_turn(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it on the one thread that large models share, with all of PyTorch's threads. Side by
+    side, each worker would hold a step's activations, and its allocator would keep that memory."""
+    if threading.current_thread().name.startswith(_SHARED):
+        return function(*arguments)
+    return _shared_thread.submit(contextvars.copy_context().run, function, *arguments).result()
 
 
 class Draws(enum.Enum):
@@ -81,19 +93,6 @@ class Stream:
             else:
                 with _DrawingFrom(self._generator):
                     yield
-
-
-class DrawCounter(private.Interceptor):
-    """Counts random operators. An activation checkpoint puts the generator back after its own."""
-
-    count = 0
-
-    def counting(self) -> Any:
-        return self if private.CAN_INTERCEPT else contextlib.nullcontext()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += torch.Tag.nondeterministic_seeded in func.tags
-        return func(*args, **kwargs or {})
 
 
 class _DrawingFrom(private.Interceptor):

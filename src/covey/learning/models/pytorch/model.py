@@ -15,15 +15,15 @@ from covey.core.types import FunctionType
 from covey.learning.models.base import Clipper, Outcome, Parts, counted
 from covey.learning.models.batches import count_rows
 from covey.learning.models.local_work import Correction, Session
+from covey.learning.models.pytorch import private
 from covey.learning.models.pytorch.compiled.graph import NotCompiled
 from covey.learning.models.pytorch.compiled.kernel import CompiledKernel
 from covey.learning.models.pytorch.compiled.model import CompiledModel
 from covey.learning.models.pytorch.native import NativeModel
 from covey.learning.optimizers import Optimizer
-from covey.learning.trees import Array, Tree, Weights, leaves
+from covey.learning.trees import Array, Tree, Weights
 
-# Beyond this many weights a step is nearly all matrix products, which compiling does not speed up.
-_LARGE = 5_000_000
+_WORTHWHILE = 1.1  # the least estimated speed-up that repays the wait for the compiler
 
 
 class TorchModel(NativeModel):
@@ -128,8 +128,7 @@ class TorchModel(NativeModel):
     def _better_native(self) -> str | None:
         if self.engine != "auto":
             return "that was asked for" if self.engine == "native" else None
-        if self.convolves:
-            return "it has convolutions, which PyTorch's CPU kernels run faster"
-        if sum(weight.size for weight in leaves(self.initial_weights)) > _LARGE:
-            return f"it has over {_LARGE:,} weights, so compiling would gain little"
+        census = self.census[True]
+        if private.CAN_INTERCEPT and census.speed_up() < _WORTHWHILE:
+            return f"its time goes to {census.largest()}, which compiling would not speed up"
         return None

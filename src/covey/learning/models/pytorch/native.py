@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
@@ -30,12 +31,13 @@ from covey.learning.models.base import (
     Outcome,
     Parts,
 )
-from covey.learning.models.batches import batch_spec, example_batch, trial_batch
+from covey.learning.models.batches import TRIAL_ROWS, batch_spec, example_batch, trial_batch
 from covey.learning.models.in_python import MOST_STEPS, is_trial, python_kernel
 from covey.learning.models.local_work import Correction, LocalWork, Session
 from covey.learning.models.pytorch import borrowing, optimizers
 from covey.learning.models.pytorch.attributes import Attributes
-from covey.learning.models.pytorch.isolation import DrawCounter, Draws, Stream, use_one_thread
+from covey.learning.models.pytorch.costs import Census
+from covey.learning.models.pytorch.isolation import Draws, Stream, in_turn, use_one_thread
 from covey.learning.models.pytorch.objective import (
     Objective,
     Scored,
@@ -68,11 +70,12 @@ class NativeModel(AdaptedModel):
                 raise InputError(f"{name} is on {tensor.device}. Pass module.cpu().")
         own = loss.parameters() if isinstance(loss, torch.nn.Module) else ()
         outside, base = [*module.parameters(), *own], borrowing.base_of(module)
+        self._call: Callable[..., Any] = in_turn if base else operator.call
         try:
-            self._try_out(module, base, outside)
+            self._call(self._try_out, module, base, outside)
         except borrowing.Written:
             base = {}
-            self._try_out(module, base, outside)
+            self._call(self._try_out, module, base, outside)
         self.replicas = Replicas(module, self.objective, self.split(self.initial_weights).frozen)
         self.replicas.channels_last = self.convolves and self._suits_channels_last()
         layers = {f"module.{name}".rstrip("."): layer for name, layer in module.named_modules()}
@@ -84,7 +87,7 @@ class NativeModel(AdaptedModel):
         self, typed: Function, known: tuple[Tree, ...], returns: Type | None = None
     ) -> Kernel:
         wide = any(leaf.dtype == np.float64 for leaf in type_of((known, self.no_metrics)).tensors)
-        return python_kernel(typed, known, wide, returns=returns)
+        return python_kernel(typed, known, wide, returns=returns, call=self._call)
 
     def train(
         self, start: Parts, session: Session, optimizer: Optimizer, correction: Correction
@@ -212,7 +215,7 @@ class NativeModel(AdaptedModel):
 
     def probe_loss(self) -> float:
         batch = example_batch(self.input_spec)
-        return self.evaluate(self.split(self.initial_weights), [batch])["loss"]
+        return self._call(self.evaluate, self.split(self.initial_weights), [batch])["loss"]
 
     def untraced_code(self) -> list[Any]:
         """What a resumed run compares: the layers' classes and settings, the loss, the metrics."""
@@ -278,7 +281,7 @@ class NativeModel(AdaptedModel):
         generators = [generator for generator in generators if id(generator) not in own]
         self._outside = generators if generators or names_random else None
         self._draws: dict[bool, Draws] = {}
-        self.draws_outside = False
+        self.draws_outside, self.census = False, dict[bool, Census]()
         self.convolves = any(isinstance(each, torch.nn.Conv2d) for each in module.modules())
         with borrowing.ReadOnly(base.values()) if base else contextlib.nullcontext():
             self._try_once(replica, parts, False, outside)
@@ -313,11 +316,11 @@ class NativeModel(AdaptedModel):
             versions.update(replica.versions())
         batch = tensors(example_batch(self.input_spec), self.input_spec)
         seeded = SeededDraws([0], [torch.default_generator, *(self._outside or ())])
-        counter = DrawCounter()
-        with torch.set_grad_enabled(training), seeded, counter.counting():
+        census = self.census[training] = Census(TRIAL_ROWS)
+        with torch.set_grad_enabled(training), seeded, census.counting():
             position, first = global_position(), torch.get_rng_state()
             loss, _, statistics = replica.objective(replica.module, batch)
-            second, drawn = torch.get_rng_state(), counter.count
+            second, drawn = torch.get_rng_state(), census.draws
             draws = Draws.NEVER if torch.equal(first, second) else Draws.FORWARD
             if loss.requires_grad:
                 require_own_weights(loss, outside)
@@ -325,7 +328,8 @@ class NativeModel(AdaptedModel):
                 self.convolves |= "ConvolutionBackward0" in kinds
                 loss.backward()
                 replica.forget_gradients()
-            recomputes = draws is Draws.FORWARD and counter.count > drawn
+            # An activation checkpoint puts the generator back after its own draws.
+            recomputes = draws is Draws.FORWARD and census.draws > drawn
             drew_again = recomputes or not torch.equal(second, torch.get_rng_state())
             self._draws[training] = Draws.ANYWHERE if drew_again else draws
             if global_position() != position:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Collection, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -148,11 +149,15 @@ def _device() -> str:
     return "cuda"
 
 
-def _channels_last(_: torch.nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
+def _channels_last(layer: torch.nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
     """The layout in which a CPU convolves fastest. Later layers keep it, and the weights stay as
-    they are, since users' code may take flat views of those."""
+    they are, since users' code may take flat views of those. So each call converts the weights,
+    which does not pay where they outnumber the inputs."""
     if not given or given[0].ndim != 4:
         return given
+    weights = layer.in_channels * layer.out_channels * math.prod(layer.kernel_size) // layer.groups
+    if given[0].numel() <= weights:
+        return given[0].contiguous(), *given[1:]
     return given[0].to(memory_format=torch.channels_last), *given[1:]
 
 

@@ -37,10 +37,29 @@ class Draws:
     def dropout(self, x: Array, rate: float, train: bool, shape: Sizes | None = None) -> Array:
         if not train or rate in (0, 1):
             return x * 0 if train and rate else x
-        chances = self.sample(jax.random.uniform, shape or x.shape, np.float32)
-        return x * jnp.where((chances >= rate) | (self._key is None), 1 / (1 - rate), 0).astype(
-            x.dtype
-        )
+        if self._key is None:
+            return x / (1 - rate)
+        kept = self._bits(shape or x.shape) >= np.uint32(min(rate * 2**32, 2**32 - 1))
+        return x * jnp.where(kept, 1 / (1 - rate), 0).astype(x.dtype)
+
+    def _bits(self, shape: Sizes) -> Array:
+        """A keyed hash of each position. It fuses with the code that uses it, where JAX's generator
+        takes a third of a small transformer's step."""
+        assert self._key is not None
+        first, second = jax.random.key_data(self._key)
+        position = jnp.zeros((), np.uint32)
+        for axis, size in enumerate(shape):
+            index = lax.broadcasted_iota(np.uint32, shape, axis)
+            position = position * jnp.asarray(size).astype(np.uint32) + index
+        number = np.uint32(next(self._numbers))
+        return _mixed(_mixed(position ^ _mixed(first + number)) + _mixed(second ^ number))
+
+
+def _mixed(x: Array) -> Array:
+    """The finaliser of MurmurHash3, in which each bit of the input flips half of the output's."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:

@@ -1,6 +1,7 @@
 """The compiled engine: a PyTorch module's exported graph as a JAX model, checked against it."""
 
 import contextlib
+import copy
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import starmap
@@ -19,7 +20,7 @@ from covey.core.datasets.table import row_type_of
 from covey.core.types import Type
 from covey.learning.metrics.sums import summed
 from covey.learning.models.adapted import by_name
-from covey.learning.models.base import Outcome, Parts
+from covey.learning.models.base import Clipper, Outcome, Parts
 from covey.learning.models.batches import (
     TRIAL_ROWS,
     Examples,
@@ -57,6 +58,8 @@ class Program(NamedTuple):
 
 
 class CompiledModel(JaxModel):
+    _by_row = False
+
     def __init__(self, native: NativeModel) -> None:
         self._native, self._programs = native, dict[bool, Program | NotCompiled]()
         self._unused: list[str] = []  # the trainable weights that the loss does not depend on
@@ -83,7 +86,16 @@ class CompiledModel(JaxModel):
         self.program(training)
 
     def forward(self, parts: Parts, batch: Examples, key: jax.Array, training: bool) -> Forward:
-        return _forward(self.program(training), parts, batch, key)
+        program = self.program(training)
+        return _forward(
+            program._replace(least_rows=1) if self._by_row else program, parts, batch, key
+        )
+
+    def clipper(self, clip_norm: float) -> Clipper:
+        """It takes each row alone, which is not the user's batch of one."""
+        twin = copy.copy(self)
+        twin._by_row = True
+        return JaxModel.clipper(twin, clip_norm)
 
     def measure(self, result: Forward, y: Tree) -> Tree:
         return summed(self._native.objective.statistics(result.losses, result.predictions, y))
