@@ -29,7 +29,7 @@ curves <- function(fit, at) {
     median <- quantile(one, 0.5)
     means <- sapply(at, function(end) summary(one, rmean = end)$table[c("rmean", "se(rmean)")])
     list(time = points$time, survival = points$surv, se = points$std.err, low = points$lower,
-         high = points$upper, at_risk = points$n.risk, median = unname(unlist(median)),
+         high = points$upper, at_risk = points$n.risk, died = points$n.event, median = unname(unlist(median)),
          at = summary(one, times = at)$surv, at_se = summary(one, times = at)$std.err,
          mean = means[1, ], mean_se = means[2, ])
   })
@@ -145,6 +145,9 @@ for (estimand in c("ate", "att", "overlap")) {
     curves = curves(survfit(Surv(dtime, death) ~ hormon, rotterdam, weights = w, robust = TRUE, conf.type = "log-log"), c(1000, 3000)),
     log_rank = coxph(Surv(dtime, death) ~ hormon, rotterdam, weights = w, robust = TRUE, ties = "breslow")$rscore,
     ages = unname(sapply(arms, function(arm) weighted.mean(arm$age, arm$w))),
+    smd = unname(diff(sapply(arms, function(arm) weighted.mean(arm$age, arm$w)))) /
+      sqrt(if (estimand == "att") var(arms[[2]]$age) else mean(sapply(arms, function(arm) var(arm$age)))),
+    shares = unname(sapply(arms, function(arm) weighted.mean(arm$meno, arm$w))),
     effective = unname(sapply(arms, function(arm) sum(arm$w)^2 / sum(arm$w^2)))
   )
 }
@@ -165,6 +168,53 @@ out$table <- list(
   welch = oneway.test(age ~ rx, colon)$p.value,
   counts = unname(unclass(table(colon$sex, colon$rx))),
   chi_squared = chisq.test(colon$sex, colon$rx, correct = FALSE)$p.value
+)
+
+out$table$smd <- with(subset(colon, rx != "Lev"), {
+  shares <- tapply(sex, rx, mean)
+  c(abs(diff(tapply(age, rx, mean))) / sqrt(mean(tapply(age, rx, var))),
+    abs(diff(shares)) / sqrt(mean(shares * (1 - shares))))
+})
+out$table <- lapply(out$table, unname)
+
+# Standardised rates, with Fay and Feuer's interval
+events <- with(colon, tapply(status, list(extent >= 3, sex), sum))[, 2]
+years <- with(colon, tapply(time / 365.25, list(extent >= 3, sex), sum))[, 2]
+w <- c(0.4, 0.6) / years
+rate <- sum(w * events)
+v <- sum(w^2 * events)
+out$rates$standardised <- c(rate, qgamma(0.025, rate^2 / v, rate / v),
+  qgamma(0.975, (rate + max(w))^2 / (v + max(w)^2), (rate + max(w)) / (v + max(w)^2)))
+
+# Subgroups, contrasts, a spline's curve, and each site's estimates
+fit <- coxph(Surv(time, status) ~ obstruct * factor(sex) + age + strata(site), colon, control = finely)
+within <- coxph(Surv(time, status) ~ factor(sex) + obstruct:factor(sex) + age + strata(site), colon, control = finely)
+out$subgroups <- list(within = coefs(within), p = coefs(fit)$p[4])
+fit <- glm(status ~ relevel(factor(rx), "Lev+5FU") + age + nodes, binomial, colon, control = exactly)
+out$contrast <- unname(summary(fit)$coefficients[3, ])
+fit <- glm(death ~ ns(age, knots = c(45, 60), Boundary.knots = c(30, 80)), binomial, rotterdam, control = exactly)
+basis <- ns(c(30, 80, 52.5), knots = c(45, 60), Boundary.knots = c(30, 80))
+gaps <- sweep(basis[1:2, ], 2, basis[3, ])
+out$curve <- list(estimate = c(gaps %*% coef(fit)[-1]), se = sqrt(diag(gaps %*% vcov(fit)[-1, -1] %*% t(gaps))))
+own <- sapply(split(colon, colon$site), function(rows) {
+  summary(glm(status ~ nodes, binomial, rows, control = exactly))$coefficients[2, 1:2]
+})
+w <- 1 / own[2, ]^2
+q <- sum(w * (own[1, ] - weighted.mean(own[1, ], w))^2)
+tau2 <- max(q - 4, 0) / (sum(w) - sum(w^2) / sum(w))
+w <- 1 / (own[2, ]^2 + tau2)
+out$by_site <- list(own = unname(t(own)), summary = c(5, weighted.mean(own[1, ], w), sum(w)^-0.5, tau2,
+  max(1 - 4 / q, 0), q, pchisq(q, 4, lower.tail = FALSE)))
+
+# A model of the men, validated on the women
+fit <- glm(status ~ age + nodes, binomial, subset(colon, sex == 1), control = exactly)
+women <- subset(colon, sex == 0 & !is.na(nodes))
+women$eta <- predict(fit, women)
+order <- concordance(status ~ eta, women)
+out$validated <- list(
+  auc = c(order$concordance, sqrt(order$var)), brier_score = mean((women$status - plogis(women$eta))^2),
+  calibration_slope = unname(summary(glm(status ~ eta, binomial, women))$coefficients[2, 1:2]),
+  calibration_intercept = unname(summary(glm(status ~ offset(eta), binomial, women))$coefficients[1, 1:2])
 )
 
 jsonlite::write_json(out, file.path(folder, "reference.json"), digits = NA, na = "null", null = "null", auto_unbox = TRUE)

@@ -188,6 +188,8 @@ def assert_same_curves(found, expected, is_exact, means=True, median=True):
         if is_exact:
             for key in ("time", "survival", "se", "low", "high", *(["median"] if median else [])):
                 assert_allclose(getattr(curve, key), wanted[key], 1e-6, 1e-9, err_msg=key)
+            if not found.weights:
+                assert_allclose([curve.at_risk, curve.died], [wanted["at_risk"], wanted["died"]])
             continue
         places = np.searchsorted(wanted["time"], np.array(curve.time) + 1e-6) - 1
         gaps = np.abs(curve.survival - wanted["survival"][places])
@@ -258,7 +260,9 @@ def test_propensity_weights(ask, r, estimand):
     assert_same(weights, r["propensity"], 1e-3)
     assert_allclose(weights.effective_sizes, expected["effective"], 1e-6)
     assert_allclose(weights.balance["age"].after.means, expected["ages"], 1e-7)
-    table = ask("table_one", "rotterdam", by="hormon", weights=weights, select=["age"])
+    table = ask("table_one", "rotterdam", by="hormon", weights=weights, select=["age", "meno"])
+    assert_allclose(table.variables["meno"].shares["1"][1:], expected["shares"], 1e-7)
+    assert weights.balance["age"].after.smd == pytest.approx(expected["smd"], abs=1e-6)
     assert_allclose(table.variables["age"].mean[1:], expected["ages"], 1e-7)
     assert_same(ask("cox", "rotterdam", "hormon", weights=weights, **ROTTERDAM), expected["cox"])
     assert_same(
@@ -283,6 +287,10 @@ def test_rates(ask, r):
     assert_allclose(list(vars(found.groups["1"].ratio).values()), r["rates"]["ratio"])
     share = ask("rates", "colon", event="obstruct").overall.rate
     assert_allclose([share.low, share.high], r["rates"]["prevalence"])
+    standard = {"standardise": "extent >= 3", "standard": {False: 40, True: 60}}
+    found = ask("rates", "colon", event="status", time="time / 365.25", by="sex", **standard)
+    rate = found.groups["1"].standardised
+    assert_allclose([rate.estimate, rate.low, rate.high], r["rates"]["standardised"])
 
 
 def test_the_cohorts_table(ask, r):
@@ -292,6 +300,40 @@ def test_the_cohorts_table(ask, r):
         assert_allclose(getattr(age, key), expected[key])
     assert [counts[1:] for counts in sex.counts.values()] == expected["counts"]
     assert [age.p, sex.p] == pytest.approx([expected["welch"], expected["chi_squared"]])
+    table = ask("table_one", "colon", by="rx", select=["age", "sex"], where="rx != 'Lev'")
+    assert [each.smd for each in table.variables.values()] == pytest.approx(expected["smd"])
+
+
+def test_subgroups_contrasts_and_a_splines_curve(ask, r):
+    subgroups = ask("cox", "colon", "obstruct + age", subgroups="sex", **DEATH).subgroups["sex"]
+    terms = [level["obstruct"] for level in subgroups.levels.values()]
+    for key in ("estimate", "se", "p"):
+        assert_allclose(
+            [vars(term)[key] for term in terms], r["subgroups"]["within"][key][2:], 1e-4
+        )
+    assert subgroups.interaction.p == pytest.approx(r["subgroups"]["p"], 1e-4)
+    fit = ask("glm", "colon", "status ~ rx + age + nodes", family="binomial")
+    contrast = fit.contrast({"rx[T.Obs]": 1, "rx[T.Lev+5FU]": -1})
+    assert_allclose([contrast.estimate, contrast.se, contrast.z, contrast.p], r["contrast"], 1e-4)
+    spline = "ns(age, knots=[45, 60], boundary=[30, 80])"
+    curve = ask("glm", "rotterdam", f"death ~ {spline}", family="binomial").splines[spline]
+    assert_allclose([curve.estimate[::40], curve.se[::40]], list(r["curve"].values()), 1e-5)
+
+
+def test_each_sites_estimate_and_their_summary(ask, r):
+    fit = ask("glm", "colon", "status ~ nodes", family="binomial", by_site=True)
+    assert_allclose([site.terms["nodes"] for site in fit.sites.values()], r["by_site"]["own"], 1e-5)
+    assert_allclose(
+        list(vars(fit.random_effects["nodes"]).values())[:7], r["by_site"]["summary"], 1e-4
+    )
+
+
+def test_a_model_is_validated_on_other_rows(ask, r):
+    fit = ask("glm", "colon", "status ~ age + nodes", family="binomial", where="sex == 1")
+    for name, measure in ask("validate", "colon", fit, where="sex == 0").measures.items():
+        estimate, *se = np.atleast_1d(r["validated"][name])
+        assert measure.estimate == pytest.approx(estimate, abs=2e-4), name
+        assert measure.se == (pytest.approx(se[0], 5e-3) if se else None), name
 
 
 def test_a_model_is_calibrated_on_its_own_rows(ask, r):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from covey.frame.formulas.syntax import Node, parse, quoted, sides
     from covey.frame.models.effects import passes_alone
     from covey.frame.models.model import ModelFrame
-    from covey.frame.models.settling import analyse, frame_requests, model_frame
+    from covey.frame.models.settling import MODEL_QUERIES, analyse, frame_requests, model_frame
     from covey.frame.options import Columns, Format, Options, People, Rules, as_names, with_keywords
     from covey.frame.reading import Data, column_types, is_path, is_remote, read_columns
     from covey.frame.results import Findings, Limits
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BOOLEAN_LEVELS",
     "EVENT_CODINGS",
+    "MODEL_QUERIES",
     "Analysis",
     "Cases",
     "Category",
@@ -85,7 +86,7 @@ _MODULES = {
     "formulas.expressions": ["BOOLEAN_LEVELS", "Expression"],
     "formulas.syntax": ["Node", "parse", "quoted", "sides"],
     "models.model": ["ModelFrame"],
-    "models.settling": ["analyse", "frame_requests", "model_frame"],
+    "models.settling": ["MODEL_QUERIES", "analyse", "frame_requests", "model_frame"],
     "options": ["Columns", "Format", "Options", "People", "Rules", "as_names", "with_keywords"],
     "reading": ["Data", "column_types", "is_path", "is_remote", "read_columns"],
     "results": ["Findings", "Limits"],

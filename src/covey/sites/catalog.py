@@ -169,7 +169,9 @@ class Catalog:
                 f"Neither the study's program nor this covey has {quoted(name)}. Define it at the "
                 "program's top level, or install the same version everywhere."
             )
-        if not self.study.rules.questions:
+        # The built-in queries that a program lists are about the site's table, so it may be read.
+        listed = self.program.names.get("QUERIES", ())
+        if not (self.study.rules.questions or (listed and name.startswith("data."))):
             raise Refusal(
                 f"The sites have approved only the study's program, and not covey's built-in "
                 f"questions, such as {name}. A study allows both if it is made with --questions, "

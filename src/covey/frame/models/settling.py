@@ -10,24 +10,33 @@ import numpy as np
 
 from covey.core.errors import InputError, option
 from covey.frame import cells
-from covey.frame.cohort import Cohort
+from covey.frame.cohort import Cohort, Selection
 from covey.frame.design import Frame
 from covey.frame.formulas import syntax
 from covey.frame.formulas.expressions import BOOLEAN_LEVELS
 from covey.frame.models import checks, effects
 from covey.frame.models.census import Census, ColumnSums
 from covey.frame.models.model import Levels, ModelFrame
-from covey.frame.reading import column_types
+from covey.frame.reading import Blanked, column_types
 from covey.frame.summaries import levels as level_search
 from covey.frame.summaries import numbers
 from covey.frame.summaries.categories import DIGITS
 from covey.frame.terms import SplineSettings
+from covey.frame.views import Identified, Where
 from covey.queries import Request, together
 
 Found = TypeVar("Found")
 
 MOST_LEVELS = 1000
 _MOST_GUESSED = 200  # columns or groups, beyond which the first round waits for the census
+
+# The classes of all that `read` and `analyse` may ask, for a study's program to list.
+MODEL_QUERIES: tuple[type[Request], ...] = (
+    *(Blanked, Identified, Where, Selection, Census, ColumnSums),
+    *map(type, effects.requests(Frame())),
+    *map(type, numbers.requests(Frame())),
+    *map(type, level_search.requests(Frame())),
+)
 
 
 def frame_requests(cohort: Cohort, frame: Frame) -> list[Request]:
