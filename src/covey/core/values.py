@@ -19,7 +19,7 @@ from covey.core.containers import split
 from covey.core.datasets import from_pytorch
 from covey.core.datasets.cohort import Cohort
 from covey.core.datasets.dataset import Dataset
-from covey.core.datasets.opaque import OPAQUE, OpaqueDataset, is_opaque
+from covey.core.datasets.opaque import OpaqueDataset, is_opaque
 from covey.core.datasets.table import read_only, row_type_of
 from covey.core.datasets.views import Views
 from covey.core.errors import FederatedTypeError, InputError, add_context
@@ -42,8 +42,9 @@ class LazyClients(Sequence[Any]):
     """A cohort's datasets, checked against their type as they are read."""
 
     def __init__(self, cohort: Cohort, member: Type) -> None:
-        as_objects = getattr(cohort.source, "_as_objects", None) if is_opaque(member) else None
-        self.cohort = Cohort(as_objects(), cohort.client_ids) if as_objects else cohort
+        if is_opaque(getattr(member, "element", None)) and hasattr(cohort.source, "_as_objects"):
+            cohort = Cohort(cohort.source._as_objects(), cohort.client_ids)
+        self.cohort = cohort
         self.member = member
 
     def __len__(self) -> int:
@@ -129,7 +130,7 @@ def from_python(value: object, type_: Type) -> RuntimeValue:
 
 def to_dataset(value: Any, element_type: Type | None = None) -> Dataset:
     """Takes a Dataset, a `tf.data.Dataset`, PyTorch's, or any other iterable of elements."""
-    if element_type is not None and element_type.key == OPAQUE.key:
+    if is_opaque(element_type):
         return OpaqueDataset.of(value)
     if isinstance(value, OpaqueDataset) and element_type is not None:
         dataset = to_dataset(value.value, element_type)

@@ -265,7 +265,11 @@ class _Computed(ClientData):
 
     def _as_objects(self) -> ClientData:
         is_as_made = type(self) is _Computed and self._declared is None
-        return _Objects(self._ids, self._function, None) if is_as_made else self
+        return self._objects if is_as_made else self
+
+    @functools.cached_property
+    def _objects(self) -> ClientData:
+        return _Objects(self._ids, self._function, None)
 
     def _arguments(self, client_ids: Sequence[str]) -> Iterable[Any]:
         """What the function is given for each client."""

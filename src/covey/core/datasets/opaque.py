@@ -15,16 +15,15 @@ from covey.core.user_code.draws import SeededDraws, pytorchs_generator
 OPAQUE = to_type("<python_object=bool[?]>")
 
 
-def is_opaque(type_: Type | None) -> bool:
-    """Whether that is the type, or the type of a sequence in it."""
-    if type_ is None or type_.key == OPAQUE.key:
-        return type_ is not None
-    return any(isinstance(t, SequenceType) and t.element.key == OPAQUE.key for t in type_.walk())
+def is_opaque(element: Type | None) -> bool:
+    return getattr(element, "names", None) == ("python_object",)
 
 
 def takes_objects(program: Any) -> bool:
     """Whether a computation, or a process's round, takes its clients' data as it is."""
-    return is_opaque(getattr(getattr(program, "round", program), "type_signature", None))
+    type_ = getattr(getattr(program, "round", program), "type_signature", None)
+    parts = () if type_ is None else type_.walk()
+    return any(isinstance(part, SequenceType) and is_opaque(part.element) for part in parts)
 
 
 class OpaqueDataset(Dataset):
