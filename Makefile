@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most modules of the frameworks are never imported, so compiling them all would be wasted.
 PIP := $(BIN)/pip install --quiet --no-compile
 INSTALL ?= $(PIP)
-EXTRAS := databases,datasets,flax,keras,privacy,ray,readstat,sites,tensorboard,tensorflow,torch
+EXTRAS := databases,datasets,flax,keras,privacy,ray,readstat,sftp,sites,tensorboard,tensorflow,torch
 # What the slow tests and the examples need beside the extras.
 TOOLS := datasets lightning matplotlib peft tensorboard transformers uv
 # Flower pins old releases of our own dependencies, for servers that the tests do not start.

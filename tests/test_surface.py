@@ -19,7 +19,7 @@ from covey.cli.commands import app
 LISTING = Path(__file__).with_name("surface.txt")
 MODULES = """
     aggregators analytics compiler data frame frame.summaries learning learning.kit learning.metrics
-    privacy program program.attacks queries report report.wording runtime sites stats tabular
+    plans privacy program program.attacks queries report report.wording runtime sites stats tabular
 """
 MADE_FOR_YOU = {"ClientData", "Dataset", "Local", "MapReduceForm", "Model", "Run", "Value"}
 MADE_FOR_YOU |= {"Client", "ClientResult", "Server", "Sites", "Study", "Comparison", "Table"}

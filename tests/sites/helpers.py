@@ -26,6 +26,8 @@ def make_study(folder, names, program=None, url=None, also=(), **rules):
     if program is not None:
         (folder / "analysis.py").write_text(program)
         rules["program"] = [folder / "analysis.py", *also]
+    if program is None and "plan" not in rules:
+        rules.setdefault("questions", True)
     url = url or f"https://127.0.0.1:{free_port()}"
     keys = [folder / f"{name}.pub" for name in names]
     return covey.sites.new_study(

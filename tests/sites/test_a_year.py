@@ -15,10 +15,11 @@ import covey
 from covey.core.errors import spelling_options
 from covey.formats import files
 from covey.frame.options import Format
-from covey.sites import SiteError, exchange, https_client, keys, messages, server
-from covey.sites.dialer import Dialer, Stopped
+from covey.sites import SiteError, keys, messages
 from covey.sites.failures import kind_of_failure
 from covey.sites.site import working
+from covey.sites.transport.https import exchange, https_client, server
+from covey.sites.transport.https.dialer import Dialer, Stopped
 
 NAMES = ["a", "b", "c"]
 PROGRAM = """

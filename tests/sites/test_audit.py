@@ -43,7 +43,7 @@ def test_the_command_says_what_was_asked_and_what_left(path):
     asked = [(each["name"], each["times"]) for each in summary["asked"]]
     assert asked == [("mean", 2), ("program top", 1)]
     sent = {"name": "mean", "kind": "masked", "times": 2, "bytes": 1200, "fewest_sites": 3}
-    assert summary["intact"] and summary["left"] == [sent]
+    assert summary["intact"] and summary["left"] == [sent | {"contents": []}]
     text = CliRunner().invoke(app, ["audit", str(path.parent)]).stdout
     for part in ("is whole", "masked sums", "1.2 kB", "covey 9", "not allow that. (1 time)"):
         assert part in text

@@ -12,11 +12,12 @@ from sites.helpers import Processes, audit, connect, make_study, until
 from sites.proxy import header_of, post
 
 import covey
-from covey.sites import SiteError, exchange, gathering, messages
-from covey.sites.dialer import Dialer, Stopped
+from covey.sites import SiteError, messages
 from covey.sites.keys import Key
 from covey.sites.masks import Masks
 from covey.sites.messages import Body, Header
+from covey.sites.transport.https import exchange, gathering
+from covey.sites.transport.https.dialer import Dialer, Stopped
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ import covey
 from covey.cli import main
 from covey.sites.state import State
 
-NEW = "study new s --key hub.key --url https://127.0.0.1:1 --site a.pub --site b.pub"
+NEW = "study new s --key hub.key --url https://127.0.0.1:1 --questions --site a.pub --site b.pub"
 TELLS = "import pathlib\npathlib.Path('imported').touch()\n"
 
 
@@ -183,7 +183,7 @@ def test_version_1_opens_and_a_newer_one_asks_for_an_upgrade(tmp_path):
     study = covey.sites.read_study(tmp_path / "study")
     assert study.digest == (tmp_path / "digest.txt").read_text()
     settings = tmp_path / "study" / "study.json"
-    settings.write_text(settings.read_text().replace('"version": 1', '"version": 2'))
+    settings.write_text(settings.read_text().replace('"version": 1', '"version": 3'))
     with pytest.raises(covey.InputError, match="Upgrade covey"):
         covey.sites.read_study(tmp_path / "study")
 

@@ -10,7 +10,6 @@ The noise is drawn in float64, from a cryptographic generator unless there is a 
 normal from JAX has 23 random bits, and never lies more than about 5.4 deviations out.
 """
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -26,7 +25,15 @@ from covey.aggregators.clipping import Quantile, check_norm, first_estimate, lim
 from covey.aggregators.vectors import Vectors
 from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.errors import InputError, warn
-from covey.privacy import Buffered, Gaussian, HandPicked, Tree, fresh_normal, keyed_normal
+from covey.privacy import (
+    Buffered,
+    Gaussian,
+    HandPicked,
+    Tree,
+    fresh_normal,
+    keyed_normal,
+    secret_bytes,
+)
 from covey.templates import MeasuredProcessOutput
 
 Kind = TypeVar("Kind", Gaussian, Tree, Buffered)
@@ -96,7 +103,7 @@ def private_tree_mean(
     @covey.python_computation(returns="uint32[4]", pure=False)
     def new_key() -> np.ndarray:
         if seed is None:
-            return np.frombuffer(os.urandom(14) + _CRYPTOGRAPHIC, "<u4")
+            return np.frombuffer(secret_bytes(14) + _CRYPTOGRAPHIC, "<u4")
         return np.random.SeedSequence(seed).generate_state(4)
 
     def init(value_type: Type) -> Value:

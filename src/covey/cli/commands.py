@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from covey import tabular
-from covey.cli import output, report_command, stats_commands, study_commands
+from covey.cli import output, plan_commands, report_command, stats_commands, study_commands
 from covey.cli.flags import Json, flag, names, switch, with_flags
 from covey.cli.study_commands import also_at_sites
 from covey.frame.options import Columns, Format
@@ -70,13 +70,18 @@ def covey(version: Version = False) -> None:
 @app.command()
 def demo(
     sites: Annotated[
-        bool, switch("--sites", "Train with a coordinator and four sites on this machine.")
+        bool, switch("--sites", "Run a plan by mailbox, with four sites on this machine.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Train, evaluate and count words on built-in data."""
-    chosen = importlib.import_module("covey.cli.demo.at_sites" if sites else "covey.cli.demo")
-    (output.print_json if as_json else chosen.show)(chosen.run())
+    from covey.cli import demo
+    from covey.cli.demo import at_sites
+
+    if sites:
+        output.present(at_sites.run(), as_json)
+    else:
+        (output.print_json if as_json else demo.show)(demo.run())
 
 
 @app.command()
@@ -238,6 +243,8 @@ def export(
         Terminal().say(f"Wrote {path}")
 
 
+app.command()(plan_commands.mock)
+app.command()(plan_commands.run)
 for command in stats_commands.COMMANDS:
     app.command()(command)
 app.command()(report_command.report)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import logging
 import signal
 import sys
@@ -12,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from covey import sites
-from covey.cli import output, study_pages
+from covey.cli import output
 from covey.cli.flags import Command, Json, flag, names, switch, with_flags
 from covey.core.errors import InputError
 from covey.frame.options import Format
@@ -23,6 +24,11 @@ study = typer.Typer(help="Make, show or change a study of real sites.", no_args_
 Study = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's folder.")]
 HubKey = Annotated[Path, flag("The coordinator's private key.", "FILE")]
 Quorum = Annotated[int | None, flag("The fewest sites in a total.", "N", show_default="all")]
+Plan = Annotated[
+    Path | None, flag("The variables and the analyses: all that sites answer.", "FILE")
+]
+Until = Annotated[str | None, flag("The last day on which sites answer.", "YYYY-MM-DD")]
+MAILBOX = "A shared folder, or an address such as sftp://HOST/PATH, in place of HTTPS."
 _PANEL = "With a study in place of PATH"
 
 
@@ -34,6 +40,10 @@ def _coordinating(
     ] = None,
     certificate: Annotated[
         Path | None, flag("An authority's chain and its key, as PEM.", "FILE", _PANEL)
+    ] = None,
+    mailbox: Annotated[str | None, flag(MAILBOX, "FOLDER", _PANEL)] = None,
+    state: Annotated[
+        Path | None, flag("For its journal.", "FOLDER", _PANEL, show_default="NAME-state")
     ] = None,
 ) -> None:
     """Its parameters are the flags of `sites.connect`."""
@@ -73,17 +83,22 @@ def keygen(
 def new(
     path: Study,
     key: HubKey,
-    url: Annotated[str, flag("Where the sites reach the coordinator.", "https://HOST:PORT")],
     site: Annotated[list[Path], flag("A site's public key. Repeat it for each.", "FILE")],
+    plan: Plan = None,
+    url: Annotated[
+        str | None,
+        flag("Where the sites reach the coordinator. A mailbox needs none.", "https://HOST:PORT"),
+    ] = None,
+    until: Until = None,
     program: Annotated[
         list[Path] | None,
         flag("The main Python file. Repeat it for more files or folders.", "FILE"),
     ] = None,
     quorum: Quorum = None,
-    min_rows: Annotated[int, flag("Withhold what rests on fewer rows.", "N")] = 5,
+    min_rows: Annotated[int, flag("Withhold what rests on fewer people.", "N")] = 5,
     by_site: Annotated[bool, switch("--by-site", "Allow results for each site.")] = False,
     questions: Annotated[
-        bool, switch("--questions", "Allow covey's built-in questions beside the program.")
+        bool, switch("--questions", "Allow any built-in question. That needs a contract.")
     ] = False,
     clear: Annotated[
         list[str] | None, names("Computations, or kinds of question, that may upload unmasked.")
@@ -93,7 +108,7 @@ def new(
 ) -> None:
     """Write a study's folder, to send to every site.
 
-    Example: `covey study new heart --key hub.key --url https://hub.example.org:8443 --site
+    Example: `covey study new heart --key hub.key --plan plan.toml --site
     north.pub --site south.pub --site east.pub`
     """
     rules: dict[str, Any] = {
@@ -102,23 +117,37 @@ def new(
         "by_site": by_site,
         "clear": clear or (),
     }
-    rules |= {"questions": questions or None, "program": program or (), "schema": schema}
-    _present(sites.new_study(path, key=key, url=url, sites=site, **rules), as_json)
+    rules |= {"plan": plan, "questions": questions, "program": program or (), "schema": schema}
+    _present(sites.new_study(path, key=key, url=url, sites=site, until=until, **rules), as_json)
 
 
 @study.command()
-def show(path: Study, as_json: Json = False) -> None:
-    """Show a study's digest, parties, rules and files. Nothing of it is run.
+def show(
+    path: Study,
+    out: Annotated[
+        Path | None, flag("Also write it as a page, for a review board.", "FILE.html")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a study as a protocol, with its digest. Nothing of it is run.
 
-    Example: `covey study show heart`
+    Example: `covey study show heart --out protocol.html`
     """
-    _present(sites.read_study(path), as_json)
+    found = sites.read_study(path)
+    if out is not None:
+        sites.protocol_of(found).save(out)
+    _present(found, as_json)
 
 
 @study.command()
 def change(
     path: Study,
     key: HubKey,
+    plan: Plan = None,
+    until: Until = None,
+    restart: Annotated[
+        bool, switch("--restart", "Let unfinished analyses start again, on new snapshots.")
+    ] = False,
     add: Annotated[list[Path] | None, flag("The public key of a site to add.", "FILE")] = None,
     remove: Annotated[list[str] | None, flag("The name of a site to remove.", "NAME")] = None,
     replace: Annotated[
@@ -130,12 +159,12 @@ def change(
     quorum: Quorum = None,
     as_json: Json = False,
 ) -> None:
-    """Change the sites, a key or the address. Every site must then approve the study anew.
+    """Amend the plan, the sites, a key or the address. Every site must then approve the study anew.
 
     Example: `covey study change heart --key hub.key --add west.pub`
     """
     changes: dict[str, Any] = {"add": add or (), "remove": remove or (), "replace": replace or ()}
-    changes |= {"url": url, "quorum": quorum}
+    changes |= {"url": url, "quorum": quorum, "plan": plan, "until": until, "restart": restart}
     _present(sites.change_study(path, key=key, **changes), as_json)
 
 
@@ -143,7 +172,7 @@ def _present(found: "sites.Study", as_json: bool) -> None:
     if as_json:
         output.print_json(found.to_json())
     else:
-        study_pages.show_study(found, Terminal())
+        output.present(sites.protocol_of(found), as_json)
 
 
 def audit(
@@ -169,6 +198,15 @@ def site(
         flag("This site's table or database, or what the program loads; or NAME=PATH.", "PATH"),
     ],
     approve: Annotated[str | None, flag("The digest of the reviewed study.", "DIGEST")] = None,
+    mailbox: Annotated[str | None, flag(MAILBOX, "FOLDER")] = None,
+    once: Annotated[bool, switch("--once", "Make one visit to the mailbox, and end.")] = False,
+    hold: Annotated[
+        bool, switch("--hold", "Write a page of what would leave, and send nothing.")
+    ] = False,
+    release: Annotated[bool, switch("--release", "Send what was held.")] = False,
+    decline: Annotated[
+        bool, switch("--decline", "Tell the coordinator that this round is declined.")
+    ] = False,
     state: Annotated[
         Path | None, flag("For the audit log and state.", "FOLDER", show_default="NAME-state")
     ] = None,
@@ -186,15 +224,16 @@ def site(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Take part in a study: dial the coordinator, and answer it until stopped.
+    """Take part in a study: visit its mailbox, or dial the coordinator, and answer.
 
-    Example: `covey site heart --key north.key --data north.csv --approve DIGEST`
+    Example: `covey site heart --key north.key --data north.csv --approve DIGEST --mailbox box
+    --once`
     """
     options |= {"key": key, "data": data[0] if len(data) == 1 else data, "min_rows": min_rows}
     options |= {"epsilon": epsilon, "delta": delta, "unprotected": unprotected or ()}
     if rehearse:
         found = sites.rehearse(path, approve=approve, **options)
-        (output.print_json if as_json else study_pages.show_rehearsal)(found)
+        (output.print_json if as_json else _show_rehearsal)(found)
         if failed := [each["name"] for each in found if each["failed"]]:
             raise InputError(
                 f"In the rehearsal, these failed or were refused: {', '.join(failed)}."
@@ -209,4 +248,25 @@ def site(
     logging.getLogger("covey.sites").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):  # that is how a site is meant to end
-        sites.run_site(path, approve=approve, state=state, **options)
+        options |= {"once": once, "hold": hold, "release": release, "decline": decline}
+        visit = sites.run_site(path, approve=approve, state=state, mailbox=mailbox, **options)
+        if visit is not None:
+            output.present(visit, as_json)
+
+
+def _show_rehearsal(results: list[dict[str, Any]]) -> None:
+    from covey.sites.review.own_part import KINDS, values_of
+
+    page = Terminal()
+    page.say("A rehearsal, with no network. Masked values are shown here before their masks.")
+    for result in results:
+        page.heading(result["name"])
+        for about, uploads in itertools.groupby(result["uploads"], lambda upload: upload["for"]):
+            page.say(about, "bold")
+            for upload in uploads:
+                parts = [KINDS[upload["kind"]], upload["label"], upload["type"], values_of(upload)]
+                page.say(
+                    ": ".join(filter(None, parts)), "yellow" if upload["kind"] == "clear" else ""
+                )
+        if result["failed"]:
+            page.say(f"It stops: {result['failed']}", "red")

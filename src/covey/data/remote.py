@@ -79,6 +79,9 @@ class Link(Protocol):
     def describe(self, clients: RemoteClients) -> dict[str, Description]:
         """Asks the sites once. Those that are absent are left out."""
 
+    def require_open_questions(self, method: str, keywords: Mapping[str, Any]) -> None:
+        """Refuses a call of the library where the sites answer only a plan."""
+
     def policy(self, clients: RemoteClients, wanted: Any) -> Any:
         """The study's policy with the strictest site's limit, or the `wanted` one if stricter."""
 

@@ -53,10 +53,10 @@ class Analysis(abc.ABC, Generic[Found]):
         """Keeps the result for a report."""
         raise NotImplementedError(f"{self.method} stores no results.")
 
-    async def reported(self, cohort: Cohort, title: str | None = None) -> Found:
+    async def reported(self, cohort: Cohort, title: str | None = None, **more: Any) -> Found:
         """Like `run`. `Findings` are also told what was sent, and under which limits."""
         asked: list[list[Question]] = []
-        result = await queries.recorded(self.run(cohort), asked)
+        result = await queries.recorded(self.run(cohort, **more), asked)
         if isinstance(result, Findings):
             asked_queries = (question.query for round_ in asked for question in round_)
             result.sent = result.sent | {q.sends: q.release == "total" for q in asked_queries}
@@ -75,6 +75,7 @@ class Analysis(abc.ABC, Generic[Found]):
 
         def call(*args: Any, **given: Any) -> Found:
             arguments = options.bound(cls.method, signature, *args, **given)
+            reading.require_open_questions(cls.method, arguments)
             analysis = options.taken(cls, arguments)
             for_reading = {name: arguments[name] for name in arguments.keys() & _READING}
             cohort = cohorts.read(

@@ -1,8 +1,9 @@
 """Makes clients of whatever the caller gave: a file, a table in memory, clients or real sites."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -92,6 +93,15 @@ def is_path(data: Data) -> bool:
 def is_remote(data: Data) -> bool:
     """Whether these are real sites. An analysis needs this only to say where it was run."""
     return isinstance(data, RemoteClients)
+
+
+def require_open_questions(method: str, arguments: Mapping[str, Any]) -> None:
+    """Refuses a call whose `data` are sites that answer only their plan."""
+    data = arguments["data"]
+    if isinstance(data, RemoteClients):
+        data._link.require_open_questions(
+            method, {k: v for k, v in arguments.items() if k != "data"}
+        )
 
 
 def column_types(clients: ClientData) -> dict[str, TensorType]:

@@ -1,5 +1,6 @@
 """What private aggregation and training cost, by `dp-accounting` (the `privacy` extra)."""
 
+from covey.core.entropy import secret_bytes
 from covey.privacy.flow import marked
 from covey.privacy.gaussian import epsilon, noise_multiplier
 from covey.privacy.guarantees import FixedSize, Guarantee, HandPicked, Poisson, noise_for, spent
@@ -20,5 +21,6 @@ __all__ = [
     "marked",
     "noise_for",
     "noise_multiplier",
+    "secret_bytes",
     "spent",
 ]

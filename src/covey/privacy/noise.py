@@ -2,12 +2,13 @@
 
 import hashlib
 import math
-import os
 import ssl
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+
+from covey.core.entropy import secret_bytes
 
 RandomBytes = Callable[[int], bytes]
 
@@ -49,7 +50,7 @@ def normal_of(words: Any, xp: Any = np) -> Any:
 
 def fresh_normal(size: int) -> np.ndarray:
     """Standard normal noise from the operating system's generator."""
-    return _normal(os.urandom, size)
+    return _normal(secret_bytes, size)
 
 
 def keyed_normal(key: bytes, size: int) -> np.ndarray:

@@ -6,13 +6,13 @@ before it. Its cost follows the number of clients chosen, not the population.
 
 import hashlib
 import math
-import secrets
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import TypeVar
 
 from covey.core.checks import check_integer
+from covey.core.entropy import secret_bytes
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _BLOCK = struct.Struct(">128Q")
 def key_for(seed: int | None) -> bytes:
     """The key of a seed. Without one, it comes from the system's entropy."""
     if seed is None:
-        return secrets.token_bytes(KEY_BYTES)
+        return secret_bytes(KEY_BYTES)
     seed = check_integer("seed", seed, least=-math.inf)  # type: ignore[arg-type]
     return hashlib.sha256(str(seed).encode()).digest()
 

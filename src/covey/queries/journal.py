@@ -53,6 +53,11 @@ class Journal:
     def __getitem__(self, key: str) -> Any:
         return self._answers[key]
 
+    def clear(self) -> None:
+        for path in self._folder.glob("round-*.json") if self._folder else ():
+            path.unlink()
+        self._answers, self.rounds = {}, 0
+
     def add_round(self, answers: Mapping[str, Any]) -> None:
         """Each answer is a list of arrays, or a dict that JSON can hold."""
         if self._folder:

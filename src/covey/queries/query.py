@@ -50,6 +50,10 @@ class Query(Request):
     def is_additive(self, clients: ClientData) -> bool:
         return False
 
+    def readable(self, result: Any, /, **broadcast: Any) -> Any:
+        """What `measure` has returned, as a site's staff should see it."""
+        return result
+
     def ask(self, clients: ClientData, **broadcast: Any) -> "Question":
         """The question to await. `broadcast` has numbers, text and arrays, alone or in tuples and
         dicts. They reach `measure` as keywords, lists as arrays."""

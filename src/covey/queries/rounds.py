@@ -1,10 +1,12 @@
 """Makes one federated computation of the questions that share a round, and reads its answers."""
 
+import contextlib
 import functools
 import json
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +32,7 @@ from covey.queries.rows import Rows
 
 MOST_NUMBERS = 2**23  # in one answer
 _LARGEST = 1e300  # the sum of a thousand such numbers is still finite
+_WATCHERS: ContextVar[tuple[Callable[[Query, Any], None], ...]] = ContextVar("watchers", default=())
 _UPLOADS = {"by_site": "str", "by_key": keyed.COUNTS, "values": "float64[?]"}
 _COMBINE: dict[str, Callable[[Any], Any]] = {
     "total": federated_sum,
@@ -67,6 +70,16 @@ class Round:
         """It takes the parts' broadcasts, and then the datasets. It is compiled once, however often
         it is asked with other numbers."""
         return _computation(self)
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[Query, Any], None]) -> Iterator[None]:
+    """At a site: tells the `watcher` each query's own result, before it is flattened and masked."""
+    token = _WATCHERS.set((*_WATCHERS.get(), watcher))
+    try:
+        yield
+    finally:
+        _WATCHERS.reset(token)
 
 
 def check_size(*shape: int) -> None:
@@ -181,6 +194,8 @@ def _client_work(part: Part, policy: Policy) -> Any:
 
     def work(broadcast: Any, dataset: Dataset) -> Any:
         result = _measured(query, Rows(dataset, policy, str(dataset._owner)), broadcast)
+        for watcher in _WATCHERS.get():
+            watcher(query, query.readable(result, **(broadcast or {})))
         if query.release == "by_site":
             return json.dumps(result, default=lambda value: value.tolist())
         if query.release == "by_key":

@@ -6,6 +6,7 @@ Both sides hold a catalog, and so both refuse what the study does not allow.
 import dataclasses
 import functools
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -79,6 +80,20 @@ class Entry(NamedTuple):
         return any(type(part.query).__module__.startswith("covey.") for part in parts)
 
     @property
+    def requests(self) -> list[Query | Routine]:
+        """The queries or the routine that it is made of. A program's computation has none."""
+        request = getattr(self.computation, "_request", None)
+        if isinstance(request, Round):
+            return [part.query for part in request.parts]
+        return [] if request is None else [request]
+
+    @property
+    def sends(self) -> list[str]:
+        return list(
+            dict.fromkeys(getattr(request, "sends", request.name) for request in self.requests)
+        )
+
+    @property
     def title(self) -> str:
         return ", ".join(self.titles)
 
@@ -120,6 +135,13 @@ class Catalog:
                 f"The sites have approved another {request.name}. Take it from `sites.program`."
             )
         return Reference(request.name, json.dumps(request.settings()))
+
+    def require_open_questions(self, method: str, keywords: Mapping[str, Any]) -> None:
+        """See `PlanCatalog`."""
+
+    def analyses_of(self, request: Request) -> list[str]:
+        """Those of the study's plan that ask this."""
+        return []
 
     def view(self, reference: Reference) -> View:
         """At a site: the view of this name."""

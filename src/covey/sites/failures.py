@@ -1,8 +1,15 @@
 """What the coordinator may hear of a site's failure: its kind, in fixed words."""
 
 import errno
+import logging
+import secrets
+import traceback
 
-from covey.core.errors import EmptyTableError, EncodingError, SchemaError
+from covey.core.errors import EmptyTableError, EncodingError, Refusal, SchemaError
+from covey.sites import messages
+from covey.sites.state import State
+
+LOG = logging.getLogger("covey.sites")
 
 _KINDS: list[tuple[type[BaseException], str]] = [
     (FileNotFoundError, "Its file of data is absent."),
@@ -27,3 +34,20 @@ def kind_of_failure(error: BaseException | None) -> str:
                 return words
         error = error.__cause__
     return _UNKNOWN
+
+
+def declined(state: State, request: str, error: BaseException) -> str:
+    """Logs an error, and returns what the coordinator may hear of it."""
+    reference, refused = secrets.token_hex(4), isinstance(error, Refusal)
+    # Only the first line: those after it say in which client's data, and perhaps at what.
+    reason = str(error).partition("\n")[0] if refused else kind_of_failure(error)
+    facts = {"request": request, "reference": reference, "reason": reason}
+    if not refused or error.__cause__:
+        facts["details"] = "".join(traceback.format_exception(error))
+    state.audit("refusal" if refused else "failure", **facts)
+    lines = [
+        f"Declined, reference {reference}: {reason}",
+        *facts.get("details", "").split("\n"),
+    ]
+    LOG.warning("\n".join(map(messages.printable, filter(None, lines))))
+    return f"{reason} (reference {reference} in its audit log)"

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, x25519
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from covey.core.errors import ExistingFileError, InputError, warn
@@ -101,6 +101,10 @@ class Key:
 
     def secret(self, purpose: bytes) -> bytes:
         return derive(self._signing.private_bytes_raw(), purpose)
+
+    def mailbox_key(self) -> x25519.X25519PrivateKey:
+        """That to which a coordinator's letters in a mailbox are encrypted."""
+        return x25519.X25519PrivateKey.from_private_bytes(self.secret(b"covey mailbox"))
 
     def certificate(self, host: str) -> bytes:
         """For TLS at this host, for ten years. It is signed by itself, and can sign no other."""

@@ -13,21 +13,25 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from covey.core.errors import Refusal
+from covey.queries.policy import FEWEST_SITES
 from covey.sites.fixed_point import Mask
 from covey.sites.keys import Key, derive
 from covey.sites.messages import checked, quoted
-from covey.sites.study import FEWEST_SITES, Study
+from covey.sites.study import Study
 
 OFFER = {"key": str, "signature": str}
 Cohort = Mapping[str, Mapping[str, str]]  # each site's offer
 
 
 class Masks:
-    """A site's fresh key for one request, and its `offer` of the public half to the others."""
+    """A site's fresh key for one request, and its `offer` of the public half to the others. In a
+    mailbox the key was made a visit earlier, and is given as `private`."""
 
-    def __init__(self, study: Study, key: Key, request: str) -> None:
+    def __init__(
+        self, study: Study, key: Key, request: str, private: X25519PrivateKey | None = None
+    ) -> None:
         self._study, self._name, self._request = study, key.party.name, request
-        self._private = X25519PrivateKey.generate()
+        self._private = private or X25519PrivateKey.generate()
         public = self._private.public_key().public_bytes_raw().hex()
         signature = key.sign(_statement(study, request, self._name, public))
         self.offer = {"key": public, "signature": signature.hex()}

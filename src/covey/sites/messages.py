@@ -123,7 +123,7 @@ def header_size(start: bytes | bytearray) -> int:
     return PREFIX + size
 
 
-def opened(start: bytes, parties: dict[str, Party]) -> Header:
+def opened(start: bytes, parties: dict[str, Party], largest: int = CHUNK) -> Header:
     """The header, if one of these parties has signed it."""
     text = start[PREFIX:]
     fields = parse(text, dict)
@@ -136,8 +136,8 @@ def opened(start: bytes, parties: dict[str, Party]) -> Header:
     if fields.get("version") != VERSION:
         raise OtherVersion(party.name, fields)
     header = Header(**checked(fields, Header.__annotations__))
-    if header.size > CHUNK:
-        raise Refusal(f"A message holds at most {CHUNK:,} bytes, not {header.size:,}.")
+    if header.size > largest:
+        raise Refusal(f"A message holds at most {largest:,} bytes, not {header.size:,}.")
     return header
 
 

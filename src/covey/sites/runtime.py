@@ -6,7 +6,7 @@ import functools
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,12 +18,13 @@ from covey.core.computation import Computation
 from covey.core.datasets.cohort import Cohort
 from covey.core.errors import InputError, Refusal, SiteError, warn
 from covey.core.types import to_type, unplaced
+from covey.data import digest
 from covey.data.remote import Description, RemoteClients, Retained
 from covey.queries import OPEN, Policy
 from covey.runtime.executor import serve
 from covey.sites.catalog import Catalog
-from covey.sites.gathering import Gathering, Interrupted, Reasons
 from covey.sites.protocol import Protocol, Trip, check_finite
+from covey.sites.transport import Gathering, Interrupted, Reasons
 
 T = TypeVar("T")
 _RESTARTS = 10  # of sites, within one call
@@ -36,6 +37,7 @@ class SiteRuntime:
         self.catalog, self.rules = catalog, catalog.study.rules
         self.gather: Callable[..., Gathering] | None = gather
         self.answered: Sequence[str] = ()
+        self.requests = 0
         self.check = functools.lru_cache(32)(lambda each: Protocol(catalog.entry(each), self.rules))
         self.forgotten: dict[str, list[str]] = defaultdict(list)
         self.marks: dict[tuple[str, str], str] = {}  # by site, and by how the rows are derived
@@ -53,6 +55,8 @@ class SiteRuntime:
             }
             return descriptions, gathering.absent
 
+        if self.catalog.study.plan is not None and clients._without_rows is not None:
+            return self._from_snapshots(clients)
         key = clients._digest, *clients.client_ids
         if key not in self._described:
             self._described[key] = self._with_quorum(
@@ -62,6 +66,25 @@ class SiteRuntime:
                 self.marks.setdefault((site, clients._digest), found.mark)
                 self._min_rows = max(self._min_rows, found.min_rows)
         return self._described[key]
+
+    def _from_snapshots(self, clients: RemoteClients) -> dict[str, Description]:
+        """A view of a snapshot changes only with that, so no site need be asked."""
+        described = self.describe(clients._changed(_steps=()))
+        return {
+            site: Description(
+                clients.element_type,
+                digest.of_json([each.mark, clients._digest])[:32],
+                each.min_rows,
+            )
+            for site, each in described.items()
+        }
+
+    def require_open_questions(self, method: str, keywords: Mapping[str, Any]) -> None:
+        self.catalog.require_open_questions(method, keywords)
+
+    def token_for(self, call: "Call") -> str:
+        """A name for an attempt at a call, under which sites keep what it leaves with them."""
+        return secrets.token_hex(16)
 
     def policy(self, clients: RemoteClients, wanted: Policy | None) -> Policy:
         if not self._described:
@@ -75,7 +98,7 @@ class SiteRuntime:
         return {"part": clients._part, "steps": steps}
 
     def call(self, computation: Computation, argument: object) -> Any:
-        call = _Call(self, self.check(computation), argument)
+        call = Call(self, self.check(computation), argument)
         all_needed = any(source._all_needed for source in call.sources)
         return self._with_quorum(call.sites, all_needed, call.attempt)
 
@@ -112,14 +135,20 @@ class SiteRuntime:
                 return result
             else:
                 absent |= dict.fromkeys(restarted, "It was restarted again and again.")
-        raise SiteError(f"{least} sites are needed, and too few answered.{_listed(absent)}")
+        raise TooFewSites(least, absent)
+
+
+class TooFewSites(SiteError):
+    def __init__(self, least: int, reasons: Reasons) -> None:
+        super().__init__(f"{least} sites are needed, and too few answered.{_listed(reasons)}")
+        self.reasons = reasons
 
 
 def _listed(reasons: Reasons) -> str:
     return "".join(f"\n  {site}: {why}" for site, why in reasons.items())
 
 
-class _Call:
+class Call:
     """A computation with its checked argument."""
 
     def __init__(self, runtime: SiteRuntime, protocol: Protocol, argument: object) -> None:
@@ -148,7 +177,7 @@ class _Call:
             )
 
     def attempt(self, sites: Sequence[str], least: int) -> tuple[Any, Reasons]:
-        self.token, self.cohort, self.least = secrets.token_hex(16), list(sites), least
+        self.token, self.cohort, self.least = self.runtime.token_for(self), list(sites), least
         self.absent: Reasons = {}
         self.by_site: dict[str, dict[str, Any]] = defaultdict(dict)
         plan, keeps = self.protocol.plan, self.protocol.keeps
@@ -182,6 +211,7 @@ class _Call:
         order |= {"stage": number, "sites": self.sites, "rows": rows}  # type: ignore[dict-item]
         own = {site: self._own(site) for site in self.cohort}
         assert runtime.gather
+        runtime.requests += 1
         gathering = runtime.gather(order, self.cohort)
         least = len(self.cohort) if number else self.least
         gathering.begin(least, own, codec.encode(sent, trip.broadcast))

@@ -1,12 +1,12 @@
 """A site's state folder.
 
-site.json     its version, and whose it is
-secret.json   the key of the hashes that show whether its rows have changed
-audit.jsonl   each request, refusal, failure and upload; audit.last says where it ends
-masked.txt    each request for which it has uploaded, and a hash of the cohort
-ledger.json   the privacy budget, and what has been spent of it
-outbox/       the latest request's uploads as they were sent, to send them again
-clients/      what algorithms such as SCAFFOLD keep at the site
+site.json     its version, and whose it is secret.json   the key of the hashes that show whether its
+rows have changed audit.jsonl   each request, refusal, failure and upload; audit.last says where it
+ends masked.txt    each request for which it has uploaded, and a hash of the cohort ledger.json
+the privacy budget, and what has been spent of it outbox/       the latest request's uploads as they
+were sent, to send them again clients/      what algorithms such as SCAFFOLD keep at the site
+studies/      for each study with a plan or a mailbox: its snapshot, what was asked, and its next
+key
 """
 
 import contextlib
@@ -91,6 +91,11 @@ class State(contextlib.ExitStack):
         lines = (line.split() for line in self._masked.read_text("ascii", "replace").splitlines())
         self.cohorts = {line[0]: line[1] for line in lines if len(line) == 2}
 
+    def folder_of(self, study: str) -> Path:
+        for folder in (self.path / "studies", self.path / "studies" / study):
+            folder.mkdir(0o700, exist_ok=True)
+        return folder
+
     def audit(self, event: str, **facts: Any) -> None:
         """An upload is on the disk's record before it leaves."""
         self._log.append(event, **facts)
@@ -149,10 +154,11 @@ class State(contextlib.ExitStack):
 
     def keep(self, token: str, value: RuntimeValue, type_: Type) -> None:
         """A state is never changed. A round that is run again starts from the same one."""
-        if (path := self._client(token)).exists():
+        path, pieces = self._client(token), codec.encode(value, type_)
+        content = b"".join([sha256(str(type_).encode(), *pieces).encode(), *pieces])
+        if path.exists() and path.read_bytes() != content:
             raise Lost
-        pieces = codec.encode(value, type_)
-        files.write(path, b"".join([sha256(str(type_).encode(), *pieces).encode(), *pieces]))
+        files.write(path, content)
 
     def kept(self, token: str, type_: Type) -> RuntimeValue:
         path = self._client(token)

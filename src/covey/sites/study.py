@@ -1,34 +1,36 @@
 """A study: the folder that all parties hold, and whose digest each site approves.
 
-It has `study.json` (the parties, the address and the rules), the coordinator's `certificate.pem`,
-and perhaps a `schema.toml` and a folder `program`. Reading it runs none of it.
+It has `study.json` (the parties, the address and the rules), and perhaps the coordinator's
+`certificate.pem`, a `plan.toml` or a `schema.toml`, and a folder `program`. After a change,
+`earlier` has the files that it replaced. Reading it runs none of it.
 """
 
-import dataclasses
-import shutil
-import tempfile
+import datetime
 import urllib.parse
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import msgspec
 
-from covey.core.checks import check_integer
-from covey.core.errors import ExistingFileError, InputError, Refusal, option
+from covey.core.errors import InputError, Refusal, option
 from covey.data.readers.tables import codebook
 from covey.data.readers.tables.names import listed
 from covey.data.remote import Rules
 from covey.formats import Format, PathLike, files
+from covey.queries.policy import FEWEST_SITES
 from covey.sites.fixed_point import MOST_SITES
 from covey.sites.keys import NAME, Key, Party, sha256
 from covey.sites.messages import quoted
 
-FEWEST_SITES = 3
+if TYPE_CHECKING:
+    from covey.plans.plan import Plan
+
 SETTINGS, CERTIFICATE, PROGRAM = "study.json", "certificate.pem", "program"
-SCHEMA = "schema.toml"
+SCHEMA, PLAN, EARLIER = "schema.toml", "plan.toml", "earlier"
+OTHERS = "others.sha256"  # in `earlier`: the hashes of the files that were in its folders
 _MOST_FILES, _MOST_BYTES = 1000, 1 << 30
 
 
@@ -50,14 +52,23 @@ class _Rules(_Exact):
 
 
 class _Settings(_Exact):
-    url: str
+    """`mailbox_key` is the public key that sites encrypt their replies to. `history` has the
+    digests that the study has had, and `removed` the sites that it has had. After each of its
+    `restarts`, sites count a plan's rounds anew."""
+
+    url: str | None
     coordinator: _Party
     sites: list[_Party]
     rules: _Rules
     program: str | None
+    until: datetime.date | None = None
+    mailbox_key: str | None = None
+    history: list[str] = []
+    removed: list[str] = []
+    restarts: int = 0
 
 
-_FORMAT = Format("covey study", 1, _Settings, cure="Copy the study anew, and do not edit it.")
+_FORMAT = Format("covey study", 2, _Settings, cure="Copy the study anew, and do not edit it.")
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,6 +80,7 @@ class Study:
     certificate: str
     files: dict[str, str]
     schema: dict[str, Any] | None = None
+    plan: "Plan | None" = None
 
     @cached_property
     def digest(self) -> str:
@@ -90,12 +102,38 @@ class Study:
 
     @property
     def url(self) -> str:
+        if self.settings["url"] is None:
+            raise InputError(
+                f"The study has no address, so it runs by mailbox. Give {option('mailbox')}, or "
+                "give the study an address with `covey study change --url`."
+            )
         return self.settings["url"]
+
+    @property
+    def origin(self) -> str:
+        """The start of its first digest, which names it through all its changes."""
+        return [*self.settings["history"], self.digest][0][:16]
+
+    @cached_property
+    def earlier(self) -> "Study | None":
+        """As it was before its latest change. Its digest is worked out from its own files."""
+        if f"{EARLIER}/{SETTINGS}" not in self.files:
+            return None
+        lines = (self.path / EARLIER / OTHERS).read_text("utf-8", "replace").splitlines()
+        return self._read(self.path / EARLIER, {line[66:]: line[:64] for line in lines})
+
+    def require_running(self) -> None:
+        until = self.settings["until"]
+        if until is not None and datetime.datetime.now(datetime.UTC).date().isoformat() > until:
+            raise Refusal(
+                f"The study ended on {until}. To go on, it needs `covey study change --until`."
+            )
 
     def to_json(self) -> dict[str, Any]:
         """What `covey study show --json` prints."""
         rules = self.rules._asdict()
         more = {"schema": rules.pop("schema"), "rules": rules, "files": self.files}
+        more |= {"plan": self.plan.content} if self.plan else {}
         return {"digest": self.digest, **self.settings, **more}
 
     def __repr__(self) -> str:
@@ -130,151 +168,44 @@ class Study:
                 (folder / name).write_bytes(content)
 
     @classmethod
-    def _read(cls, path: Path) -> Self:
-        found = [path / CERTIFICATE, path / SETTINGS, *_files_in(path / PROGRAM)]
-        if sum(each.stat().st_size for each in found) > _MOST_BYTES:
-            raise InputError(f"A study holds at most 1 GiB, and {path} has more.")
-        certificate, settings = (each.read_bytes() for each in found[:2])
-        hashes = [
-            *map(sha256, (certificate, settings)),
-            *(sha256(f.read_bytes()) for f in found[2:]),
+    def _read(cls, path: Path, covered: dict[str, str] | None = None) -> Self:
+        """`covered` has the hashes of files that lie elsewhere."""
+        own = [
+            path / name for name in (SETTINGS, CERTIFICATE, SCHEMA, PLAN) if (path / name).exists()
         ]
-        names = (each.relative_to(path).as_posix() for each in found)
-        covered, schema = dict(zip(names, hashes, strict=True)), None
-        if (path / SCHEMA).exists():
-            with (path / SCHEMA).open("rb") as file:
-                text = file.read(_MOST_BYTES)
-            covered[SCHEMA], schema = sha256(text), codebook.parsed(text, path / SCHEMA)
-            codebook.Codebook.of(schema)
-        read = _parsed(settings, path), certificate.decode(errors="replace")
-        study = cls(path, *read, dict(sorted(covered.items())), schema)
-        if (main := study.settings["program"]) and f"{PROGRAM}/{main}" not in covered:
-            raise InputError(f"The study {path} lacks its program, {quoted(main)}. Copy it anew.")
-        return study
+        others = [*files_in(path / PROGRAM), *files_in(path / EARLIER)]
+        if sum(each.stat().st_size for each in (*own, *others)) > _MOST_BYTES:
+            raise InputError(f"A study holds at most 1 GiB, and {path} has more.")
+        texts = {each.name: each.read_bytes() for each in own}
+        elsewhere = {name: each for name, each in (covered or {}).items() if "/" in name}
+        covered = elsewhere | {name: sha256(text) for name, text in texts.items()}
+        covered |= {each.relative_to(path).as_posix(): sha256(each.read_bytes()) for each in others}
+        settings, schema, plan = _parsed(texts[SETTINGS], path), None, None
+        if SCHEMA in texts:
+            schema = codebook.Codebook.of(codebook.parsed(texts[SCHEMA], path / SCHEMA)).stored
+        if PLAN in texts:
+            from covey.plans.reading import of_content  # it loads the statistics
+
+            plan = of_content(codebook.parsed(texts[PLAN], path / PLAN), str(path / PLAN))
+            schema = plan.schema
+        check_kind(settings, plan, has_schema=SCHEMA in texts)
+        needed = [f"{PROGRAM}/{settings['program']}"] if settings["program"] else []
+        for name in [*needed, *([CERTIFICATE] if settings["url"] else [])]:
+            if name not in covered:
+                raise InputError(f"The study {path} lacks {quoted(name)}. Copy it anew.")
+        certificate = texts.get(CERTIFICATE, b"").decode(errors="replace")
+        return cls(path, settings, certificate, dict(sorted(covered.items())), schema, plan)
 
 
 def is_study(path: PathLike) -> bool:
-    return Path(path, SETTINGS).is_file() and Path(path, CERTIFICATE).is_file()
+    return Path(path, SETTINGS).is_file()
 
 
 def read_study(path: PathLike) -> Study:
     """Reads a study's folder. It imports nothing of it."""
     if not is_study(path):
-        raise InputError(
-            f"{path} is no study: it lacks {SETTINGS} or {CERTIFICATE}. See `covey study new`."
-        )
+        raise InputError(f"{path} is no study: it lacks {SETTINGS}. See `covey study new`.")
     return Study._read(Path(path))
-
-
-def new_study(
-    path: PathLike,
-    *,
-    key: PathLike,
-    url: str,
-    sites: Iterable[PathLike],
-    program: PathLike | Iterable[PathLike] = (),
-    quorum: int | None = None,
-    min_rows: int = 5,
-    by_site: bool = False,
-    questions: bool | None = None,
-    clear: Iterable[str] = (),
-    schema: PathLike | None = None,
-) -> Study:
-    """Writes a study's folder, for the coordinator with the private `key` at the address `url`.
-
-    `sites` are public keys. `program` is the main Python file, then any files and folders that go
-    beside it. By default the `quorum` is all sites, and covey's built-in `questions` are allowed
-    only without a program. `by_site` allows results for each site. `clear` names the computations
-    of the program, and the kinds of question, that may upload without masks. With a `schema`,
-    each site reads its table as those variables, and reads nothing else of it.
-    """
-    path, hub, given = Path(path), Key.read(key), [Path(each) for each in _several(program)]
-    if path.exists() and (path.is_file() or any(path.iterdir())):
-        raise ExistingFileError(f"{path} exists. Use another folder, or `covey study change`.")
-    rules = {
-        "quorum": quorum if quorum is None else check_integer(option("quorum"), quorum),
-        "min_rows": check_integer(option("min_rows"), min_rows, least=1),
-        "by_site": bool(by_site),
-        "questions": not given if questions is None else bool(questions),
-        "clear": sorted(set(_several(clear))),
-    }
-    settings: dict[str, Any] = {
-        "url": url,
-        "coordinator": hub.party._asdict(),
-        "sites": [Party.read(site)._asdict() for site in _several(sites)],
-        "rules": rules,
-        "program": given[0].name if given else None,
-    }
-    _check(settings)
-    names = {site["name"] for site in settings["sites"]}
-    if schema is not None and (others := codebook.Codebook.of(schema).sites.keys() - names):
-        raise InputError(f"{schema} has entries for {listed(sorted(others))}, which is no site.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        (made := Path(scratch, "study")).mkdir()
-        for source in given:
-            if (made / PROGRAM / source.resolve().name).exists():
-                raise InputError(f"The program has two files named {source.name}. Rename one.")
-            for file in _files_in(source.resolve()) if source.is_dir() else [source]:
-                inside = file.relative_to(source.resolve().parent) if source.is_dir() else file.name
-                (made / PROGRAM / inside).parent.mkdir(parents=True, exist_ok=True)
-                if file.suffix == ".key":
-                    raise InputError(f"A study goes to every site. Leave {file} out of it.")
-                shutil.copyfile(file, made / PROGRAM / inside)
-        if schema is not None:
-            shutil.copyfile(Path(schema).expanduser(), made / SCHEMA)
-        (made / CERTIFICATE).write_bytes(hub.certificate(address(url)[0]))
-        _write(made, settings)
-        read_study(made)
-        if path.exists():
-            path.rmdir()
-        made.rename(path)
-    return read_study(path)
-
-
-def change_study(
-    path: PathLike,
-    *,
-    key: PathLike,
-    add: Iterable[PathLike] = (),
-    remove: Iterable[str] = (),
-    replace: Iterable[PathLike] = (),
-    url: str | None = None,
-    quorum: int | None = None,
-) -> Study:
-    """Adds sites by their public keys, and removes others by name. `replace` has new public keys of
-    parties that keep their names; if the coordinator is among them, `key` is its new one. With
-    `url` the coordinator has that address, and a new certificate. The digest changes, so every site
-    must get the folder and approve it anew. Runs go on after a new key or address."""
-    study, remove = read_study(path), _several(remove)
-    for name in set(remove) - study.sites.keys():
-        raise InputError(f"The study has no site {name!r}. It has {', '.join(study.sites)}.")
-    added = list(map(Party.read, _several(add)))
-    new_keys = {party.name: party for party in map(Party.read, _several(replace))}
-    for name in new_keys.keys() - {study.coordinator.name, *study.sites}:
-        raise InputError(f"The study has no party {name!r} whose key could be replaced.")
-    # A site that is removed and added again keeps its place, on which a run depends.
-    returning = {party.name: party for party in added if party.name in remove}
-    sites = [
-        (new_keys | returning).get(name, site)
-        for name, site in study.sites.items()
-        if name not in remove or name in returning
-    ]
-    sites += [party for party in added if party.name not in returning]
-    coordinator = new_keys.get(study.coordinator.name, study.coordinator)
-    settings: dict[str, Any] = study.settings | {
-        "url": url or study.settings["url"],
-        "coordinator": coordinator._asdict(),
-        "sites": [site._asdict() for site in sites],
-    }
-    hub = dataclasses.replace(study, settings=settings).key_of(key, coordinator=True)
-    if quorum is not None:
-        settings["rules"] = settings["rules"] | {"quorum": check_integer(option("quorum"), quorum)}
-    _check(settings)
-    if url or coordinator != study.coordinator:
-        files.write(study.path / CERTIFICATE, hub.certificate(address(settings["url"])[0]))
-    _write(study.path, settings)
-    return read_study(path)
 
 
 def address(url: str) -> tuple[str, int]:
@@ -291,18 +222,20 @@ def address(url: str) -> tuple[str, int]:
     )
 
 
-def _write(folder: Path, settings: dict[str, Any]) -> None:
-    files.write(folder / SETTINGS, _FORMAT.dumps(settings, indent=2) + b"\n")
+def write_settings(folder: Path, settings: dict[str, Any]) -> None:
+    content = {key: value for key, value in settings.items() if key not in ("format", "version")}
+    files.write(folder / SETTINGS, _FORMAT.dumps(content, indent=2) + b"\n")
 
 
 def _parsed(text: bytes, path: Path) -> dict[str, Any]:
     settings = _FORMAT.to_json(_FORMAT.loads(text, path / SETTINGS))
-    _check(settings)
+    check_settings(settings)
     return settings
 
 
-def _check(settings: dict[str, Any]) -> None:
-    address(settings["url"])
+def check_settings(settings: dict[str, Any]) -> None:
+    if settings["url"] is not None:
+        address(settings["url"])
     parties = [Party(**party) for party in (settings["coordinator"], *settings["sites"])]
     count, rules, main = len(parties) - 1, settings["rules"], settings["program"]
     if not all(party.is_valid for party in parties):
@@ -325,11 +258,37 @@ def _check(settings: dict[str, Any]) -> None:
         )
     if main is not None and not (main.endswith(".py") and NAME.fullmatch(main)):
         raise InputError(f"The first {option('program')} is like train.py, not {quoted(main)}.")
-    if main is None and not rules["questions"]:
-        raise InputError("Without a program or the built-in questions, a study could do nothing.")
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
+def check_kind(settings: dict[str, Any], plan: "Plan | None", has_schema: bool) -> None:
+    """A study has a plan, or else a program, open questions or both."""
+    rules = settings["rules"]
+    if plan is None:
+        if settings["program"] is None and not rules["questions"]:
+            raise InputError(
+                f"Say what the sites are to answer: a {option('plan')}, a {option('program')}, or "
+                f"any {option('questions')}. With those, an analyst can work out one patient's "
+                "values by subtraction, so they need a contract."
+            )
+        return
+    given = {"program": settings["program"], "questions": rules["questions"], "schema": has_schema}
+    for name in filter(given.get, given):
+        raise InputError(
+            f"A plan has its own variables, and is all that sites answer. Leave out {option(name)}."
+        )
+    if rules["quorum"] is not None:
+        raise InputError(
+            "A plan needs all its sites, or two totals could show one. Leave out "
+            f"{option('quorum')}."
+        )
+    if plan.by_site and not rules["by_site"]:
+        raise InputError(
+            f"The plan's {listed(plan.by_site)} would give results by site. That needs "
+            f"{option('by_site')}."
+        )
+
+
+def files_in(folder: Path) -> Iterator[Path]:
     """All but hidden files and Python's caches, which are neither covered nor copied."""
     count = 0
     for path in folder.rglob("*"):
@@ -342,7 +301,3 @@ def _files_in(folder: Path) -> Iterator[Path]:
             raise InputError(f"A program has at most {_MOST_FILES:,} files, and {folder} has more.")
         if path.is_file():
             yield path
-
-
-def _several(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]

@@ -23,13 +23,13 @@ from covey.data.readers.tables.addresses import hiding_passwords
 from covey.data.remote import MIN_ROWS, OwnData
 from covey.formats import PathLike
 from covey.frame import visible_ids
-from covey.queries import View, with_policy
+from covey.queries import Query, View, with_policy
 from covey.runtime.executor import Clients
 from covey.runtime.local.worker import Worker
 from covey.runtime.shards import Partial, Strategy, Task
 from covey.sites.catalog import Catalog, Reference
 from covey.sites.keys import Key
-from covey.sites.messages import quoted
+from covey.sites.messages import parse, quoted
 from covey.sites.protocol import UPLOADS, Protocol, Trip, check_finite, limit_of
 from covey.sites.state import Lost, State
 
@@ -37,12 +37,15 @@ SiteData = PathLike | Sequence[PathLike]  # what --data gives, once or several t
 
 
 class Uploads(NamedTuple):
-    """All that is to leave for a stage: the `terms` of its sums, and what goes in the `clear`."""
+    """All that is to leave for a stage: the `terms` of its sums, and what goes in the `clear`.
+    `sends` says in words what a built-in request sends."""
 
     title: str
+    sends: list[str]
     trip: Trip
     terms: list[np.ndarray]
     clear: RuntimeValue
+    are_queries: bool
 
 
 class Work:
@@ -81,16 +84,35 @@ class Work:
             self.describe({"part": None, "steps": []})
             self.reread()  # the first coordinator may come much later
 
+    def note_request(self, request: str, order: dict[str, Any]) -> None:
+        if "describe" in order:
+            self.state.audit("request", request=request, **order["describe"], kind="describe")
+            return
+        shown = {name: order[name] for name in ("stage", "sites", "rows", "broadcast")}
+        self.state.audit(
+            "request", request=request, kind="compute", name=parse(order["name"], dict), **shown
+        )
+
+    def admit(self, protocol: Protocol, order: dict[str, Any]) -> None:
+        """Refuses an order that its catalog knows, but that may not be answered now."""
+        self.catalog.study.require_running()
+
     def describe(self, rows: dict[str, Any]) -> dict[str, Any]:
+        self.catalog.study.require_running()
         recipe = _recipe(rows)
         MIN_ROWS.set(self._min_rows)
         element_type = str(self._data(recipe).element_type)
         return {"type": element_type, "mark": self._mark(recipe), "min_rows": self._min_rows}
 
     def compute(
-        self, order: dict[str, Any], own: dict[str, Any], fetch: Callable[[], codec.Buffer]
+        self,
+        order: dict[str, Any],
+        own: dict[str, Any],
+        fetch: Callable[[], codec.Buffer],
+        again: bool = False,
     ) -> Uploads:
-        """Runs a stage. It calls `fetch` for the broadcast once the order has passed its checks."""
+        """Runs a stage. It calls `fetch` for the broadcast once the order has passed its checks. A
+        stage that is run `again`, with the same noise, costs no more privacy."""
         MIN_ROWS.set(self._min_rows)
         protocol, number = self.protocol(order["name"]), order["stage"]
         if order["plan"] != protocol.digest or number >= len(protocol.trips):
@@ -101,6 +123,7 @@ class Work:
         trip, held, self._held = protocol.trips[number], self._held, None
         if order["broadcast"]["size"] > limit_of(trip.broadcast):
             raise Refusal("The broadcast is larger than its type allows.")
+        self.admit(protocol, order)
         for title in protocol.entry.titles if protocol.costs is None else ():
             self.state.ledger.allow_exact(title)
         if number and not (held and held[0] == (order["call"], order["name"], number)):
@@ -108,7 +131,7 @@ class Work:
         clients = held[1] if held and number else self._begin(protocol, order, own)
         sent = trip.without_hashes(_received(fetch(), trip.broadcast))
         server: Names = {each.name: value for each, value in zip(trip.sent, sent, strict=True)}
-        if protocol.costs and (uses := protocol.costs[number]):
+        if not again and protocol.costs and (uses := protocol.costs[number]):
             self.state.audit("privacy", name=protocol.entry.title, **self.state.ledger.charge(uses))
         clients.run(trip.at_site, server, _alone)
         (uploads,) = clients.values.pop(UPLOADS)
@@ -127,7 +150,9 @@ class Work:
             takes = protocol.types[protocol.state]  # it may have a dict's keys in another order
             after = values.from_python(values.to_python(after, gives, values.borrowed), takes)
             self.state.keep(order["call"], after, takes)
-        return Uploads(protocol.entry.title, trip, list(map(np.asarray, terms)), clear)
+        entry, arrays = protocol.entry, list(map(np.asarray, terms))
+        are_queries = any(isinstance(request, Query) for request in entry.requests)
+        return Uploads(entry.title, entry.sends, trip, arrays, clear, are_queries)
 
     def _begin(self, protocol: Protocol, order: dict[str, Any], own: dict[str, Any]) -> Clients:
         if self._name not in order["sites"] or len(order["rows"]) != len(protocol.rows):
@@ -137,7 +162,7 @@ class Work:
         given = _received(base64.b64decode(own["values"]), protocol.given)
         inputs = dict(zip(protocol.values, given, strict=True))
         for index, rows, mark in zip(protocol.rows, order["rows"], own["marks"], strict=True):
-            if mark is not None and mark != self._mark(self._as_read(rows)):
+            if mark is not None and mark != self.mark_of(rows):
                 raise Refusal("The site's data has changed since the coordinator connected.")
             if protocol.entry.is_built_in and visible_ids(self._data(_recipe(rows))):
                 raise Refusal("Built-in queries see no record numbers. Use covey.frame.read.")
@@ -149,6 +174,10 @@ class Work:
         position, count = order["sites"].index(self._name), len(protocol.plan.inputs)
         columns = ([inputs.get(index)] for index in range(count))
         return Clients(protocol.plan, columns, range(position, position + 1))
+
+    def mark_of(self, rows: dict[str, Any]) -> str:
+        """That of the data from which these rows derive."""
+        return self._mark(self._as_read(rows))
 
     def _as_read(self, rows: dict[str, Any]) -> str:
         """The recipe of the data that the site has described, from which these rows derive."""

@@ -57,9 +57,9 @@ class Stored(Findings):
     def file_stem(self) -> str:
         return self.name
 
-    def save(self, folder: PathLike) -> None:
+    def save(self, folder: PathLike, name: str | None = None) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        STORED.write(Path(folder, f"{self.name}.json"), dict(self))
+        STORED.write(Path(folder, f"{name or self.name}.json"), dict(self))
 
 
 Found = TypeVar("Found", bound=Stored)

@@ -1,81 +1,92 @@
-"""`covey demo --sites`: a coordinator, and four sites as processes of their own, on loopback."""
+"""`covey demo --sites`: a plan, which four sites with made-up rows answer by mailbox."""
 
-import contextlib
-import json
-import os
-import socket
-import subprocess
-import sys
 import tempfile
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from covey import plans, sites
+from covey.report import Block, Paragraph, Result, Section, Table
 
-from covey import program, sites
-from covey.report.terminal import Terminal
-from covey.report.wording import Share
-
-NAMES, ROUNDS = ("north", "south", "east", "west"), 10
+NAMES = ("north", "south", "east", "west")
 
 
-def run() -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        folder = Path(scratch)
-        study = _study(folder)
-        for name in NAMES:
-            site = stack.enter_context(_site(folder, name, study.digest))
-            stack.callback(site.terminate)
-        with sites.connect(study.path, key=folder / "hub.key", deadline=300) as clients:
-            process, evaluate = clients.program.process, clients.program.evaluate
-            weights = program.train(process, clients, rounds=ROUNDS).weights
-            score = evaluate(weights, clients.part("test").datasets())["eval"]
-        sent = {name: _sent(folder / f"{name}-state") for name in NAMES}
-    return {"digest": study.digest, "rounds": ROUNDS, "test": score, "sent": sent}
+@dataclass
+class Demo(Result):
+    """`sent` has what each site's audit log says, and `folder` all parties' files."""
+
+    digest: str
+    visits: int
+    analyses: dict[str, Any]
+    sent: dict[str, dict[str, int]]
+    folder: str
+    report: str
+    title = "A study by mailbox"  # type: ignore[assignment]
+
+    def blocks(self) -> list[Block]:
+        opening = (
+            "Four sites each hold a file of made-up patients. They approved the plan of the study "
+            f"{self.digest[:12]}, and visited a shared folder {self.visits} times, one after "
+            "another."
+        )
+        effect, header = (
+            self.analyses["effect"],
+            ["site", "masked uploads", "bytes", "in the clear"],
+        )
+        sent = Table(header, [[name, *each.values()] for name, each in self.sent.items()])
+        return [
+            Paragraph(opening),
+            Section("What each site sent, by its own audit log", [sent]),
+            Section(effect.title, [effect.main_table()]),
+            Paragraph(
+                f"The plan, the mailbox and each party's files are in {self.folder}. For a study "
+                "of your own, see docs/study.md."
+            ),
+            Paragraph(f"The report is {self.report}", "strong"),
+        ]
 
 
-def show(result: dict[str, Any]) -> None:
-    page, test = Terminal(), result["test"]
-    page.say("Training at four sites", "bold")
-    page.say(
-        "Four processes each hold a file of handwritten digits (UCI; Alpaydin and Kaynak, 1998). "
-        f"They approved the study {result['digest'][:12]}, and dialled the coordinator over TLS."
+def run() -> Demo:
+    folder = Path(tempfile.mkdtemp(prefix="covey-demo-"))
+    (plan := folder / "plan.toml").write_bytes(
+        (resources.files(__package__) / plan.name).read_bytes()
     )
-    page.say()
-    row = result["rounds"], int(test["num_examples"]), Share(test["accuracy"])
-    page.table(("rounds", "held-out digits", "accuracy"), [row])
-    page.heading("What each site sent, by its own audit log")
-    header = ("site", "masked uploads", "bytes", "in the clear", "the last upload begins")
-    page.table(header, ([name, *sent.values()] for name, sent in result["sent"].items()))
-    page.say()
-    page.say("Each upload looks random. The masks cancel only in the total of all four.")
-    page.say("For a study of your own, see docs/sites.md, or begin with `covey study new --help`.")
+    tables = plans.mock(plan, folder / "mock", sites=len(NAMES))
+    (key, _), *pairs = (sites.keygen(folder / name) for name in ("hub", *NAMES))
+    study = sites.new_study(
+        folder / "study", key=key, plan=plan, sites=[public for _, public in pairs]
+    )
+    states, box = {name: folder / f"{name}-state" for name in NAMES}, folder / "box"
+    while True:
+        for (private, _), table, state in zip(pairs, tables, states.values(), strict=True):
+            sites.run_site(
+                study.path,
+                key=private,
+                data=table,
+                approve=study.digest,
+                mailbox=box,
+                once=True,
+                state=state,
+            )
+        progress = sites.run_study(study.path, key=key, mailbox=box, out=folder / "results")
+        if progress.done:
+            sent = {name: _sent(state) for name, state in states.items()}
+            return Demo(
+                study.digest,
+                progress.rounds + 1,
+                progress.analyses,
+                sent,
+                str(folder),
+                str(progress.report),
+            )
 
 
-def _study(folder: Path) -> "sites.Study":
-    with resources.as_file(resources.files(__package__)) as own:
-        rows = np.loadtxt(own / "digits.csv.gz", np.int32, delimiter=",")
-        for name, part in zip(NAMES, np.split(rows, [300, 700, 1200]), strict=True):
-            np.savetxt(folder / f"{name}.csv", part, "%d", ",")
-        (key, _), *others = (sites.keygen(folder / name) for name in ("hub", *NAMES))
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            url = f"https://127.0.0.1:{probe.getsockname()[1]}"
-        public, main = [pair[1] for pair in others], own / "digits_study.py"
-        return sites.new_study(folder / "study", key=key, url=url, sites=public, program=main)
-
-
-def _site(folder: Path, name: str, digest: str) -> subprocess.Popen[bytes]:
-    flags = ["--key", f"{name}.key", "--data", f"{name}.csv", "--approve", digest]
-    command = [sys.executable, "-m", "covey", "site", "study", *flags]
-    direct = os.environ | {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
-    return subprocess.Popen(command, cwd=folder, env=direct, stderr=subprocess.DEVNULL)
-
-
-def _sent(state: Path) -> dict[str, Any]:
-    entries = map(json.loads, (state / "audit.jsonl").read_text().splitlines())
-    uploads = [entry for entry in entries if entry["event"] == "upload"]
-    masked = [entry["size"] for entry in uploads if entry["kind"].startswith("masked")]
-    last = (state / "outbox" / f"{uploads[-1]['request']}.sums").read_bytes()
-    counts = {"masked": len(masked), "bytes": sum(masked), "clear": len(uploads) - len(masked)}
-    return counts | {"begins": last[:16].hex()}
+def _sent(state: Path) -> dict[str, int]:
+    left = sites.read_audit(state).left
+    masked = [each for each in left if each.kind == "masked"]
+    return {
+        "masked": sum(each.times for each in masked),
+        "bytes": sum(each.bytes for each in masked),
+        "clear": sum(each.times for each in left if each.kind == "clear"),
+    }

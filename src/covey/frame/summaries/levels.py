@@ -8,6 +8,7 @@ table, and only the sum of the tables is decoded. How often a level occurs is a 
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -90,6 +91,13 @@ class LevelTable(_AboutLevels):
         return BloomTable(int(capacity), int(width)).encode(
             entries, np.ones(len(entries), np.int64)
         )
+
+    def readable(self, result: np.ndarray, /, **broadcast: Any) -> Any:
+        entries = BloomTable(int(broadcast["capacity"]), int(broadcast["width"])).decode(result)[0]
+        names: dict[str, list[str]] = {}
+        for position, name in map(json.loads, entries):
+            names.setdefault(f"names in {broadcast['labels'][position]}", []).append(name)
+        return {label: np.array(each, object) for label, each in names.items()}
 
 
 def requests(frame: Frame) -> list[Request]:

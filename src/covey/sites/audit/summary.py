@@ -38,13 +38,15 @@ class Asked:
 
 @dataclass
 class Sent:
-    """Uploads of one name and kind. `fewest_sites` is the smallest cohort that hid one."""
+    """Uploads of one name and kind. `fewest_sites` is the smallest cohort that hid one, and
+    `contents` says in words what they held."""
 
     name: str
     kind: str
     times: int = 0
     bytes: int = 0
     fewest_sites: int | None = None
+    contents: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -138,6 +140,7 @@ class Audit(Result):
         ]
         return [
             Table(["for", "what", "uploads", "size", "fewest sites"], rows),
+            Bullets(list(dict.fromkeys(words for each in self.left for words in each.contents))),
             Note("Of what is masked, the coordinator can read only the total of so many sites."),
         ]
 
@@ -268,6 +271,7 @@ class _Tally:
             self._latest.name = name
         sent = self.left.setdefault((name, kind), Sent(name, kind))
         sent.times, sent.bytes = sent.times + 1, sent.bytes + entry["size"]
+        sent.contents = list(dict.fromkeys([*sent.contents, *map(str, entry.get("sends", ()))]))
         if kind.startswith("masked"):
             sites = len(entry["cohort"])
             sent.fewest_sites = min(sites, sent.fewest_sites or sites)

@@ -11,7 +11,7 @@ from covey.data import ClientData, Variable, with_columns
 from covey.frame import Design, Expression, Frame, Learned, ModelFrame
 from covey.queries import OPEN, Rows, View
 
-WEIGHT, PREDICTION = "propensity weight", "linear predictor"
+WEIGHT, PREDICTION = "propensity_weight", "linear_predictor"
 ESTIMANDS = {
     "ate": "the average effect",
     "att": "the effect on the treated",

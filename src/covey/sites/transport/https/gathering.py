@@ -12,22 +12,15 @@ from covey.core import codec
 from covey.core.errors import Refusal, SiteError
 from covey.core.values import RuntimeValue
 from covey.sites import messages
-from covey.sites.exchange import Exchange, Step
 from covey.sites.fixed_point import Layout, Total
 from covey.sites.keys import sha256
 from covey.sites.masks import check_offer
 from covey.sites.messages import CHUNK, Body
 from covey.sites.protocol import Trip, check_finite, limit_of
+from covey.sites.transport import DESCRIPTION, Interrupted, Reasons
+from covey.sites.transport.https.exchange import Exchange, Step
 
-Reasons = dict[str, str | None]  # why each site has not answered; None if it was restarted
 _INLINE = 1 << 16  # bytes of a broadcast that goes with the order
-
-
-class Interrupted(Exception):
-    """Too few sites answered, or one left a cohort that was fixed."""
-
-    def __init__(self, reasons: Reasons, cohort: Sequence[str]) -> None:
-        self.reasons, self.cohort = reasons, cohort
 
 
 class Gathering:
@@ -40,7 +33,7 @@ class Gathering:
         self.absent: Reasons = {}
 
     def describe(self, least: int) -> dict[str, dict[str, Any]]:
-        return self._answers(least, {}, [], lambda _, body: messages.parse(body, _DESCRIPTION))
+        return self._answers(least, {}, [], lambda _, body: messages.parse(body, DESCRIPTION))
 
     def begin(self, least: int, own: Mapping[str, Any], broadcast: list[memoryview]) -> None:
         """Waits until the sites have computed a stage, and fixes the cohort."""
@@ -130,6 +123,3 @@ class Gathering:
         step = Step(self._request, name, sites, lambda _: body, take)
         if reasons := self._exchange.collect(step, len(sites)):
             raise Interrupted(reasons, self.cohort)
-
-
-_DESCRIPTION = {"type": str, "mark": str, "min_rows": int}

@@ -20,9 +20,9 @@ from starlette.types import Receive, Scope, Send
 from covey.core.errors import InputError, Refusal, option, warn
 from covey.formats import PathLike
 from covey.sites import messages
-from covey.sites.exchange import Exchange, Reply
 from covey.sites.messages import Header
 from covey.sites.study import CERTIFICATE, address
+from covey.sites.transport.https.exchange import Exchange, Reply
 
 _AT_ONCE = 8  # large bodies in memory, however many sites there are
 _PIECE = 1 << 18  # bytes that are written at a time

@@ -16,25 +16,26 @@ import numpy as np
 from covey import frame, stats, tabular
 from covey.core import structs
 from covey.core.computation import Computation
-from covey.core.errors import CoveyError
+from covey.core.errors import CoveyError, Refusal
 from covey.core.types import STRING, SequenceType, StructType, Type, unplaced, varies_by_client
 from covey.data.remote import MIN_ROWS
 from covey.formats import PathLike
 from covey.frame.options import Format, with_keywords
 from covey.learning import LearningProcess
 from covey.learning.evaluation import Evaluation
+from covey.plans import running
 from covey.queries.policy import FEWEST_SITES
+from covey.queries.rounds import watching
 from covey.sites.coordinator import Sites
 from covey.sites.fixed_point import Layout
+from covey.sites.planned.work import PlannedWork
 from covey.sites.protocol import Trip
+from covey.sites.review.own_part import OwnPart
 from covey.sites.runtime import SiteRuntime
 from covey.sites.site import working
 from covey.sites.study import read_study
 from covey.sites.work import SiteData, Work
 from covey.templates import IterativeProcess
-
-_SHOWN = 12  # values of a tensor that would leave masked. Those in the clear are shown whole.
-_MOST_SHOWN = 10_000
 
 
 @with_keywords
@@ -50,13 +51,15 @@ def rehearse(
     unprotected: Sequence[str] = (),
     form: Format,
 ) -> list[dict[str, Any]]:
-    """Runs each of the program's computations once, and examples of the built-in questions if the
-    study allows them. This imports the program, so review it first. With `approve`, it
-    imports only the study of that digest.
+    """Runs the study's plan, or each of its program's computations once, and examples of the
+    built-in questions if it allows them. This imports the program, so review it first. With
+    `approve`, it imports only the study of that digest.
 
-    For each it gives the `name`, the `uploads` with their `kind`, `type`, first `values` and
-    whether there are `more`, and perhaps why it `failed`. A process starts from its first state,
-    and other arguments are zeros. A privacy budget, as for `run_site`, starts unspent.
+    For each it gives the `name`, the `uploads` with their `kind`, `label`, `type`, first `values`
+    and whether there are `more`, and perhaps why it `failed`. Built-in analyses go on as if several
+    sites had these rows. So it shows every name of a category, though one leaves only if enough
+    people at enough sites have it. A process starts from its first state, and other arguments are
+    zeros. A privacy budget, as for `run_site`, starts unspent.
     """
     found = read_study(study) if approve is None else read_study(study).approved(approve)
     own, results = found.key_of(key, coordinator=False), []
@@ -68,8 +71,8 @@ def rehearse(
     ):
         work.state.ledger.set_budget(epsilon, delta, unprotected)
         afterwards.callback(MIN_ROWS.set, MIN_ROWS.get())  # or later simulations would withhold
-        uploads: list[dict[str, Any]] = []
-        runtime = SiteRuntime(work.catalog, functools.partial(_Alone, work, uploads))  # type: ignore[arg-type]
+        shown = OwnPart(work.catalog)
+        runtime = SiteRuntime(work.catalog, functools.partial(_Alone, work, shown))  # type: ignore[arg-type]
         runtime.rules = found.rules._replace(quorum=1)
         for name, trial in _trials(Sites(runtime, [own.party.name]), work):  # type: ignore[arg-type]
             failed = None
@@ -77,8 +80,8 @@ def rehearse(
                 trial()
             except Exception as error:
                 failed = str(error) if isinstance(error, CoveyError) else repr(error)
-            results.append({"name": name, "uploads": uploads.copy(), "failed": failed})
-            uploads.clear()
+            results.append({"name": name, "uploads": shown.uploads.copy(), "failed": failed})
+            shown.uploads.clear()
     return results
 
 
@@ -89,6 +92,11 @@ def _trials(sites: Sites, work: Work) -> Iterator[tuple[str, Callable[[], object
         sites._marks()
 
     yield "the description of the data", describe
+    if isinstance(work, PlannedWork):
+        work.is_counting = False
+        analyses = running.Work(work.catalog.plan, None)
+        for name in analyses.unfinished:
+            yield f"the analysis {name}", functools.partial(_analyse, analyses, sites, name)
     defined = work.catalog.program.computations
     for name, value in defined.items():
         if isinstance(value, LearningProcess):
@@ -106,6 +114,13 @@ def _trials(sites: Sites, work: Work) -> Iterator[tuple[str, Callable[[], object
         yield "covey stats", lambda: tabular.stats(sites)
         with contextlib.suppress(Exception):  # the first trial has said why
             yield from _statistics(sites)
+
+
+def _analyse(analyses: running.Work, sites: Sites, name: str) -> None:
+    """One site's rows may well be too few for a result. That is no fault of the site's."""
+    analyses.run(sites, [name])
+    if name in analyses.refused:
+        raise Refusal(analyses.failed[name])
 
 
 def _statistics(sites: Sites) -> Iterator[tuple[str, Callable[[], object]]]:
@@ -151,42 +166,32 @@ class _Alone:
     """Stands in for a `Gathering`, and notes each upload."""
 
     def __init__(
-        self, work: Work, noted: list[dict[str, Any]], order: dict[str, Any], sites: Sequence[str]
+        self, work: Work, shown: OwnPart, order: dict[str, Any], sites: Sequence[str]
     ) -> None:
-        self._work, self._noted, self._order = work, noted, json.loads(json.dumps(order))
+        self._work, self._shown, self._order = work, shown, json.loads(json.dumps(order))
         self.cohort, self.absent = list(sites), dict[str, str]()
 
-    def describe(self, least: int) -> dict[str, dict[str, str]]:
-        found = self._work.describe(self._order["describe"])
-        self._noted.append(
-            {"kind": "description", "type": found["type"], "values": [found["mark"]], "more": False}
-        )
-        return {self.cohort[0]: found}
+    def describe(self, least: int) -> dict[str, dict[str, Any]]:
+        description = self._work.describe(self._order["describe"])
+        self._shown.add_description(description)
+        return {self.cohort[0]: description}
 
     def begin(self, least: int, own: Mapping[str, Any], broadcast: list[memoryview]) -> None:
         sent = b"".join(broadcast)
         order = self._order | {"broadcast": {"size": len(sent)}}
-        self._uploads = self._work.compute(order, own[self.cohort[0]], lambda: sent)
+        with watching(self._shown.add_result):
+            self._uploads = self._work.compute(order, own[self.cohort[0]], lambda: sent)
+        self._shown.add_uploads(self._uploads)
 
     def sums(self, layout: Layout) -> list[np.ndarray]:
-        terms = self._uploads.terms
-        if layout.scaled:
-            scale = 1024 * layout.magnitudes(terms)
-            self._note("masked scale", layout.of_magnitudes().types, [scale], _SHOWN)
-        self._note("masked", layout.types, terms, _SHOWN)
-        if not self._work.protocol(self._order["name"]).entry.is_built_in:
-            return terms
-        # As if enough sites had these rows, so that the policy lets the analysis go on.
-        return [term * max(self._work.catalog.policy.min_rows, FEWEST_SITES) for term in terms]
+        """For queries, as if enough sites had these rows, so that the policy lets an analysis go
+        on."""
+        sites = (
+            max(self._work.catalog.policy.min_rows, FEWEST_SITES)
+            if self._uploads.are_queries
+            else 1
+        )
+        return [term * sites for term in self._uploads.terms]
 
     def clear(self, site: str, trip: Trip) -> Any:
-        self._note("clear", trip.clear.tensors, structs.flatten(self._uploads.clear), _MOST_SHOWN)
         return self._uploads.clear
-
-    def _note(self, kind: str, types: Sequence[Type], tensors: Sequence[Any], most: int) -> None:
-        for type_, tensor in zip(types, tensors, strict=True):
-            first = np.asarray(tensor).reshape(-1)[:most].tolist()
-            shown = [x if isinstance(x, int | float | str) else repr(x) for x in first]
-            self._noted.append(
-                {"kind": kind, "type": str(type_), "values": shown, "more": np.size(tensor) > most}
-            )

@@ -1,0 +1,246 @@
+"""A plan that has been read: its cohort, its analyses, and all that they may ask of a site."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from covey.core.datasets.table import Table
+from covey.core.types import STRING, StructType, TensorType
+from covey.data import ClientData, with_columns
+from covey.data.in_memory import InMemory
+from covey.data.readers.tables.codebook import Codebook
+from covey.frame import (
+    Analysis,
+    Cohort,
+    Columns,
+    Derived,
+    Expression,
+    Frame,
+    Identified,
+    Where,
+    cells,
+)
+from covey.frame.cohort import Selection
+from covey.plans.methods import analysis_class
+from covey.queries import Policy, Request, View, with_policy
+from covey.stats.methods.validate import Validated
+from covey.stats.regression.predictor import Predictions
+
+
+@dataclass(frozen=True)
+class Planned:
+    """One analysis. `settings` are its method's keywords, but for those that name an earlier
+    analysis, which are in `earlier`. `entry` is all of it, as the plan has it."""
+
+    name: str
+    method: str
+    title: str | None
+    where: tuple[str, ...]
+    person: str | None
+    columns: Columns
+    settings: dict[str, Any]
+    earlier: dict[str, str]
+    entry: dict[str, Any]
+
+    def analysis(self, results: Mapping[str, Any], **more: Any) -> Analysis[Any]:
+        """With what it needs of the earlier analyses, by their names."""
+        given = {keyword: results[name] for keyword, name in self.earlier.items()}
+        return analysis_class(self.method)(**self.settings, **given, **more)
+
+
+class Asked(NamedTuple):
+    """A `request` of an analysis. It may be put to the plan's variables after these `views`, and
+    then after any of the `optional` ones."""
+
+    request: Request
+    views: tuple[View, ...]
+    optional: tuple[View, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What `read_plan` gives. `content` is the file's, and `schema` the part that has the
+    variables."""
+
+    content: dict[str, Any]
+    title: str
+    description: str
+    schema: dict[str, Any]
+    sql: str | None
+    sql_options: dict[str, Any]
+    derived: tuple[Derived, ...]
+    where: tuple[str, ...]
+    analyses: dict[str, Planned]
+
+    def __repr__(self) -> str:
+        return f"Plan({self.title!r}, analyses={list(self.analyses)})"
+
+    @functools.cached_property
+    def codebook(self) -> Codebook:
+        return Codebook.of(self.schema)
+
+    @functools.cached_property
+    def row_type(self) -> StructType:
+        """That of every site's rows, so that no site need tell its own."""
+        variables = self.codebook.variables.items()
+        return StructType(
+            {n: TensorType(np.float64 if v.type == "number" else STRING) for n, v in variables}
+        )
+
+    def agreed(self, clients: ClientData) -> ClientData:
+        """Clients that were read by its schema, with the `row_type`. A variable that they lack is
+        missing."""
+
+        def change(columns: dict[str, Any]) -> dict[str, Any]:
+            size, agreed = len(next(iter(columns.values()))), {}
+            for name, definition in self.codebook.variables.items():
+                column = columns.get(cells.find_column(columns, name) or name)
+                if definition.type == "number":
+                    agreed[name] = (
+                        np.full(size, np.nan) if column is None else cells.numbers(column)
+                    )
+                else:
+                    agreed[name] = cells.as_text([""] * size) if column is None else column
+            return agreed
+
+        return with_columns(clients, change, self._variables)
+
+    def clients_of(self, name: str, table: Table) -> ClientData:
+        """One client with rows of the `row_type`."""
+        clients = InMemory([name], table, [table.length])
+        clients._variables, clients._read_with = self._variables, {"schema": self.schema}
+        return clients
+
+    def cohort(self, clients: ClientData, name: str) -> Cohort:
+        """That of an analysis, from clients that are `agreed`."""
+        planned = self.analyses[name]
+        for view in (Identified(planned.person), *self.derived):
+            clients = view.of(clients)
+        cohort = Cohort(clients, client=clients._read_with.get("client"), columns=planned.columns)
+        return cohort.where(self.where, shared=True).where(planned.where)
+
+    def blank(self, name: str, by_site: bool = True) -> tuple[Analysis[Any], Cohort]:
+        """An analysis without the estimates of earlier ones, and its cohort without any rows."""
+        nobody = self.clients_of("", Table.empty(self.row_type))
+        cohort = self.cohort(with_policy(nobody, Policy(by_site=by_site)), name)
+        planned = self.analyses[name]
+        earlier = {other: self._handed_on(other, by_site) for other in planned.earlier.values()}
+        return planned.analysis(earlier), cohort
+
+    def asked(self, name: str, by_site: bool = True) -> list[Asked]:
+        """All that an analysis may ask. A query that could be put to other rows than its analysis's
+        would show the difference."""
+        analysis, cohort = self.blank(name, by_site)
+        views: tuple[View, ...] = (Identified(self.analyses[name].person), *self.derived)
+        before: dict[tuple[str, ...], tuple[View, ...]] = {}
+        for each in cohort.filters:
+            before.setdefault(each.conditions, views)
+            views = (*views, Where(each.conditions))
+        requests = analysis.requests(cohort)
+        optional = tuple(each for each in requests if isinstance(each, View) and each not in views)
+        return [
+            Asked(each, before[each.conditions], ())
+            if isinstance(each, Selection)
+            else Asked(each, views, optional)
+            for each in requests
+            if not isinstance(each, View)
+        ]
+
+    def frames(self, name: str) -> Iterator[Frame]:
+        """Those of an analysis's requests."""
+        for asked in self.asked(name):
+            frame = getattr(getattr(asked.request, "likelihood", asked.request), "frame", None)
+            if isinstance(frame, Frame):
+                yield frame
+
+    @functools.cached_property
+    def by_site(self) -> list[str]:
+        """The analyses that give results by site."""
+        names = []
+        for name, planned in self.analyses.items():
+            clients = self.blank(name)[1].clients
+            if planned.settings.get("by_site") or any(
+                f.uses_site(clients) for f in self.frames(name)
+            ):
+                names.append(name)
+        return names
+
+    @property
+    def rows_digest(self) -> str:
+        """It changes when a site's rows would: with the variables, or the SQL."""
+        return _digest([self.schema, self.sql, self.sql_options])
+
+    def digest_of(self, name: str) -> str:
+        """It changes when the analysis's result would. Its title and the others' do not count."""
+        planned = self.analyses[name]
+        entry = {
+            key: value
+            for key, value in planned.entry.items()
+            if key not in ("title", *planned.earlier)
+        }
+        earlier = {keyword: self.digest_of(other) for keyword, other in planned.earlier.items()}
+        return _digest(
+            [
+                self._definitions(name),
+                self.sql,
+                self.sql_options,
+                self.where,
+                planned.person,
+                entry,
+                earlier,
+            ]
+        )
+
+    def _definitions(self, name: str) -> dict[str, Any]:
+        """Those of the variables that an analysis reads, however indirectly."""
+        analysis, cohort = self.blank(name)
+        variables, derived = self.schema["variables"], self.content.get("derived", {})
+        texts = analysis.uses()
+        if texts is None and self.analyses[name].columns.select:
+            texts = [*analysis.needs(), *(self.analyses[name].columns.select or ())]
+        wanted = (
+            list(cohort.variables)
+            if texts is None
+            else [*texts, *self.where, *self.analyses[name].where]
+        )
+        wanted += [each for each, variable in cohort.variables.items() if variable.type == "id"]
+        expressions, definitions = {view.column: view.expression for view in self.derived}, {}
+        while wanted:
+            for column in _columns_in(wanted.pop(), cohort.variables):
+                if column not in definitions:
+                    own = {
+                        site: each.get(column)
+                        for site, each in self.schema.get("sites", {}).items()
+                    }
+                    definitions[column] = [variables.get(column) or derived[column], own]
+                    wanted += (
+                        [expressions[column]]
+                        if column in derived
+                        else variables[column].get("between", [])
+                    )
+        return definitions
+
+    @property
+    def _variables(self) -> dict[str, Any]:
+        return {name: definition.variable for name, definition in self.codebook.variables.items()}
+
+    def _handed_on(self, name: str, by_site: bool) -> Any:
+        analysis: Any
+        analysis, cohort = self.blank(name, by_site)
+        if self.analyses[name].method == "propensity":
+            return analysis.blank(cohort)
+        return Validated(Predictions(next(self.frames(name))), getattr(analysis, "family", None))
+
+
+def _columns_in(text: str, variables: Mapping[str, Any]) -> list[str]:
+    names = Expression.of(text, variables).node.columns()
+    return [column for column in (cells.find_column(variables, name) for name in names) if column]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

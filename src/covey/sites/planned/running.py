@@ -1,0 +1,155 @@
+"""`run_study`: runs a study's plan at its sites, as far as their answers allow."""
+
+import contextlib
+import pkgutil
+import time
+from pathlib import Path
+from typing import Any
+
+from covey.core.errors import InputError, option
+from covey.data import digest
+from covey.formats import Format, PathLike
+from covey.plans.running import Progress, Work
+from covey.queries import Journal
+from covey.sites.coordinator import Sites, connect, state_folder
+from covey.sites.keys import Key
+from covey.sites.planned.catalog import PlanCatalog
+from covey.sites.program import Program
+from covey.sites.runtime import TooFewSites
+from covey.sites.study import Study, read_study
+from covey.sites.transport.mailbox.folder import Mailbox
+from covey.sites.transport.mailbox.rounds import PAUSE, Rounds
+from covey.sites.transport.mailbox.runtime import MailboxRuntime, Waiting
+
+_FINISHED = Format(
+    "covey finished analysis", 1, dict, cure="Delete it, and it is worked out again."
+)
+
+
+def run_study(
+    study: PathLike,
+    *,
+    key: PathLike,
+    mailbox: PathLike | None = None,
+    out: PathLike | None = None,
+    wait: bool = False,
+    state: PathLike | None = None,
+    deadline: float = 60,
+    listen: str | None = None,
+    certificate: PathLike | None = None,
+) -> Progress:
+    """Runs the plan of a study, and writes each result and report.html in the folder `out`.
+
+    With a `mailbox` it reads the sites' replies, posts the next round and returns, unless it is to
+    `wait` until all is done. Without one it listens at the study's address, and the last three
+    keywords are those of `connect`. Run it again to go on. `state` is the private folder of its
+    journal, by default NAME-state beside the `key`.
+    """
+    approved = read_study(study)
+    if approved.plan is None:
+        raise InputError(
+            f"The study has no plan. `covey study new {option('plan')}` makes one that has."
+        )
+    hub = approved.key_of(key, coordinator=True)
+    with state_folder(approved, hub, state) as folder:
+        while True:
+            finished = _Finished(approved, folder)
+            work = Work(approved.plan, out, finished.results(), approved.settings["removed"])
+            if mailbox is None:
+                connection = {
+                    "key": key,
+                    "deadline": deadline,
+                    "listen": listen,
+                    "certificate": certificate,
+                }
+                progress = _over_https(approved, work, folder, connection)
+            else:
+                progress = _by_mailbox(approved, hub, work, folder, Mailbox(mailbox))
+            finished.keep(progress.analyses)
+            if progress.done or not wait:
+                return progress
+            time.sleep(PAUSE)
+
+
+def _by_mailbox(study: Study, key: Key, work: Work, folder: Path, mailbox: Mailbox) -> Progress:
+    """Each analysis is replayed from the journal until it needs an answer that is not there. What
+    they all need is the next round."""
+    rounds = Rounds(study, key, mailbox, folder)
+    if work.unfinished:
+        rounds.collect()
+    if rounds.descriptions:
+        with Program(study) as program:
+            catalog = PlanCatalog(study, program)
+            for name in work.unfinished:
+                runtime = MailboxRuntime(catalog, rounds, work.plan.digest_of(name))
+                with contextlib.suppress(Waiting), runtime.replaying():
+                    work.run(Sites(runtime, study.sites), [name])  # type: ignore[arg-type]
+        rounds.post()
+    waiting = rounds.waiting_for if work.unfinished else []
+    declined = {site: why for site, why in rounds.declined.items() if site in waiting}
+    notes = [
+        *rounds.notes,
+        *(rounds.missing() if waiting else []),
+        *_way_on(study, declined, rounds.is_overdue),
+    ]
+    return work.progress(
+        rounds=rounds.finished, waiting_for=waiting, declined=declined, notes=notes
+    )
+
+
+def _over_https(study: Study, work: Work, folder: Path, connection: dict[str, Any]) -> Progress:
+    if not work.unfinished:
+        return work.progress()
+    with connect(study.path, **connection) as sites:
+        try:
+            snapshots = digest.of_json(sorted(sites._marks().items()))[:16]
+            work.run(sites._present(), work.unfinished, Journal(folder / f"questions-{snapshots}"))
+        except TooFewSites as error:
+            reasons = {site: str(why) for site, why in error.reasons.items()}
+            return work.progress(
+                rounds=sites._link.requests,
+                waiting_for=list(reasons),
+                notes=_way_on(study, reasons, True),
+            )
+        return work.progress(rounds=sites._link.requests)
+
+
+def _way_on(study: Study, reasons: dict[str, str], some_are_late: bool) -> list[str]:
+    if not reasons and not some_are_late:
+        return []
+    name = next(iter(reasons), "NAME")
+    return [
+        *(f"{site}: {why}" for site, why in reasons.items()),
+        "The study goes on once each has answered. To go on without one, amend it: covey study "
+        f"change {study.path} --key KEY --remove {name}. The others must approve that, and at "
+        "least three remain.",
+    ]
+
+
+class _Finished:
+    """The results that need no more answers, under the digests of their analyses."""
+
+    def __init__(self, study: Study, folder: Path) -> None:
+        assert study.plan
+        self._paths = {
+            name: folder / f"finished-{study.plan.digest_of(name)}.json"
+            for name in study.plan.analyses
+        }
+
+    def results(self) -> dict[str, Any]:
+        results = {}
+        for name, path in self._paths.items():
+            if path.exists():
+                stored = _FINISHED.read(path)
+                with _FINISHED.reading(path):
+                    kind = pkgutil.resolve_name(f"covey.{stored['class']}")
+                    results[name] = kind.from_json(stored["result"])
+        return results
+
+    def keep(self, results: dict[str, Any]) -> None:
+        for name, result in results.items():
+            if not self._paths[name].exists():
+                kind = f"{type(result).__module__.removeprefix('covey.')}:{type(result).__name__}"
+                _FINISHED.write(
+                    self._paths[name], {"class": kind, "result": dict(result)}, private=True
+                )

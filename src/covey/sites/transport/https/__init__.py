@@ -1,0 +1,1 @@
+"""Sites dial the coordinator, and stay connected."""

@@ -1,0 +1,103 @@
+"""Reading a plan, making up files for it, and running it in simulation."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+import statsmodels.formula.api as smf
+from cli.conftest import covey as command  # noqa: F401
+from plans import trial
+
+import covey
+from covey.plans import methods, mock, read_plan, run
+
+EVERY_METHOD = Path(__file__).with_name("every_method.toml")
+PLAN = trial.VARIABLES + trial.FOUR
+
+
+@pytest.fixture
+def data(tmp_path):
+    return trial.write(trial.rows(), tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    "old, new, words",
+    [
+        ('"cox"', '"coxph"', ["[analyses.death]", "method", "Write 'cox'"]),
+        ("family =", "famly =", ["[analyses.relapse]", "famly", "Write 'family'"]),
+        ('"binomial"', '"logistic"', ["[analyses.relapse]", "family", "binomial"]),
+        ("~ arm + age", "~ arm + aeg", ["[analyses.relapse]", "formula", "'aeg'", "age"]),
+        ("~ arm + age", "~ arm + record", ["[analyses.relapse]", "formula", "record"]),
+        ("relapsed ~", "grade ~", ["[analyses.relapse]", "formula", "grade == 'high'"]),
+        ('formula = "arm + age + grade"', "", ["[analyses.death]", "formula", "Add a line"]),
+        ('"cox"', '"cox"\nweights = "cohort"', ["[analyses.death]", "weights", "propensity"]),
+        ('"cox"', '"cox"\nmissing = "-9"', ["[analyses.death]", "missing", "[variables]"]),
+        ('"cox"', '"cox"\nties = 3', ["[analyses.death]", "ties"]),
+        ('"cox"', '"cox"\nwhere = "age >"', ["[analyses.death]", "where"]),
+        ("age >= 35", "weight >= 35", ["where", "weight"]),
+        ("days / 365.25", "day / 365.25", ["[derived] years", "'day'"]),
+        ('title = "A', 'tilte = "A', ["tilte", "Write 'title'"]),
+        ("[analyses.death]", '[analyses."../death"]', ["Its name is that of a file"]),
+        ("[analyses.death]", "[analyses.death", ["line"]),
+    ],
+)
+def test_a_mistake_is_refused_when_the_plan_is_read(tmp_path, old, new, words):
+    (path := tmp_path / "plan.toml").write_text(PLAN.replace(old, new))
+    with pytest.raises(covey.InputError) as raised:
+        read_plan(path)
+    assert all(word in str(raised.value) for word in ["plan.toml", *words]), raised.value
+
+
+def test_a_plan_gives_what_the_calls_and_the_pooled_rows_do(data, tmp_path):
+    progress = run(tomllib.loads(PLAN), data, out=tmp_path / "results")
+    assert progress.done and list(progress.analyses) == ["cohort", "curves", "relapse", "death"]
+    rows = trial.rows().query("age >= 35")
+    pooled = smf.logit("relapsed ~ arm + age + grade", rows).fit(disp=False)
+    assert progress.analyses["relapse"]["terms"]["age"]["estimate"] == pytest.approx(
+        pooled.params["age"]
+    )
+    page = Path(progress.report).read_text("utf-8")
+    assert "A trial" in page and "age &gt;= 35" in page and "Death from any cause" in page
+    assert "70001" not in page + "".join(
+        path.read_text() for path in tmp_path.glob("results/*.json")
+    )
+
+
+def test_a_simulation_has_the_policy_of_sites(data):
+    few = tomllib.loads(trial.VARIABLES + trial.RATES + trial.LOGISTIC)
+    few["analyses"]["incidence"]["where"] = f"days < {trial.rows().days.nlargest(2).min()}"
+    progress = run(few, data)
+    assert (
+        progress.done
+        and list(progress.analyses) == ["relapse"]
+        and "fewer than 5" in progress.failed["incidence"]
+    )
+    assert not run(few, data, min_rows=0).failed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_every_method_runs_on_made_up_files(tmp_path, seed):
+    plan = read_plan(EVERY_METHOD)
+    assert {each.method for each in plan.analyses.values()} >= set(methods.STATISTICS)
+    mock(plan, tmp_path / "mock", seed=seed)
+    progress = run(plan, tmp_path / "mock", out=tmp_path / "results")
+    assert not progress.failed and list(progress.analyses) == list(plan.analyses)
+
+
+def test_the_commands(command, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    Path("plan.toml").write_text(PLAN)
+    assert len(command("mock plan.toml --out mock --json").json["files"]) == 6
+    found = command("run plan.toml mock --out results --json").json
+    assert found["done"] and found["waiting_for"] == [] and found["rounds"] <= 5
+    assert "age" in found["analyses"]["death"]["terms"] and Path("results/report.html").exists()
+    command("run plan.toml").refuses("covey mock plan.toml")
+    command("run plan.toml mock --mailbox box").refuses("--mailbox is for a study")
+    command("mock plan.toml --out results").refuses("has other files")
+
+
+def test_the_lines_for_a_call_read_back():
+    keywords = {"formula": 'y ~ I(x == "a\\b")', "at": [1, 2.5], "standard": {"65 +": 1, "é": 2}}
+    entry = tomllib.loads(methods.lines_for("glm", keywords))["analyses"]["glm"]
+    assert entry == {"method": "glm", **keywords}
