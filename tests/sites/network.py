@@ -4,11 +4,13 @@ import covey
 
 
 class Network:
-    """Each site has NAME.csv in `data`. `plan` is the text of one, and `rules` are the study's."""
+    """Each site has NAME.csv, or a folder NAME, in `data`. `plan` is the text of one, and `rules`
+    are the study's."""
 
     def __init__(self, folder, data, plan=None, mailbox=None, **rules):
         self.folder, self.data, self.box = folder, data, mailbox or folder / "box"
-        self.names = sorted(path.stem for path in data.glob("*.csv"))
+        self._paths = {path.stem: path for path in sorted(data.iterdir())}
+        self.names = list(self._paths)
         for name in ("hub", *self.names):
             covey.sites.keygen(folder / name)
         if plan is not None:
@@ -27,7 +29,7 @@ class Network:
         return self.folder / f"{name}-state"
 
     def visit(self, name, **options):
-        own = {"key": self.folder / f"{name}.key", "data": self.data / f"{name}.csv"}
+        own = {"key": self.folder / f"{name}.key", "data": self._paths[name]}
         own |= {"state": self.state(name), "approve": self.study.digest, "mailbox": self.box}
         return covey.sites.run_site(self.study.path, once=True, **own | options)
 
@@ -67,7 +69,7 @@ class Network:
         return max(self.box.glob(f"*-{sender}-*.covey"), key=lambda path: path.name.split("-")[1])
 
     def _written(self, plan):
-        (self.folder / "plan.toml").write_text(plan)
+        (self.folder / "plan.toml").write_text(plan, "utf-8")
         return self.folder / "plan.toml"
 
 
