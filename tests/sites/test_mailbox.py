@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import threading
+import urllib.parse
 
 import numpy as np
 import pytest
@@ -216,11 +217,16 @@ def test_a_mailbox_can_be_on_an_sftp_server(tmp_path, data, sftp):
     )
 
 
-def test_a_password_in_an_address_is_not_shown(tmp_path, data, need):
-    need("paramiko")
-    address = f"sftp://ann:s3cret@127.0.0.1:{free_port()}/box"
-    with pytest.raises(covey.CoveyError, match="cannot be used") as raised:
-        Network(tmp_path, data, trial.VARIABLES + trial.RATES, mailbox=address).run()
+@pytest.mark.slow
+def test_a_password_is_neither_shown_nor_sent_to_an_unknown_server(tmp_path, data, sftp):
+    network = Network(
+        tmp_path, data, trial.VARIABLES + trial.RATES, mailbox=sftp.replace("@", ":s3cret@")
+    )
+    with pytest.raises(covey.InputError, match="known_hosts") as raised:
+        network.run()
+    keys, port = tmp_path / "home/.ssh", urllib.parse.urlsplit(sftp).port
+    (keys / "known_hosts").write_text(f"[127.0.0.1]:{port} {(keys / 'host.pub').read_text()}")
+    assert network.run().waiting_for == trial.SITES
     assert "s3cret" not in str(raised.value)
 
 

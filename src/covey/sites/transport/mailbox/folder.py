@@ -3,11 +3,14 @@
 import contextlib
 import os
 import secrets
+import urllib.parse
 from collections.abc import Iterator
-from typing import IO
+from pathlib import Path
+from typing import IO, Any
 
 import fsspec
 
+from covey.core.checks import require
 from covey.core.errors import InputError, SiteError
 from covey.data.readers.tables.addresses import is_address, without_passwords
 from covey.formats import PathLike
@@ -19,9 +22,8 @@ class Mailbox:
         self.name = without_passwords(self._address, self._address)
         with self._reaching():
             if is_address(self._address):
-                self._system, self._root = fsspec.core.url_to_fs(
-                    self._address, skip_instance_cache=True
-                )
+                options = _options(self._address) | {"skip_instance_cache": True}
+                self._system, self._root = fsspec.core.url_to_fs(self._address, **options)
             else:
                 self._system = fsspec.filesystem("file")
                 self._root = os.path.abspath(os.path.expanduser(self._address))
@@ -58,3 +60,18 @@ class Mailbox:
             cause = without_passwords(str(error), self._address) or type(error).__name__
             kind = InputError if isinstance(error, ImportError | ValueError) else SiteError
             raise kind(f"The mailbox {self.name} cannot be used: {cause.rstrip('.')}.") from None
+
+
+def _options(address: str) -> dict[str, Any]:
+    """fsspec trusts any SSH server. That is harmless with a key, but would give a password away."""
+    parts = urllib.parse.urlsplit(address)
+    if parts.scheme not in ("sftp", "ssh"):
+        return {}
+    paramiko, known_hosts = require("paramiko", extra="sftp"), Path.home() / ".ssh/known_hosts"
+
+    class Known(paramiko.MissingHostKeyPolicy):  # type: ignore[name-defined]
+        def missing_host_key(self, client: Any, hostname: str, key: Any) -> None:
+            if not (known_hosts.exists() and paramiko.HostKeys(known_hosts).check(hostname, key)):
+                raise InputError(f"Its key is not in {known_hosts}. Connect once with `sftp`.")
+
+    return {"host_key_policy": Known} if parts.password else {}
