@@ -94,7 +94,18 @@ def test_a_site_refuses_open_questions(network, monkeypatch):
     assert all(event["kind"] == "description" for event in events if event["event"] == "upload")
 
 
-def test_a_site_counts_the_rounds_across_restarts(network, monkeypatch):
+def test_a_site_answers_only_so_many_rounds(network):
+    network.amend("most_rounds = 2" + PLAN)
+    progress = network.finish()
+    assert "allows 2 rounds" in progress.failed["relapse"] and network.visits == 4
+    with online(network):
+        assert "allows 2 rounds" in network.run(mailbox=None).notes[0]
+    network.amend(PLAN)
+    assert list(network.finish().analyses) == ["relapse"]
+
+
+def test_a_site_counts_each_question_across_restarts(network):
+    network.amend("most_rounds = 500" + PLAN)
     asked = []
     with with_another_plan(network, PLAN) as (sites, plan):
         analysis, cohort = plan.analyses["relapse"].analysis({}), plan.cohort(sites, "relapse")

@@ -31,6 +31,8 @@ from covey.queries import Policy, Request, View, with_policy
 from covey.stats.methods.validate import Validated
 from covey.stats.regression.predictor import Predictions
 
+_MOST_ROUNDS = 30
+
 
 @dataclass(frozen=True)
 class Planned:
@@ -169,6 +171,15 @@ class Plan:
             ):
                 names.append(name)
         return names
+
+    @functools.cached_property
+    def most_rounds(self) -> int:
+        """That a site answers. Training adds all that it may ask to the default."""
+        if "most_rounds" in self.content:
+            return self.content["most_rounds"]
+        trained = (name for name, each in self.analyses.items() if each.method == "train")
+        asks = (sum(asked.request.most_asks for asked in self.asked(name)) for name in trained)  # type: ignore[attr-defined]
+        return _MOST_ROUNDS + sum(asks)
 
     @property
     def rows_digest(self) -> str:

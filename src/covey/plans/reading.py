@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from covey.core.checks import check_integer
 from covey.core.datasets.table import Table
 from covey.core.errors import (
     CoveyError,
@@ -40,7 +41,17 @@ PlanLike = PathLike | Mapping[str, Any] | Plan
 
 _MOST_ANALYSES = 500
 _SCHEMA = ("version", "client", "variables", "sites")
-_KEYS = (*_SCHEMA, "title", "description", "sql", "where", "person", "derived", "analyses")
+_KEYS = (
+    *_SCHEMA,
+    "title",
+    "description",
+    "sql",
+    "where",
+    "person",
+    "derived",
+    "analyses",
+    "most_rounds",
+)
 _COMMON = ("method", "title", "where", "person")
 _CHOOSING = ("select", "ignore")
 _EARLIER = {"weights": ("propensity",), "fit": ("glm", "cox")}  # the keys that name an analysis
@@ -85,6 +96,7 @@ def of_content(content: dict[str, Any], source: str) -> Plan:
             analyses={},
         )
         person = _text(content["person"], "person") if "person" in content else None
+        check_integer("most_rounds", content.get("most_rounds", 1), least=1)
         _check_cohort(plan, person)
         entries = _table(content.get("analyses", {}), "[analyses]")
         if not 0 < len(entries) <= _MOST_ANALYSES:

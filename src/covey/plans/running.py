@@ -204,7 +204,10 @@ def run(
         clients = with_policy(clients, Policy(min_rows, by_site or bool(plan.by_site)))
     work = Work(plan, out)
     work.run(clients, work.unfinished)
-    return work.progress()
+    too_many = (
+        f"Sites would stop after {plan.most_rounds} rounds. Give the plan a higher `most_rounds`."
+    )
+    return work.progress(notes=[too_many] if work.rounds > plan.most_rounds else [])
 
 
 def _read(plan: Plan, data: Any, client: str | None, form: Format) -> ClientData:

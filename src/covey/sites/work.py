@@ -65,6 +65,7 @@ class Work:
         self.protocol = functools.lru_cache(32)(
             lambda name: Protocol(catalog.find(name), catalog.study.rules)
         )
+        self.round = ""
         self.reread()
 
     def reread(self) -> None:
@@ -92,6 +93,10 @@ class Work:
         self.state.audit(
             "request", request=request, kind="compute", name=parse(order["name"], dict), **shown
         )
+
+    def begin_round(self, name: str) -> None:
+        """Says which round the next orders belong to. The same name is the same round again."""
+        self.round = name
 
     def admit(self, protocol: Protocol, order: dict[str, Any]) -> None:
         """Refuses an order that its catalog knows, but that may not be answered now."""

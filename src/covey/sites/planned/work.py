@@ -15,7 +15,8 @@ from covey.sites.planned.snapshot import snapshot
 from covey.sites.protocol import Protocol
 from covey.sites.work import Work
 
-# For each request, the hashes of the different things that it has been asked with.
+# For each request, the hashes of the different things that it has been asked with. Under
+# each digest of the study, the names of its rounds.
 _ASKED = Format("covey asked", 1, dict[str, list[str]])
 
 
@@ -38,7 +39,16 @@ class PlannedWork(Work):
             raise Refusal("A plan's totals are over all its sites.")
         path = self.state.folder_of(study.origin) / "asked.json"
         asked = _ASKED.read(path) if path.exists() else {}
-        rows = order["rows"]
+        rounds, most_rounds = (
+            {*asked.get(study.digest, ()), self.round},
+            self.catalog.plan.most_rounds,
+        )
+        if len(rounds) > most_rounds:
+            raise Refusal(
+                f"The plan allows {most_rounds} rounds. To go on, amend it with a higher "
+                "`most_rounds`."
+            )
+        asked[study.digest], rows = sorted(rounds), order["rows"]
         pairs = [(request, rows)]
         if isinstance(request, Round) and len(rows) == len(request.elements):
             pairs = [(part.query, [rows[part.data]]) for part in request.parts]

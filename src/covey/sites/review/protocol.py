@@ -1,5 +1,6 @@
 """A study as a protocol: what a site's staff and their review board read before they approve it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from covey.report import Block, Bullets, Facts, Note, Paragraph, Reportable, Sec
 from covey.report.wording import counted, listed
 from covey.sites.built_in import CLEAR
 from covey.sites.study import PROGRAM, SCHEMA, Study, read_study
+
+_TIMES = "times at most"
 
 
 @dataclass(repr=False)
@@ -115,37 +118,52 @@ def _of_plan(study: Study, plan: Plan) -> Iterator[Block]:
             else None,
         ],
     )
-    most: dict[str, int] = {}
-    sections = []
-    for name, planned in plan.analyses.items():
-        times: dict[str, int] = {}
-        for asked in plan.asked(name, study.rules.by_site):
-            request: Any = asked.request
-            is_clear = getattr(request, "release", "total") != "total" or getattr(
-                request, "clear", None
-            )
-            what = f"IN THE CLEAR: {request.sends}" if is_clear else request.sends
-            times[what] = times.get(what, 0) + request.most_asks
-        most[name] = sum(times.values()) + max(
-            (most[other] for other in planned.earlier.values()), default=0
-        )
-        entry = [(key, toml(value)) for key, value in planned.entry.items() if key != "title"]
-        sections.append(
-            Section(
-                f"{name}: {planned.title}" if planned.title else name,
-                [
-                    Paragraph(plan.blank(name)[0].in_words()),
-                    Facts(entry, tiles=False),
-                    Table(["what leaves for it", "at most, times"], list(times.items())),
-                ],
-            )
-        )
+    sent = {name: _sent(plan, name, study.rules.by_site) for name in plan.analyses}
+    first, *others = sent.values()
+    common = [what for what in first if others and all(what in each for each in others)]
     opening = (
         "A site answers these, with the formulas and settings of its own copy of the plan, and "
-        "nothing else. They share their rounds. Most take five, and the site's counts allow at "
-        f"most {counted(max(most.values()), 'round')}."
+        "nothing else. They share their rounds, and most take five. A site answers at most "
+        f"{counted(plan.most_rounds, 'round')}, and each question at most as often as is said here."
     )
-    yield Section("The analyses", [Paragraph(opening), *sections])
+    for_each = [(what, max(each[what] for each in sent.values())) for what in common]
+    yield Section(
+        "The analyses",
+        [
+            Paragraph(opening),
+            Table(["what leaves for each of them", _TIMES], for_each) if common else None,
+            *(
+                _analysis(
+                    plan, name, [each for each in sent[name].items() if each[0] not in common]
+                )
+                for name in plan.analyses
+            ),
+        ],
+    )
+
+
+def _sent(plan: Plan, name: str, by_site: bool) -> Counter[str]:
+    """What leaves for an analysis, in words, and how often at most."""
+    times = Counter[str]()
+    for asked in plan.asked(name, by_site):
+        request: Any = asked.request
+        is_total = getattr(request, "release", "total") == "total"
+        is_masked = is_total and not getattr(request, "clear", None)
+        times[request.sends if is_masked else f"IN THE CLEAR: {request.sends}"] += request.most_asks
+    return times
+
+
+def _analysis(plan: Plan, name: str, sent: list[tuple[str, int]]) -> Section:
+    planned = plan.analyses[name]
+    entry = [(key, toml(value)) for key, value in planned.entry.items() if key != "title"]
+    return Section(
+        f"{name}: {planned.title}" if planned.title else name,
+        [
+            Paragraph(plan.blank(name)[0].in_words()),
+            Facts(entry, tiles=False),
+            Table(["what leaves for it", _TIMES], sent) if sent else None,
+        ],
+    )
 
 
 def _values(definition: Any) -> str:

@@ -3,6 +3,7 @@ answers."""
 
 import base64
 import contextlib
+import json
 import logging
 import threading
 from typing import Any, NamedTuple
@@ -97,6 +98,8 @@ class Site:
                 raise Refusal("The site has answered this very request before.")
             self.state.empty_outbox()
             own = messages.checked(given["own"], protocol.OWN)
+            asked = [order[key] for key in ("name", "stage", "rows", "broadcast")]
+            self.work.begin_round(sha256(json.dumps(asked).encode()))
             uploads = self.work.compute(order, own, lambda: self._fetch(request, order, given))
             masks = Masks(self.study, self.key, request)
             self._ready = Ready(request, order["broadcast"]["hash"], uploads, masks)

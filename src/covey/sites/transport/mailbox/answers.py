@@ -58,6 +58,7 @@ class Answers:
         values, uploads = messages.parse(own, [(protocol.OWN, None)]), []
         if len(values) != len(self._order.requests):
             raise Refusal("The order does not have the site's values for each request.")
+        self._work.begin_round(self._letter)
         for position, (request, given) in enumerate(zip(self._order.requests, values, strict=True)):
             name = sha256(f"{self._letter} {position}".encode())
             try:
