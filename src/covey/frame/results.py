@@ -64,10 +64,10 @@ class Findings(report.Result):
         notes = (Note(note, only="page") for note in self.notes)
         return [*(Paragraph(line, only="terminal") for line in lines), *self.body(), *notes]
 
-    def exclusions(self) -> list[str]:
+    def exclusions(self, conditions: bool = True) -> list[str]:
         flow = self.flow
         lines = [f"Without {listed(flow.absent)}, which did not answer."] if flow.absent else []
-        for step in flow.steps or ():
+        for step in (flow.steps or ()) if conditions else ():
             lines.append(
                 f"Left out before, for not meeting {step.condition}: {count(step.left_out)}."
             )
@@ -81,7 +81,7 @@ class Findings(report.Result):
     def included(self) -> Inclusion:
         flow = self.flow
         sites = flow.clients + len(flow.absent or ())
-        notes = self.exclusions()
+        notes = self.exclusions(conditions=False)  # the diagram has those
         return Inclusion(flow.rows, flow.analysed, sites, flow.contributing, notes, self._diagram())
 
     def disclosure(self) -> Disclosure:

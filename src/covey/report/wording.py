@@ -37,7 +37,7 @@ def number(value: float | None, *, padded: bool = False) -> str:
     if value is None or math.isnan(value):
         return NONE
     if isinstance(value, Share):
-        return f"{value:.3f}"
+        return f"{value:z.3f}"
     if hasattr(value, "__index__") or 1000 <= abs(value) < 1e15:
         return f"{round(value):,}"
     return f"{value:#.4g}" if padded and value else f"{value:.4g}"

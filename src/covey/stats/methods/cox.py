@@ -79,7 +79,7 @@ class HazardModel(Statistic[Fit]):
         """The end of a sentence on its settings."""
         strata = [*(["site"] if self.stratify else []), *filter(None, [self.strata])]
         parts = [f"stratified by {' and '.join(strata)}" if strata else "not stratified"]
-        parts += [f"with {self.weights_in_words} as weights"] if self.weights else []
+        parts += [f"weighted by {self.weights_in_words}"] if self.weights else []
         parts += [f"also within subgroups of {', '.join(self.subgroups)}"] if self.subgroups else []
         return ", ".join([*parts, *(["with each site's own estimates"] if self.by_site else [])])
 

@@ -181,7 +181,7 @@ class CumulativeIncidence(Statistic[Incidence]):
 
     def in_words(self) -> str:
         by = f", by {self.by}" if self.by else ""
-        weighted = f", with {self.weights_in_words} as weights" if self.weights else ""
+        weighted = f", weighted by {self.weights_in_words}" if self.weights else ""
         return (
             f"The cumulative incidence over {self.time} of {self.event} being "
             f"{self.cause}{by}{weighted}."

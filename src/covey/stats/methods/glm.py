@@ -154,7 +154,7 @@ class Glm(Statistic[Fit]):
         return self.reading(*replace(frame, weights=None).texts, *self.subgroups)
 
     def in_words(self) -> str:
-        weighted = f", with {self.weights_in_words} as weights" if self.weights else ""
+        weighted = f", weighted by {self.weights_in_words}" if self.weights else ""
         within = f", also within subgroups of {', '.join(self.subgroups)}" if self.subgroups else ""
         by_site = ", with each site's own estimates" if self.by_site else ""
         model = "mixed model" if self.random_terms else "regression"

@@ -98,7 +98,7 @@ class Curves(Stored):
 
     def methods(self) -> list[str]:
         variance = "the infinitesimal jackknife's" if self.robust else "Greenwood's"
-        weighted = f", with {self.weights} as weights" if self.weights else ""
+        weighted = f", weighted by {self.weights}" if self.weights else ""
         sentences = [
             f"Survival was estimated by Kaplan and Meier's method{weighted}, with {variance} "
             "variance and log-log confidence intervals."
@@ -217,7 +217,7 @@ class KaplanMeier(Statistic[Curves]):
 
     def in_words(self) -> str:
         by = f" by {self.by}, with the log-rank test" if self.by else ""
-        weighted = f", with {self.weights_in_words} as weights" if self.weights else ""
+        weighted = f", weighted by {self.weights_in_words}" if self.weights else ""
         return f"Survival curves of {self.time} until {self.event}{by}{weighted}."
 
     def requests(self, cohort: Cohort) -> list[Request]:

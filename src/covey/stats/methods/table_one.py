@@ -67,7 +67,7 @@ class Baseline(Stored):
 
     def methods(self) -> list[str]:
         sentence = "The cohort is described by means, quartiles and counts"
-        sentence += f", with {self.weights} as weights" if self.weights else ""
+        sentence += f", weighted by {self.weights}" if self.weights else ""
         if "p" in self._comparisons:
             sentence += (
                 ", and groups were compared by Welch's test, Pearson's chi-squared test without "
@@ -159,7 +159,7 @@ class TableOne(Statistic[Baseline]):
 
     def in_words(self) -> str:
         by = f", by {self.by}" if self.by else ""
-        weighted = f", with {self.weights_in_words} as weights" if self.weights else ""
+        weighted = f", weighted by {self.weights_in_words}" if self.weights else ""
         return f"A table of the cohort: counts, means and quartiles of its variables{by}{weighted}."
 
     def requests(self, cohort: Cohort) -> list[Request]:

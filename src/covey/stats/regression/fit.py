@@ -91,7 +91,10 @@ def _methods(fit: Fitted) -> list[str]:
             f"{model} of the time to the event ({fit.outcome}) on {fit.formula} was fitted with "
         )
         sentence += f"{str(fit.ties).title()}'s method for ties, {_strata(fit)}"
-    sentence += "".join(f", with {role.lower()} {text}" for role, text in _roles(fit).items())
+    for role, text in _roles(fit).items():
+        sentence += (
+            f", weighted by {text}" if role == "Weights" else f", with {role.lower()} {text}"
+        )
     sentences = [f"{sentence}, with {_ERRORS[fit.robust]}." if fit.robust else f"{sentence}."]
     sentences += intervals_in_words(fit.grid, fit.rounded)
     if fit.proportional_hazards:

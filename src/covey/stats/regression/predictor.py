@@ -15,7 +15,7 @@ WEIGHT, PREDICTION = "propensity_weight", "linear_predictor"
 ESTIMANDS = {
     "ate": "the average effect",
     "att": "the effect on the treated",
-    "overlap": "the overlap",
+    "overlap": "the overlap population",
 }
 
 
@@ -124,10 +124,8 @@ class PropensityWeights(_OfModel):
     def in_words(self) -> str:
         stabilised = "stabilised " if self.stabilise else ""
         trimmed = f", trimmed at {self.trim:g}" if self.trim else ""
-        return (
-            f"{stabilised}propensity weights of {self.frame.outcome} for "
-            f"{ESTIMANDS[self.estimand]}{trimmed}"
-        )
+        weights = f"{stabilised}weights for {ESTIMANDS[self.estimand]}{trimmed}"
+        return f"the propensity score of {self.frame.outcome} ({weights})"
 
     def derive(self, clients: ClientData) -> ClientData:
         def change(columns: dict[str, Any]) -> dict[str, Any]:
