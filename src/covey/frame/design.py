@@ -16,7 +16,7 @@ from covey.frame.formulas import coding, syntax
 from covey.frame.formulas.expressions import Expression
 from covey.frame.formulas.syntax import Node
 from covey.frame.terms import Category, NaturalSpline, Number, Term, reference_of
-from covey.queries import Rows
+from covey.queries import ID_PREFIX, Rows
 
 # What the coordinator has learned from totals, as it is broadcast. "terms" has the levels of each
 # category and the knots of each spline, by label. "groups" has, for each grouping variable, its
@@ -106,6 +106,11 @@ class Frame:
         """Whether the client is one of its variables."""
         design = self.design(clients.variables)
         return any(map(design.is_site, [*design.factors.values(), *design.grouping]))
+
+    def can_pool(self, clients: ClientData) -> bool:
+        """Whether several clients' rows can be taken as one's: it needs no site, and no id."""
+        has_ids = any(name.startswith(ID_PREFIX) for name in clients.variables)
+        return not (has_ids or self.uses_site(clients))
 
     def design(self, columns: Any, learned: Learned = NOTHING_LEARNED) -> "Design":
         """For a table with these columns."""

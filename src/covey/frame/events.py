@@ -19,6 +19,5 @@ _EVENTS = {word for words, _ in EVENT_CODINGS for word in words}
 def from_words(column: Column) -> np.ndarray:
     """1 for an event, NaN for a missing value, and 0 for any other word."""
     names, codes = cells.categories(column)
-    return np.array([name.casefold() in _EVENTS if name else np.nan for name in names], float)[
-        codes
-    ]
+    by_name = [name.casefold() in _EVENTS if name else np.nan for name in names]
+    return np.array(by_name, float)[codes]

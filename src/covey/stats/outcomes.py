@@ -9,6 +9,7 @@ import numpy as np
 
 from covey import frame as frames
 from covey.core.errors import InputError
+from covey.data import ClientData
 from covey.frame import (
     EVENT_CODINGS,
     Cohort,
@@ -37,6 +38,11 @@ class Codes(Query):
     sends = "Counts of the outcome's values"
     most_asks = 2
     frame: Frame
+
+    def is_additive(self, clients: ClientData) -> bool:
+        """Which codes a client has together matters only for a test of equality."""
+        outcome = self.frame.design(clients.variables).roles["outcome"]
+        return outcome.equality is None and not self.frame.uses_site(clients)
 
     def measure(self, rows: Rows, learned: Learned) -> dict[str, Any]:
         design = self.frame.design(rows.columns, learned)

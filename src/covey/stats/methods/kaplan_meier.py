@@ -392,9 +392,8 @@ class _Estimates:
 
         def crossing(curve: np.ndarray, times: np.ndarray) -> float:
             below = with_events[curve[with_events] < 0.5 + 1e-12]
-            if (
-                len(below) > 1 and curve[below[0]] > 0.5 - 1e-12
-            ):  # level at a half: the middle, as in R
+            is_level_at_a_half = len(below) > 1 and curve[below[0]] > 0.5 - 1e-12
+            if is_level_at_a_half:  # the middle, as in R
                 return float((ends[below[0]] + starts[below[1]]) / 2)
             return float(times[below[0]]) if len(below) else math.nan
 

@@ -31,9 +31,7 @@ from covey.stats.survival.curves import shown
 _BINS = 20
 _TOLERANCE = 3e-4  # only the estimates count, and they are right to its square
 _BALANCED = 0.1  # the usual limit of a standardised difference
-_LEAST_OVERLAP = (
-    0.05  # the share of the two arms' chances of treatment that they must have in common
-)
+_LEAST_OVERLAP = 0.05  # of the two arms' distributions of the chance of treatment
 
 
 @dataclass(frozen=True)
@@ -118,15 +116,8 @@ class Balance(Stored):
             ]
             records.append({"term": name, **dict(zip(keys, numbers, strict=True))})
         header = ["term", "mean, untreated", "mean, treated", "SMD before", "SMD after"]
-        arms = list(
-            zip(
-                ("untreated", "treated"),
-                self.sizes,
-                self.effective_sizes,
-                self.overlap,
-                strict=True,
-            )
-        )
+        names = ("untreated", "treated")
+        arms = list(zip(names, self.sizes, self.effective_sizes, self.overlap, strict=True))
         sizes = "; ".join(
             f"{arm}: {rows:,} rows, in effect {number(size)}" for arm, rows, size, _ in arms
         )

@@ -347,17 +347,15 @@ class _Rates:
 
     def influence(self) -> dict[str, np.ndarray]:
         cells, strata = self.events.shape
-        counts = np.vstack([np.ones(cells - 1), np.eye(cells - 1)])[:, :, None]
+        includes = np.vstack([np.ones(cells - 1), np.eye(cells - 1)])[:, :, None]  # each group
+
+        def by_estimate(crude: np.ndarray, standardised: np.ndarray) -> np.ndarray:
+            both = np.nan_to_num([crude[:, None] * np.ones(strata), standardised], posinf=0)
+            return np.concatenate(both[:, :, None] * includes)
+
         with np.errstate(all="ignore"):
-            crude = np.ones(strata) / self.times.sum(axis=1, keepdims=True)
-            factors = (
-                np.nan_to_num([crude, self._standard / self.times], posinf=0)[:, :, None] * counts
-            )
-        expected = (
-            np.nan_to_num([self._crude[:, None] * np.ones(strata), self._by_stratum])[:, :, None]
-            * counts
-        )
-        return {"expected": np.concatenate(expected), "factors": np.concatenate(factors)}
+            factors = by_estimate(1 / self.times.sum(axis=1), self._standard / self.times)
+        return {"expected": by_estimate(self._crude, self._by_stratum), "factors": factors}
 
     def dispersion(self, covariance: np.ndarray) -> float:
         """The variance of the groups' events over Poisson's, from the sums of `RateErrors`."""
@@ -406,11 +404,8 @@ class _Rates:
     @np.errstate(all="ignore")
     def ratio(self, cell: int) -> Estimate:
         both = [cell, 1]
-        events, times, rates = (
-            self.events[both].sum(axis=1),
-            self.times[both].sum(axis=1),
-            self._crude[both],
-        )
+        events, times = self.events[both].sum(axis=1), self.times[both].sum(axis=1)
+        rates = self._crude[both]
         estimate = float(rates[0] / rates[1])
         if self.covariance is None and self._has_time:
             odds = [

@@ -202,9 +202,8 @@ class TableOne(Statistic[Baseline]):
         }
         described = tuple(name for name in chosen if not reasons[name])
         frame = Frame(groups=self.by, weights=self.weight_column, described=described)
-        return frame.resolved(variables, cohort.client), {
-            n: why for n, why in reasons.items() if why
-        }
+        left_out = {name: why for name, why in reasons.items() if why}
+        return frame.resolved(variables, cohort.client), left_out
 
     async def _table(
         self,

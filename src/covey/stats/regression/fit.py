@@ -81,10 +81,8 @@ def _body(fit: Fitted) -> list[Block | None]:
 def _methods(fit: Fitted) -> list[str]:
     if fit.family:
         model = f"A {FAMILIES[fit.family].title} {'mixed model' if fit.random else 'regression'}"
-        sentence = (
-            f"{model} ({fit.formula}) was fitted by "
-            f"{fit.random.method if fit.random else 'maximum likelihood'}"
-        )
+        method = fit.random.method if fit.random else "maximum likelihood"
+        sentence = f"{model} ({fit.formula}) was fitted by {method}"
     else:
         model = "A Cox model" if fit.kind == "cox" else "Fine and Gray's model"
         sentence = (
@@ -242,9 +240,7 @@ def _variances(fit: Fitted) -> list[Block]:
         rows.append(["residual", random.residual, ""])
     caption = f"Random terms, in {random.groups:,} groups of {fit.label(random.group)}"
     header = ["term", "standard deviation", "correlation"]
-    return [
-        Table(header, rows, name="random-terms", caption=caption),
-    ]
+    return [Table(header, rows, name="random-terms", caption=caption)]
 
 
 def _spline(fit: Fitted, spline: Spline) -> Chart:

@@ -154,11 +154,9 @@ class Fitter:
             maximum.beta,
             point,
         )
-        return (
-            await self._without_unseen(estimates, bread)
-            if self.clusters == "clients"
-            else estimates
-        )
+        if self.clusters == "clients":
+            return await self._without_unseen(estimates, bread)
+        return estimates
 
     def _for_few_clusters(self, df: float, rows: float, spare: float) -> tuple[float, float]:
         """The factor on the covariance, as statsmodels and R's sandwich have it, and the degrees of
@@ -178,9 +176,8 @@ class Fitter:
     async def _without_unseen(self, estimates: Estimates, bread: np.ndarray) -> Estimates:
         """A term that is fitted to one or two clients leaves them no residual from which to tell
         its error (Bell and McCaffrey, 2002). It gets none."""
-        missed = (await self.evaluate(estimates.scaled, False, bread=bread, **self.fixed)).more[
-            "missed"
-        ]
+        point = await self.evaluate(estimates.scaled, False, bread=bread, **self.fixed)
+        missed = point.more["missed"]
         influence, sites = self.to_original @ bread, self.model.flow.contributing
         share = np.diag(influence @ missed @ influence.T) / np.diag(influence @ self.to_original.T)
         unseen = (1 - share) * sites / (sites - 1) < _LEAST_SEEN

@@ -13,7 +13,7 @@ import numpy as np
 from covey.core.errors import Refusal
 from covey.data import ClientData
 from covey.frame import Cases, Frame, Learned
-from covey.queries import ID_PREFIX, Query, Rows
+from covey.queries import Query, Rows
 from covey.stats.regression import newton
 from covey.stats.regression.newton import Point
 
@@ -22,7 +22,7 @@ Clusters = Literal["", "rows", "people", "clients"]
 
 NO_MEAT = np.zeros((0, 0))
 _SAMPLE = 10_000  # rows, from which a client's own fit is good enough for a start
-_OWN_STEPS = 8
+_OWN_STEPS, _SMALL = 8, 100
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,9 @@ def _penalised_fit(likelihood: Likelihood, cases: Cases, scaling: Scaling) -> np
     prior[: cases.design.has_intercept] = likelihood.intercept(cases)
     beta, best, best_value = prior, prior, -np.inf
     penalty = float(cases.weight.mean())
-    for _ in range(0 if likelihood.is_quadratic else _OWN_STEPS):
+    # A simulation's rounds cost little, so there a small client's own fit would save no time.
+    is_useless = likelihood.is_quadratic or (cases.rows.policy.is_open and len(cases) < _SMALL)
+    for _ in range(0 if is_useless else _OWN_STEPS):
         point = likelihood.at(cases, scaling, beta)
         value = point.value - penalty * np.sum((beta - prior) ** 2) / 2
         if not point.is_finite or value < best_value:
@@ -144,8 +146,7 @@ class Step(Query):
 
     def is_additive(self, clients: ClientData) -> bool:
         frame = self.likelihood.frame
-        has_clusters = self.likelihood.by_client or has_ids(clients)
-        return not (frame.baseline or has_clusters or frame.uses_site(clients))
+        return frame.can_pool(clients) and not (frame.baseline or self.likelihood.by_client)
 
     def measure(
         self,
@@ -163,7 +164,3 @@ class Step(Query):
         if bread is not None and self.likelihood.by_client:
             point.more["missed"] = point.information @ bread @ point.information
         return point
-
-
-def has_ids(clients: ClientData) -> bool:
-    return any(name.startswith(ID_PREFIX) for name in clients.variables)

@@ -133,11 +133,8 @@ class LinearSums(_OfGroups):
     ) -> tuple[np.ndarray, np.ndarray]:
         cases = self.frame.cases(rows, learned)
         check_size(len(thetas), len(beta) + 1, len(beta) + 1)
-        (group, count), x, z = (
-            self.groups(cases),
-            cases.matrix(*fixed),
-            cases.matrix(random[0], random[1], random=True),
-        )
+        group, count = self.groups(cases)
+        x, z = cases.matrix(*fixed), cases.matrix(random[0], random[1], random=True)
         residual = cases.outcome - x @ beta - (0 if cases.offset is None else cases.offset)
         columns, width = np.column_stack([x, residual]), z.shape[1]
         zz = sum_by(group, z[:, :, None] * z[:, None, :], count)
@@ -207,9 +204,8 @@ class _Groups:
         masses = np.sum(list(itertools.product(masses, repeat=width)), axis=1)
         nodes = modes + np.einsum("gji,kj->kgi", np.linalg.inv(root), grid)
         logs = np.array([-self._sums(self._weight * self._terms(loadings, u).loss) for u in nodes])
-        logs += (masses + np.square(grid).sum(axis=1) / 2)[:, None] - np.square(nodes).sum(
-            axis=2
-        ) / 2
+        logs += (masses + np.square(grid).sum(axis=1) / 2)[:, None]
+        logs -= np.square(nodes).sum(axis=2) / 2
         logs -= np.log(np.diagonal(root, axis1=1, axis2=2)).sum(axis=1)
         totals = np.logaddexp.reduce(logs, axis=0)
         return float(totals.sum()), nodes, np.exp(logs - totals)

@@ -13,7 +13,7 @@ from covey.queries import Count, Query, Request, Rows, check_size, sum_by, toget
 from covey.stats.regression.inference import critical
 from covey.stats.survival import timeline as timelines
 from covey.stats.survival.intervals import Exposure, Intervals, Position
-from covey.stats.survival.timeline import Grid, Opening, Timeline
+from covey.stats.survival.timeline import Grid, Opening, SumOverPeople, Timeline
 
 _MARKS = 6  # about so many times get numbers at risk
 _TICKS = 5  # from one to the next, at which a group's follow-up may end
@@ -41,9 +41,8 @@ class _Followed:
 
 
 @dataclass(frozen=True)
-class AtRisk(Query):
+class AtRisk(SumOverPeople):
     sends = "For each group, its events and its time at risk in each interval"
-    frame: Frame
 
     def measure(
         self, rows: Rows, learned: Learned, intervals: Any, ticks: np.ndarray
@@ -77,10 +76,9 @@ def _of_group(followed: _Followed, ticks: np.ndarray) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class PersonTime(Query):
+class PersonTime(SumOverPeople):
     sends = "The time at risk, and the number of competing events"
     most_asks = 2
-    frame: Frame
 
     def measure(self, rows: Rows, learned: Learned) -> dict[str, Any]:
         cases = self.frame.cases(rows, learned)
@@ -101,7 +99,7 @@ class LastTimes(Query):
 
 
 @dataclass(frozen=True)
-class Influence(Query):
+class Influence(SumOverPeople):
     """A person's influence on an estimate is a sum over intervals: a `jump` at an event or a
     competing one, less a `drift` while at risk. `jumps` is by group, kind of event, interval and
     estimate, and `drifts` by group, interval and estimate.
@@ -112,7 +110,6 @@ class Influence(Query):
     """
 
     sends = "Sums of the squares of the people's influence on the curves, for their errors"
-    frame: Frame
 
     def measure(
         self, rows: Rows, learned: Learned, intervals: Any, jumps: Any, drifts: Any, running: int
@@ -124,14 +121,11 @@ class Influence(Query):
             followed = _Followed(cases, group, intervals)
             whose, weight = person[cases.group == group], followed.cases.weight[:, None]
             entry = followed.exposure.entry or Position(np.zeros(len(whose), np.intp), None)
-            at_entry, at_exit = (
-                weight * entry.accumulated(drift),
-                -weight * followed.exit.accumulated(drift),
-            )
+            at_entry = weight * entry.accumulated(drift)
+            at_exit = -weight * followed.exit.accumulated(drift)
             kind, interval = (~followed.exposure.event).astype(np.intp), followed.exposure.interval
-            at_exit[followed.ends] += (
-                weight[followed.ends] * jump[kind[followed.ends], interval[followed.ends]]
-            )
+            ends = followed.ends
+            at_exit[ends] += weight[ends] * jump[kind[ends], interval[ends]]
             by_person += sum_by(whose, (at_entry + at_exit)[:, running:], len(cases))
             changes = np.block([[at_entry[:, :running], weight], [at_exit[:, :running], -weight]])
             when = np.concatenate([entry.passed, followed.exit.passed])
@@ -322,9 +316,8 @@ def log_log_interval(estimate: np.ndarray, se: np.ndarray) -> tuple[np.ndarray, 
     with np.errstate(all="ignore"):
         reach = np.exp(critical() * se / (estimate * np.log(estimate)))
         inside = (estimate > 0) & (estimate < 1)
-        return np.where(inside, estimate ** (1 / reach), np.nan), np.where(
-            inside, estimate**reach, np.nan
-        )
+        low, high = np.where(inside, [estimate ** (1 / reach), estimate**reach], np.nan)
+    return low, high
 
 
 def ratio(numerator: Any, denominator: Any) -> np.ndarray:

@@ -17,6 +17,7 @@ import numpy as np
 
 from covey.core.checks import check_number
 from covey.core.errors import InputError, Refusal, option
+from covey.data import ClientData
 from covey.frame import Cases, Frame, Learned, ModelFrame
 from covey.queries import Query, Request, Rows, check_size, sum_by, together
 from covey.stats.survival.intervals import Intervals
@@ -71,6 +72,16 @@ def _marked(cases: Cases, which: str) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class SumOverPeople(Query):
+    """A total that does not depend on which client has which person."""
+
+    frame: Frame
+
+    def is_additive(self, clients: ClientData) -> bool:
+        return self.frame.can_pool(clients)
+
+
+@dataclass(frozen=True)
 class ExactTimes(Query):
     sends = "Its exact times, which a real site never sends"
     release = "values"
@@ -82,13 +93,12 @@ class ExactTimes(Query):
 
 
 @dataclass(frozen=True)
-class CellCounts(Query):
+class CellCounts(SumOverPeople):
     """For the cells up to each of the `edges`, in all rows or in each group: the rows that are
     marked, the people whose first mark that is, all events, and the rows at risk."""
 
     sends = "Counts of events and of rows at risk in intervals of time"
     most_asks = 6
-    frame: Frame
 
     def measure(
         self, rows: Rows, learned: Learned, edges: np.ndarray, which: str, by_group: bool
@@ -99,26 +109,19 @@ class CellCounts(Query):
         start = np.maximum(cases.group, 0) * size if by_group else 0
 
         def counts(cell: np.ndarray, chosen: Any = slice(None)) -> np.ndarray:
-            return np.bincount((start + cell)[chosen], minlength=groups * size).reshape(
-                groups, size
-            )
+            flat = np.bincount((start + cell)[chosen], minlength=groups * size)
+            return flat.reshape(groups, size)
 
         def reaching(passed: np.ndarray) -> np.ndarray:
             return np.cumsum(counts(passed)[:, :0:-1], axis=1)[:, ::-1]
 
         cell, marked = np.searchsorted(edges, cases.time), _marked(cases, which)
         ends_here = marked if which == "censoring" else any_event(cases)
-        at_risk = reaching(
-            np.where(
-                ends_here,
-                np.minimum(cell + 1, size - 1),
-                np.searchsorted(edges, cases.time, "right"),
-            )
-        )
+        is_at_edge = cases.time == np.append(edges, np.inf)[cell]
+        at_risk = reaching(np.minimum(cell + (ends_here | is_at_edge), size - 1))
         if cases.entry is not None:
-            at_risk -= reaching(
-                np.minimum(np.searchsorted(edges, cases.entry, "right"), cell + ~ends_here)
-            )
+            before_entry = np.searchsorted(edges, cases.entry, "right")
+            at_risk -= reaching(np.minimum(before_entry, cell + ~ends_here))
         people = marked if rows.policy.is_open else first_of_each_person(cases, marked)
         return np.array(
             [*(counts(cell, each)[:, :-1] for each in (marked, people, ends_here)), at_risk]
@@ -126,12 +129,11 @@ class CellCounts(Query):
 
 
 @dataclass(frozen=True)
-class EventMoments(Query):
+class EventMoments(SumOverPeople):
     """For each group's intervals, or the one list of all groups: where their events lie, as shares
     of the way from `lows` to `cuts`. An interval whose low is its cut is left out."""
 
     sends = "The mean and the spread of the events' times in each interval"
-    frame: Frame
 
     def measure(
         self, rows: Rows, learned: Learned, lows: Any, cuts: Any, which: str
@@ -251,16 +253,15 @@ class Timeline:
             return [Intervals.at(self.edges[last]) for last in lasts]
         lows, cuts, counts, enough = [], [], [], []
         for group, last in zip(groups, lasts, strict=True):
-            with_events = np.flatnonzero(self.marked[group])
-            first = with_events[np.searchsorted(with_events, np.append(0, last + 1)[:-1])]
-            lows.append(
-                np.append(0, self.edges)[first if self.on_grid else np.append(0, last + 1)[:-1]]
-            )
+            first = np.append(0, last + 1)[:-1]  # each interval's first cell
+            if self.on_grid:  # the user's cells without events are part of none
+                with_events = np.flatnonzero(self.marked[group])
+                first = with_events[np.searchsorted(with_events, first)]
+            lows.append(np.append(0, self.edges)[first])
             cuts.append(self.edges[last])
             counts.append(np.diff(np.cumsum(self.marked[group])[last], prepend=0))
-            enough.append(
-                np.diff(np.cumsum(self.people[group])[last], prepend=0) >= self.model.policy.least
-            )
+            people = np.diff(np.cumsum(self.people[group])[last], prepend=0)
+            enough.append(people >= self.model.policy.least)
         asked = tuple(
             np.where(ok, low, cut) for ok, low, cut in zip(enough, lows, cuts, strict=True)
         )
