@@ -117,3 +117,19 @@ def test_a_hugging_face_table_is_read_as_it_shows_itself(need):
     ages = {name: clients.dataset(name).columns()["age"].tolist() for name in clients.client_ids}
     assert ages == {"a": [3, 1], "b": [4]}
     assert covey.data.read_table({"one": table, "two": table}).client_ids == ["one", "two"]
+
+
+def test_data_that_is_made_from_the_global_generator_leaves_dropout_alone(torch):
+    def make(client_id):
+        torch.manual_seed(int(client_id))
+        rows = {"x": torch.randn(200, 5).numpy(), "y": np.zeros(200, np.int32)}
+        return covey.Dataset.from_tensor_slices(rows).batch(20)
+
+    module = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(5, 3))
+    options = {"loss": torch.nn.CrossEntropyLoss(), "input_spec": SPEC, "engine": "native"}
+    process = learning.build_fed_avg(learning.from_torch(module, **options), torch.optim.SGD)
+    clients, histories = ClientData.from_function(map(str, range(16)), make), []
+    for workers in (1, 4):
+        with covey.runtime.local(workers=workers):
+            histories.append(covey.program.train(process, clients, rounds=1).history)
+    assert histories[0] == histories[1]

@@ -126,3 +126,10 @@ def test_runs_outside_a_sweep_are_compared_by_their_folders(tmp_path):
 def test_a_bad_sweep_is_refused(grid, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         program.sweep(made_up, grid, rounds=1, **options)
+
+
+def test_a_rate_that_diverges_at_once_does_not_end_the_sweep():
+    with pytest.warns(UserWarning, match="No round of the 2 counted"):
+        found = program.sweep(trial, {"rate": [1e38, 0.1]}, seeds=1, rounds=2)
+    diverged, trained = (row["train/loss"] for row in found.table("train/loss").rows)
+    assert np.isfinite(trained) and (diverged is None or np.isnan(diverged))

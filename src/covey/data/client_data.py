@@ -22,6 +22,7 @@ from covey.core.datasets.table import Table
 from covey.core.datasets.views import Views
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError, add_context
 from covey.core.types import STRING, SequenceType, Type
+from covey.core.user_code.draws import TURNS, may_use_pytorchs_generator
 from covey.core.user_code.edits import Edits
 from covey.core.user_code.freezing import frozen
 from covey.core.values import to_dataset
@@ -237,7 +238,7 @@ class _Computed(ClientData):
         if not callable(function):
             raise InputTypeError(f"Expected a function that returns a dataset, not {function!r}.")
         super().__init__(client_ids)
-        self._function = function
+        self._function, self._takes_turns = function, may_use_pytorchs_generator(function)
         self._declared = None if element_type is None else SequenceType(element_type).element
         self._model: tuple[Type, str] | None = None
 
@@ -292,7 +293,11 @@ class _Computed(ClientData):
 
     def _call(self, argument: Any, client_id: str) -> Dataset:
         try:
-            result = self._apply(argument, client_id)
+            if self._takes_turns:
+                with TURNS:
+                    result = self._apply(argument, client_id)
+            else:
+                result = self._apply(argument, client_id)
             if self._declared is not None:
                 return to_dataset(result, self._declared)
             if type(result) is Dataset:

@@ -16,7 +16,7 @@ import numpy as np
 
 from covey.backends.jax.sharing import sharing
 from covey.core.checks import check_instance, check_integer
-from covey.core.errors import InputError, InputTypeError
+from covey.core.errors import InputError, InputTypeError, UntrainedError, warn
 from covey.data import digest
 from covey.formats import PathLike, files
 from covey.program.accounting import has_seeded_noise, hides_clients
@@ -148,6 +148,8 @@ def _train(
             given["settings"] = {**given.get("settings", {}), LABELS: as_json(job.labels)}
             given.setdefault("progress", False)
             train(**given, seed=_seed_for(job, given, seeds_listed, folder), directory=folder)
+    except UntrainedError as error:  # a rate that diverges at once is a result of the sweep
+        warn(f"In the sweep's run {job.labels} with the seed {job.seed}: {error}")
     except Exception as error:
         error.add_note(f"  in the sweep's run {job.labels} with the seed {job.seed}")
         raise

@@ -72,6 +72,12 @@ def generators_in(code: Any) -> tuple[list[Any], bool]:
     return list(filter(is_generator, reached.objects.values())), bool(names_module)
 
 
+def may_use_pytorchs_generator(code: Any) -> bool:
+    """Such code must hold `TURNS`, or it would take numbers from a client that trains meanwhile."""
+    names = Reach(code, can_copy).names if "torch" in sys.modules else set()
+    return any("rand" in name or name == "manual_seed" for name in names)
+
+
 def global_position() -> int:
     """A number that differs once Python's or NumPy's global generator has been used."""
     state: Any = np.random.get_state(legacy=False)
