@@ -1,6 +1,8 @@
-"""Users can write whatever the built-in aggregators and analytics do."""
+"""Users can write whatever the built-in aggregators, analytics, statistics and models of tables
+do."""
 
 import ast
+import functools
 import importlib
 import math
 import statistics
@@ -13,19 +15,16 @@ import covey
 from covey import aggregators, analytics
 
 PACKAGE = Path(covey.__file__).parent
-SOURCES = [path for name in ("aggregators", "analytics") for path in (PACKAGE / name).rglob("*.py")]
+BUILT_ON_IT = ("aggregators", "analytics", "stats", "tabular")
+SOURCES = [path for name in BUILT_ON_IT for path in (PACKAGE / name).rglob("*.py")]
 FOR_ALL = ("covey.core.checks", "covey.core.errors")
-# How a site is asked by name, without receiving code. That list is closed on purpose: a user's own
-# question reaches the sites in a program that they review.
-BY_NAME = (
-    "covey.queries",
-    "covey.queries.keyed",
-    "covey.data.built_ins",
-    "covey.data.remote",
-    "covey.data.site_tables",
-    "_link",
-    "_only",
-)
+
+
+@functools.cache
+def methods_of(package):
+    paths = (PACKAGE / package).rglob("*.py")
+    nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_text("utf-8"))))
+    return {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
 
 
 def private_uses(source, own):
@@ -42,13 +41,18 @@ def private_uses(source, own):
             case ast.Attribute(ast.Name("covey"), name) if name not in covey.__all__:
                 yield f"covey.{name}"
             case ast.Attribute(owner, name) if name[0] == "_" and name[-2:] != "__":
-                if ast.unparse(owner) != "self" and name not in ("_make", "_replace", *BY_NAME):
+                if ast.unparse(owner) != "self" and name not in (
+                    "_fields",
+                    "_make",
+                    "_replace",
+                    *methods_of(own),
+                ):
                     yield ast.unparse(node)
 
 
 def is_open(module, name, own):
     path = module.split(".")
-    if path[0] != "covey" or path[1:2] == [own] or module in FOR_ALL + BY_NAME:
+    if path[0] != "covey" or path[1:2] == [own] or module in FOR_ALL:
         return True
     return name in getattr(importlib.import_module(module), "__all__", ())
 

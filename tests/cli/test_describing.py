@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from covey.tabular.values import category
+from covey.frame.cells import level_name as category
 
 
 def test_inspect_counts_clients_columns_and_skew(covey, write, tmp_path):

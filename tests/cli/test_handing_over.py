@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from covey import InputError, data, privacy, tabular
+from covey import InputError, data, privacy, queries, tabular
 from covey.core.errors import RunError
 from covey.program.store import tensor_file
-from covey.tabular import noisy_profile
+from covey.tabular.inputs import noisy_profile
 from covey.tabular.options import Protection
 
 SCHEMA = {
@@ -104,8 +104,8 @@ def test_no_sum_moves_further_than_its_noise_allows_for(need, monkeypatch, prote
     name, released, answers, votes = f"_of_{protect}", [], [], []
     counted = getattr(noisy_profile, name)
 
-    def exact_votes(clients, kinds, weights):
-        votes.append(found := counted(clients, kinds, weights))
+    async def exact_votes(clients, kinds, weights):
+        votes.append(found := await counted(clients, kinds, weights))
         return {name: found.get(name, 0) for name in votes[0]}
 
     def noise(deviation, seed):
@@ -125,7 +125,7 @@ def test_no_sum_moves_further_than_its_noise_allows_for(need, monkeypatch, prote
         Protection(2, 1e-6, protect),
     )
     for columns in ({name: np.append(usual[name], odd[name]) for name in odd}, usual):
-        found = noisy_profile.learn(data.read_table(columns, "id"), "y", kinds, budget)
+        found = queries.run(noisy_profile.learn(data.read_table(columns, "id"), "y", kinds, budget))
     moved = np.sqrt(sum(((a - b) ** 2).sum() for a, b in zip(released, released[3:], strict=False)))
     half = found.spent["delta"] / 2
     limit = 1 / privacy.noise_multiplier(epsilon=found.spent["epsilon"], delta=half)

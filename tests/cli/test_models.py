@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from covey import data
-from covey.tabular import preprocessing
+from covey.tabular.inputs import preprocessing
 
 FLAGS = "--client site --label outcome --json --out"
 

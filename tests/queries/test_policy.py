@@ -14,7 +14,7 @@ import pytest
 import covey
 from covey import frame, queries, stats
 from covey.core.errors import Refusal
-from covey.queries import Policy
+from covey.queries import Count, Policy
 from covey.stats.methods.glm import Glm
 
 RULES = {"client": "site", "min_rows": 5}
@@ -247,3 +247,32 @@ def test_uploads_go_unmasked_only_where_the_study_allows_it():
     assert not Policy().allows_clear("updates") and queries.OPEN.allows_clear("updates")
     assert Policy(clear=("updates",)).allows_clear("updates")
     assert not Policy(clear=("updates",)).at_least(Policy()).allows_clear("updates")
+
+
+def test_a_cell_of_rows_allows_for_people_with_several():
+    visits = Count(*np.array([90, 30, 3]))
+    assert Policy().least_rows(visits) == 15
+    assert Policy().few_rows(np.array([0, 14, 15]), visits).tolist() == [False, True, False]
+
+
+def test_a_share_is_withheld_if_either_side_is_small():
+    assert Policy().withholds_share(
+        np.array([4, 50, 50, 50]), np.array([50, 4, 5, 0])
+    ).tolist() == [True, True, False, False]
+
+
+def test_moments_are_withheld_where_they_give_the_count_of_a_rare_value():
+    rows = np.array([[50, 50, 50], [2, 5, 2], [50, 50, 50], [0, 0, 50]])
+    assert Policy().withholds_moments(Count(rows, rows, rows)).tolist() == [True, False, False]
+
+
+def test_the_smallest_site_covers_for_one_that_is_withheld():
+    assert Policy().covering({"a": 90, "b": 60}, 153) == ["b"]
+    assert Policy().covering({"a": [9, 9], "b": [20, 6]}, [29, 20]) == []
+
+
+def test_a_few_people_are_neither_set_apart_nor_sent_in_the_clear():
+    with pytest.raises(Refusal, match="The code sets fewer than 5 people apart"):
+        Policy().require_unnoticed(np.array([0, 4]), "The code", "")
+    with pytest.raises(Refusal, match="in the clear"):
+        Policy().require_for_clear(4)

@@ -1,6 +1,7 @@
 """A quorum, and parties that break the protocol. Sites are processes, and TLS is real."""
 
 import contextlib
+import json
 import math
 import threading
 import types
@@ -127,8 +128,15 @@ def test_sites_refuse_what_the_rules_forbid(world, sites):
     ("change", "cause"),
     [
         ({"plan": "0" * 64}, "another plan"),
-        ({"name": '{"program": "load"}'}, "has no 'load'"),
-        ({"name": '{"question": "analytics.count", "arguments": "{}"}'}, "only the study's"),
+        ({"name": '{"type": "program", "program": "load"}'}, "has no 'load'"),
+        (
+            {
+                "name": json.dumps(
+                    {"type": "routine", "routine": {"name": "tabular.Gradients", "settings": "{}"}}
+                )
+            },
+            "only the study's",
+        ),
         ({"stage": "0"}, "does not have the form"),
         ({"rows": []}, "does not fit"),
     ],

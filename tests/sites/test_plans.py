@@ -192,3 +192,41 @@ def test_a_study_says_what_sites_are_to_answer(tmp_path):
     data = trial.write(trial.rows(), tmp_path / "data")
     with pytest.raises(covey.InputError, match=r"plan.*program.*questions"):
         Network(tmp_path, data)
+
+
+TABULAR = """
+[analyses.summary]
+method = "stats"
+by = "arm"
+select = ["age", "grade"]
+
+[analyses.look]
+method = "inspect"
+label = "arm"
+select = ["age"]
+
+[analyses.risk]
+method = "train"
+label = "relapsed"
+model = "trees"
+rounds = 2
+ignore = ["days", "years", "visits"]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_plan_describes_its_table_and_trains_a_model(tmp_path):
+    data, url = trial.write(trial.rows(), tmp_path / "data"), f"https://127.0.0.1:{free_port()}"
+    network = Network(tmp_path, data, trial.VARIABLES + TABULAR, url=url)
+    with online(network):
+        progress = network.run(mailbox=None)
+        with connect(network.study) as sites, pytest.raises(Refusal, match='method = "stats"'):
+            covey.tabular.stats(sites, by="grade")
+    assert progress.done and progress.failed == {}
+    summary, risk = progress.analyses["summary"], progress.analyses["risk"]
+    kinds = {name: each["kind"] for name, each in summary["groups"]["drug"]["columns"].items()}
+    assert kinds == {"age": "numbers", "grade": "text"}
+    assert risk["features"] == ["age", "arm", "grade", "died"] and risk["clients"] == {}
+    simulated = covey.plans.run(tmp_path / "plan.toml", data).analyses["risk"]
+    assert risk["overall"] == pytest.approx(simulated["overall"])

@@ -1,7 +1,6 @@
 """`covey.analytics` at sites gives the simulation's answers, less what rests on few rows."""
 
 import csv
-import json
 import math
 
 import numpy as np
@@ -10,11 +9,10 @@ from sites.helpers import in_process
 
 import covey
 from covey import analytics
-from covey.analytics.masked import discovery, numbers
+from covey.analytics.histograms import TreeCounts
 from covey.core.errors import InputError, Refusal
-from covey.data import built_ins
-from covey.data.remote import MIN_ROWS
 from covey.frame.summaries.bloom_table import BloomTable
+from covey.queries import Policy, with_policy
 
 MARKER, OUTLIER = "zqxmarker", 987654.321
 LONG = "a ward with a long name, " * 5
@@ -44,7 +42,6 @@ def folder(tmp_path_factory):
             columns["ward"][0], columns["note"][0] = MARKER, f"{MARKER} " * 9
         if name == "south":
             columns["grade"][0], columns["ward"][1] = "", "common elsewhere"
-            columns["note"] = [""] * size
             columns = {key.upper(): columns[key] for key in reversed(columns)}
         if name == "east":
             columns["ward"][:5] = ["common elsewhere"] * 5
@@ -68,20 +65,21 @@ def test_the_sites_tables_are_joined_as_the_files_of_a_folder_are(sites, simulat
     assert analytics.count(sites) == analytics.count(sites.datasets()) == 135
 
 
-def test_a_group_is_counted_at_all_sites_once_one_may_name_it(sites, simulated):
+def test_a_group_needs_enough_people_at_enough_sites(sites, simulated):
     expected = analytics.count(simulated, by="ward")
-    assert expected.pop(MARKER) == 1 and expected["common elsewhere"] == 6
-    with pytest.warns(UserWarning, match="too small to be named by any site, left out: 1"):
-        assert list(analytics.count(sites, by="ward").items()) == list(expected.items())
-    listed = analytics.count(sites, by="grade", groups=[2, None, 7])
-    assert listed == {2: 45, None: None, 7: 0}
+    assert expected.pop(MARKER) == 1 and expected.pop("common elsewhere") == 6  # at two sites
+    with pytest.warns(UserWarning, match="fewer than 5 people or fewer than 3 sites are left out"):
+        assert analytics.count(sites, by="ward") == expected
+        assert analytics.count(simulated, by="ward", min_rows=5) == expected
+    listed = analytics.count(sites, by="grade", groups=[2, 1, None, 7])
+    assert listed == {2: 45, 1: 45, None: None, 7: 0}
 
 
 def test_histograms_and_quantiles_withhold_what_rests_on_few_values(sites, simulated):
     asked = {"column": "pulse", "edges": [-math.inf, 0, 500]}
     expected = analytics.histogram(simulated, **asked)
     assert expected.above == 1
-    assert analytics.histogram(sites, **asked) == expected._replace(above=None)
+    assert analytics.histogram(sites, **asked) == expected._replace(counts=[None, 68], above=None)
     asked = {"q": [0.5, 1], "column": "pulse", "bounds": (-200, 200)}
     median, largest = analytics.quantiles(sites, **asked)
     assert median == analytics.quantiles(simulated, **asked)[0] and math.isnan(largest)
@@ -113,16 +111,20 @@ def test_a_summary_has_exact_quartiles_and_no_rare_value(sites, simulated, exact
     assert math.isnan(pulse.min) and math.isnan(pulse.max) and not pulse.histogram
     for name, value in vars(expected.columns["grade"]).items():
         assert getattr(grade, name) == pytest.approx(value)
-    assert once.count == 1 and np.isnan([once.sum, once.mean, once.max, *once.quartiles]).all()
-    assert ward.counts | {MARKER: ward.withheld} == expected.columns["ward"].counts
+    assert once.count is None and np.isnan([once.sum, once.mean, once.max, *once.quartiles]).all()
+    assert (ward.counts, ward.uncounted, ward.withheld) == ({LONG.strip(): 64, "東": 64}, [], 7)
+    assert repr(analytics.summarize(simulated, exact=exact, min_rows=5).columns["ward"]) == repr(
+        ward
+    )
 
 
 def test_words_count_by_the_rows_that_have_them(sites, simulated):
     expected = analytics.top_k_words(simulated, column="note")
     expected.remove((MARKER, 9))
-    with pytest.warns(UserWarning, match="withheld. They occur 9 times"):
+    expected.remove(("well", 44))  # it covers for the rare word
+    with pytest.warns(UserWarning, match="withheld. They occur 53 times"):
         assert analytics.top_k_words(sites, column="note") == expected
-    assert analytics.top_k_words(sites, column="note", vocabulary=["pain"]) == [("pain", 30)]
+    assert analytics.top_k_words(sites, column="note", vocabulary=["pain"]) == [("pain", 45)]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -131,30 +133,11 @@ def test_no_total_that_the_coordinator_decodes_holds_a_rare_value(sites, monkeyp
     monkeypatch.setattr(sites._link, "call", lambda *a: totals.append(call(*a)) or totals[-1])
     analytics.summarize(sites, exact=True)
     analytics.top_k_words(sites, column="note")
-    arrays = [np.asarray(x) for t in totals for x in (t if isinstance(t, tuple) else [t])]
+    arrays = [np.asarray(array) for total in totals for upload in total for array in upload]
     tables = [(a, 3 * (a.shape[1] - 2)) for a in arrays if a.ndim == 2 and len(a) == 3072]
     entries = b" ".join(b" ".join(BloomTable(1, width).decode(a)[0]) for a, width in tables)
     assert b"slept" in entries and MARKER.encode() not in entries
     assert not any((array == OUTLIER).any() for array in arrays)
-
-
-def test_a_sites_own_limit_decides_what_it_names():
-    clients = covey.data.FromTensorSlicesClientData({"a": {"x": ["p"] * 5 + ["q"] * 8}})
-    entries = discovery._entries(clients.element_type, [0], False)
-    token = MIN_ROWS.set(8)
-    try:
-        assert list(map(json.loads, entries(clients.dataset("a"))[0])) == [[0, "q"]]
-    finally:
-        MIN_ROWS.reset(token)
-
-
-def test_floats_and_their_integers_have_one_order():
-    rng = np.random.default_rng(0)
-    values = rng.normal(size=500) * 10.0 ** rng.integers(-320, 300, 500)
-    values = np.unique([*values, 0, np.inf, -np.inf])
-    ordered = numbers._ordered(values)
-    assert (ordered[1:] > ordered[:-1]).all()
-    assert list(map(numbers._value, ordered.tolist())) == values.tolist()
 
 
 def test_the_parts_of_a_split_have_the_simulations_rows(sites, simulated):
@@ -172,17 +155,12 @@ def test_other_questions_are_refused_and_mistakes_are_named(sites):
         analytics.moments(sites, column="puls")
 
 
-@pytest.mark.parametrize(
-    ("name", "keywords"),
-    [
-        ("values", {"columns": [0], "words": False, "kind": 0, "capacity": 10**12}),
-        ("below", {"marks": [[0, 0]] * 10**5, "shift": 0, "bits": 8, "bounds": None}),
-        ("texts", {"columns": [], "values": [["a"] * 10**4], "by": None, "keys": ["1"] * 10**4}),
-    ],
-)
-def test_arguments_cannot_take_a_sites_memory(name, keywords):
-    about = {"columns": [0], "by": None, "keys": ["null"]} if name == "below" else {}
+def test_arguments_cannot_take_a_sites_memory(simulated):
+    query = TreeCounts([0.5], (0, 1), depth=5, noisy=False)
     with pytest.raises(Refusal, match="would have to send more"):
-        built_ins.UNPORTED[f"analytics.{name}"](
-            {"element": "<x=float64>", **about, **keywords}
-        ).build()
+        query.answer(simulated, "pulse", "grade", None, None, min_rows=5)
+
+
+def test_clients_that_hold_a_policy_refuse_what_sites_refuse(simulated):
+    with pytest.raises(Refusal, match="study's program"):
+        analytics.count_distinct(with_policy(simulated, Policy()), column="note")

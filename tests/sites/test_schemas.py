@@ -60,14 +60,14 @@ def test_without_a_schema_sites_are_compared_and_learn_their_scales_in_private(
     study = make_study(tmp_path, list(paths))
     with threads(study, paths), connect(study, deadline=300) as sites:
         found = tabular.inspect(sites, ignore=["secret"], draft=tmp_path / "draft.toml")
-        with pytest.raises(InputError, match="At 1 of 3 clients the label 'outcome' is never"):
+        with pytest.raises(InputError, match="If sites write it differently"):
             tabular.train(sites, label="outcome", one_vs_rest="yes", select=["ward"])
         with pytest.raises(Refusal, match="need levels or a range in a schema"):
             tabular.train(sites, label="ward", epsilon=1, delta=1e-6)
         options = {"select": ["secret", "weight"], "epsilon": 8, "protect": "rows", "rounds": 3}
         model = tabular.train(sites, label="ward", **options)
     kinds = {(each["column"], each["kind"], each["count"]) for each in found["disagreements"]}
-    assert kinds == {("weight", "larger", 1), ("outcome", "levels", 1)}
+    assert kinds == {("weight", "larger", 1), ("outcome", "unnamed", 3)}
     assert 'levels = ["east", "west"]' in (tmp_path / "draft.toml").read_text()
     _, weight = model.run.settings["custom"]["features"]
     assert weight["mean"] == pytest.approx(100, abs=25) and model.results["overall"]["auc"] > 0.95
@@ -82,7 +82,7 @@ def test_trees_are_those_of_the_simulation(paths, tmp_path):
         with pytest.raises(InputError, match="No site has a column 'secret'"):
             tabular.stats(sites, select=["ward", "secret"])
         asked = [str(entry) for entry in audit(sites.study, "a", "request")]
-    assert sum("tabular.histograms" in each for each in asked) == 6 * 4
+    assert sum("tabular.Gradients" in each for each in asked) == 6 * 4
     (tmp_path / "whole.toml").write_text(SCHEMA + OWN)
     expected = tabular.train(paths["a"].parent, schema=tmp_path / "whole.toml", **options)
     np.testing.assert_equal(found.run.weights, expected.run.weights)
@@ -118,3 +118,17 @@ def test_the_digest_covers_the_schema(tmp_path):
     (other := tmp_path / "other").mkdir()
     with pytest.raises(InputError, match="entries for 'b', which is no site"):
         make_study(other, list("xyz"), schema=schema)
+
+
+def test_the_schema_bounds_the_built_in_questions_beside_a_program(paths, tmp_path):
+    program = "import covey\n\ndef load(path):\n    return covey.data.read_table(path).pooled()\n"
+    with agreeing(tmp_path, paths, program=program, questions=True) as sites:
+        assert covey.analytics.count(sites, by="ward").keys() == {"east", "west"}
+        with pytest.raises(InputError, match="no column 'secret'"):
+            covey.analytics.count(sites, by="secret")
+        with pytest.raises(SiteError, match="only the schema's variables"):
+            covey.queries.run(
+                covey.frame.summaries.find_levels(
+                    sites, covey.frame.Frame(described=("secret",)), ["secret"]
+                )
+            )

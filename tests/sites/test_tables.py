@@ -7,10 +7,11 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from sites.helpers import connect, in_process, make_study, threads
+from sites.helpers import audit, connect, in_process, make_study, threads
 
 from covey import tabular
 from covey.core.errors import InputError, Refusal, SiteError
+from covey.tabular import scoring
 
 MARKER = "zqxmarker"
 HEART = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num"
@@ -38,10 +39,11 @@ def folder(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("tables"), np.random.default_rng(0)
     for name, size in {"a": 90, "b": 70, "c": 60}.items():
         columns = table(size, rng)
+        columns["fee"] = columns["dose"]
         if name == "b":
             columns["ward"][0], columns["age"][1], columns["outcome"][2] = "west ", "", ""
         if name == "c":
-            columns = {"Outcome": columns.pop("outcome"), **columns, "dose": [""] * size}
+            columns = {"Outcome": columns.pop("outcome"), **columns, "fee": [""] * size}
         write(folder / f"{name}.csv", columns)
     return folder
 
@@ -90,21 +92,24 @@ def assert_coarser_roc(found, expected):
 
 def test_stats_lack_only_the_extremes_that_few_rows_have(sites, folder):
     options = {"missing": ["dose=-9"], "by": "Outcome", "select": ["cost", "ward", "dose"]}
-    with pytest.warns(UserWarning, match="left out: 1"):
+    with pytest.warns(UserWarning, match="are left out"):
         found = tabular.stats(sites, **options)
+        assert not differences(found, tabular.stats(folder, min_rows=5, **options))
     lacking = differences(found, tabular.stats(folder, **options))
     ends = ("min", "max", "histogram", "edges")
     groups = ("TRUE ill", "well")
     assert lacking == {"/groups/", *(f"/groups/{g}/columns/cost/{e}" for g in groups for e in ends)}
-    assert "Withheld: Whatever rests on fewer than 5 rows" in repr(found)
+    assert "Withheld: Whatever rests on fewer than 5 people" in repr(found)
 
 
 def test_inspect_says_nothing_by_site_without_leave(sites, folder):
-    options = {"label": "outcome", "ignore": ["cost"], "categorical": ["age"]}
+    options = {"label": "outcome", "ignore": ["cost", "dose"], "categorical": ["age"]}
     found, expected = (tabular.inspect(data, **options) for data in (sites, folder))
+    assert not differences(found, tabular.inspect(folder, min_rows=5, **options))
     [[nameless, codes], [named, _]] = (each.pop("disagreements") for each in (found, expected))
     assert (codes["kind"], codes["count"], codes["clients"]) == ("codes", 2, [])
-    assert nameless["text"] == "The column 'dose' has no values at 1 of 3 sites."
+    assert found["columns"].pop("fee")["count"] is None and expected["columns"].pop("fee")["count"]
+    assert nameless["text"] == "The column 'fee' has no values at 1 of 3 sites."
     assert (nameless["clients"], named["clients"]) == ([], ["c"])
     lacking = differences(found, expected)
     assert {path.split("/")[1] for path in lacking - {"/columns/age/distinct"}} == {
@@ -118,15 +123,23 @@ def test_inspect_says_nothing_by_site_without_leave(sites, folder):
 
 @pytest.mark.filterwarnings("ignore:Rows with no value")
 def test_training_resumes_to_the_simulations_model_and_is_evaluated(sites, folder, tmp_path):
-    options = {"label": "outcome", "missing": ["-9"], "algorithm": "scaffold"}
+    options = {"label": "outcome", "missing": ["-9"], "ignore": ["fee"], "algorithm": "scaffold"}
     tabular.train(sites, rounds=2, out=tmp_path / "run", **options)
     found = tabular.train(sites, rounds=4, out=tmp_path / "run", **options)
     expected = tabular.train(folder, rounds=4, **options)
     assert_same_model(found, expected)
     assert found.results.pop("resumed_after") == 2 and found.results.pop("run")
     by_site = {f"/{part}/{name}" for name in "abc" for part in ("clients", "client_intervals")}
+    previewed = tabular.train(folder, rounds=4, min_rows=5, **options).results
+    assert previewed.pop("simulated") and differences(found.results, previewed) == {
+        "/resumed_after"
+    }
     assert_coarser_roc(found.results, expected.results)
-    assert differences(found.results, expected.results) == by_site | {"/resumed_after"}
+    assert found.results.pop("calibration") and expected.results.pop("calibration")
+    rates = {
+        f"/intervals/{r}/{n}" for r in ("sensitivity", "specificity", "ppv", "npv") for n in "012"
+    }
+    assert differences(found.results, expected.results) - rates == by_site | {"/resumed_after"}
     scores = tabular.load(tmp_path / "run").evaluate(sites)
     assert scores["scored"] == "held-out" and scores["overall"] == found.results["overall"]
     page = found.report().read_text()
@@ -138,7 +151,13 @@ def test_training_resumes_to_the_simulations_model_and_is_evaluated(sites, folde
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The model is no better")
 def test_a_network_learns_a_number(sites, folder):
-    options = {"label": "cost", "model": "mlp", "rounds": 2, "aggregator": "clipped"}
+    options = {
+        "label": "cost",
+        "ignore": "fee",
+        "model": "mlp",
+        "rounds": 2,
+        "aggregator": "clipped",
+    }
     found, expected = (tabular.train(data, **options) for data in (sites, folder))
     assert_same_model(found, expected)
     assert not differences(found.results["overall"], expected.results["overall"])
@@ -147,7 +166,7 @@ def test_a_network_learns_a_number(sites, folder):
 def test_what_the_study_forbids_is_refused_before_a_site_is_asked(sites, monkeypatch):
     monkeypatch.setattr(sites._link, "gather", None)
     for options, cause in [
-        ({"aggregator": "median"}, "no leave for 'updates'"),
+        ({"aggregator": "median"}, "does not allow 'updates'"),
         ({"clients_per_round": 2}, "quorum of 3"),
         ({"ray": "auto"}, "own machines"),
         ({"client": "ward"}, "Leave out client="),
@@ -195,9 +214,9 @@ def test_one_sites_numbers_do_not_pass_for_categories(uneven):
     sites, folder = uneven
     with pytest.raises(InputError, match="not a plain number"):
         tabular.stats(folder, select=["code"])
-    with pytest.raises(InputError, match="'code' holds numbers at 'b', 'c', 'd'"):
+    with pytest.raises(InputError, match="'code' holds numbers at 3 of 4 sites"):
         tabular.stats(sites, select=["code"])
-    with pytest.raises(SiteError, match="b: The column 'smokes' holds numbers, but true"):
+    with pytest.raises(InputError, match="'smokes' holds numbers at some sites, but true"):
         tabular.stats(sites, select=["smokes"])
     options = {"select": ["code", "dose", "harm"], "categorical": ["code", "ward"]}
     with pytest.warns(UserWarning, match="has no column 'dose'") as caught:
@@ -213,11 +232,11 @@ def test_every_leave_still_withholds_rare_values_and_small_sites(uneven, tmp_pat
     with pytest.warns(UserWarning, match="too rare to leave the sites") as caught:
         found = tabular.inspect(sites, **options)
         model = tabular.train(sites, rounds=2, out=tmp_path / "run", **options)
-    assert len(caught) >= 2 and found["columns"]["ward"]["withheld"] == 1
+    assert len(caught) >= 2 and found["columns"]["ward"]["withheld"] >= 5
     expected = tabular.inspect(folder, **options)["clients"]
     assert found["clients"]["b"]["labels"] == expected["b"]["labels"]
-    assert (found["clients"]["a"], found["clients"]["d"]) == ({"rows": 90}, {})
-    assert list(model.results["clients"]) == ["a", "b", "c"]
+    assert [found["clients"][name] for name in "acd"] == [{"rows": 90}, {}, {}]  # c covers for d
+    assert list(model.results["clients"]) == ["a", "b"]
     assert "Results by client" in model.report().read_text()
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert MARKER.encode() not in stored + repr([found, *map(str, caught)]).encode()
@@ -250,11 +269,33 @@ def test_the_four_hospitals_give_the_simulations_results(shared, tmp_path):
         inspected = tabular.inspect(sites, **label, **options)
         model = tabular.train(sites, rounds=10, **label, **options)
     options["columns"] = HEART.split(",")
-    lacking = differences(inspected, tabular.inspect(folder, **label, **options))
-    assert {path.rpartition("/")[2] for path in lacking} == {"min", "max", "histogram", "edges"}
-    expected = tabular.train(folder, rounds=10, **label, **options)
+    preview = {"min_rows": 5, "by_site": True, **label, **options}
+    assert not differences(inspected, tabular.inspect(folder, **preview))
+    expected = tabular.train(folder, rounds=10, **preview)
     assert_same_model(model, expected)
-    assert_coarser_roc(model.results, expected.results)
-    few = "/client_intervals/processed.switzerland"  # it has three test rows without the disease
-    lacking = {path.rpartition("/")[0] for path in differences(model.results, expected.results)}
-    assert lacking == {f"{few}/sensitivity", f"{few}/ppv"}
+    assert expected.results.pop("simulated") and not differences(model.results, expected.results)
+    few = model.results["client_intervals"]["processed.switzerland"]  # three test rows are well
+    assert np.isnan([few["sensitivity"], few["ppv"], few["accuracy"]]).all()
+    exact = tabular.train(folder, rounds=10, **label, **options).results
+    assert model.results["overall"]["auc"] == pytest.approx(exact["overall"]["auc"], abs=0.01)
+
+
+def test_what_a_site_describes_depends_on_no_row(folder, tmp_path):
+    paths = {path.stem: path for path in sorted(folder.iterdir())}
+    study = make_study(tmp_path, list(paths))
+    cost = next(csv.DictReader(paths["a"].read_text().splitlines()))["cost"]
+    with threads(study, paths), connect(study, deadline=300) as sites:
+        with pytest.raises(Refusal, match="sets fewer than 5 people apart"):
+            tabular.stats(sites, missing={"cost": cost})
+        assert "age=float64" in str(sites.element_type)  # one site has a gap
+    told = [
+        [e["type"] for e in audit(study, n, "upload") if e["kind"] == "description"] for n in "ab"
+    ]
+    assert told[0] == told[1] and "float" not in str(told)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_sites_refuse_a_model_each_without_updates_in_the_clear(sites, monkeypatch):
+    monkeypatch.setattr(scoring, "score", lambda m, *rest, f=scoring.score: f([*m] * 3, *rest))
+    with pytest.raises(SiteError, match="does not allow 'updates'"):
+        tabular.train(sites, label="outcome", select=["age"], model="trees", rounds=1)

@@ -6,19 +6,22 @@ Each takes a `ClientData`, a cohort or a list of datasets, and returns plain Pyt
 
 from covey.analytics.histograms import Histogram, count, histogram, quantiles
 from covey.analytics.hyperloglog import count_distinct
-from covey.analytics.noise import Privacy
+from covey.analytics.noise import Privacy, gaussian
 from covey.analytics.query import ask
 from covey.analytics.statistic import Statistic
-from covey.analytics.summary import NumberSummary, Summary, TextSummary, summarize
+from covey.analytics.summary import summarize
 from covey.analytics.tokenizer import tokenize
 from covey.analytics.top_words import (
     HeavyHitters,
     PrivateHeavyHitters,
+    commonest_words,
     heavy_hitters,
     private_heavy_hitters,
     top_k_words,
+    word_requests,
 )
 from covey.analytics.variance import Moments, moments
+from covey.frame.summaries import NumberSummary, Summary, TextSummary
 from covey.queries.keyed import aggregate_by_key
 
 __all__ = [
@@ -33,8 +36,10 @@ __all__ = [
     "TextSummary",
     "aggregate_by_key",
     "ask",
+    "commonest_words",
     "count",
     "count_distinct",
+    "gaussian",
     "heavy_hitters",
     "histogram",
     "moments",
@@ -43,4 +48,5 @@ __all__ = [
     "summarize",
     "tokenize",
     "top_k_words",
+    "word_requests",
 ]

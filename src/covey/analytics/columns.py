@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from covey import Dataset, FederatedType, SequenceType, Type, Value, leaf_names, leaves_of
-from covey.core.errors import FederatedTypeError, InputError, InputTypeError
+from covey.core.errors import FederatedTypeError, InputError, InputTypeError, Refusal
+from covey.queries import ID_PREFIX
 
 
 def row_type(data: Value | Type) -> Type:
@@ -46,6 +47,10 @@ class Column:
     ) -> Self:
         """Without a name, the only column of that kind, leaving aside the one named `but`."""
         columns = cls.all_of(data)
+        ids = [column.name for column in columns if column.name.startswith(ID_PREFIX)]
+        columns = [column for column in columns if column.name not in ids]
+        if name is not None and ID_PREFIX + name in ids:
+            raise Refusal(f"{name!r} holds record numbers, which serve only to count people.")
         listed = ", ".join(f"{column.name!r} ({column.kind})" for column in columns)
         if name is None:
             fitting = [each for each in columns if kind in (None, each.kind) and each.name != but]
@@ -137,12 +142,6 @@ class Groups:
         kept = np.array([key in self.listed for key in keys], bool)
         places = np.where(kept, np.cumsum(kept) - 1, -1)
         return [key for key in keys if key in self.listed], places[codes]
-
-    def places(self, dataset: Dataset, keys: Sequence[str]) -> np.ndarray:
-        """Each row's place among these groups, or -1."""
-        own, codes = self.split(dataset)
-        places = {key: place for place, key in enumerate(keys)}
-        return np.array([*(places.get(key, -1) for key in own), -1], np.intp)[codes]
 
     def in_order(self, found: Iterable[str]) -> list[str]:
         """The keys to report: those listed, or else those found, sorted with NaN last."""

@@ -6,16 +6,19 @@ The hierarchy's noisy counts are made consistent as in Hay, Rastogi, Miklau and 
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.analytics.masked.discovery import unless_few
+from covey.analytics import by_sums
 from covey.analytics.noise import Privacy, as_count
 from covey.analytics.query import Clients
-from covey.analytics.statistic import Statistic, built_in, check_bounds
+from covey.analytics.statistic import GroupSums, Statistic, check_bounds
 from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError, InputTypeError
+from covey.frame import summaries
+from covey.queries import Count, Policy
 
 _FAN = 16  # the bins that one bin splits into
 
@@ -35,22 +38,26 @@ def count(
     by: str | None = None,
     groups: Iterable[Any] | None = None,
     privacy: Privacy | None = None,
+    min_rows: int | None = None,
 ) -> Any:
     """The number of rows. With `by`, a dict of it for each value of that column, or for those
     that `groups` lists."""
-    return _count()(clients, by=by, groups=groups, privacy=privacy)
+    return RowCounts().answer(clients, None, by, groups, privacy, min_rows)
 
 
-@built_in(lambda answer, _, least: unless_few(answer, least))
-def _count() -> Statistic:
-    return Statistic(
-        "count",
-        "int64",
-        lambda codes, size, _, weight: _tally(codes, size, 0, 1, weight),
-        lambda row: as_count(row[0]),
-        sensitivity=1.0,
-        reads_values=False,
-    )
+@dataclass(frozen=True)
+class RowCounts(GroupSums):
+    sends = "Counts of the rows in each group"
+
+    def statistic(self) -> Statistic:
+        return Statistic(
+            "count",
+            "int64",
+            lambda codes, size, _, weight: _tally(codes, size, 0, 1, weight),
+            lambda row: as_count(row[0]),
+            sensitivity=1.0,
+            reads_values=False,
+        )
 
 
 def histogram(
@@ -61,6 +68,7 @@ def histogram(
     by: str | None = None,
     groups: Iterable[Any] | None = None,
     privacy: Privacy | None = None,
+    min_rows: int | None = None,
 ) -> Any:
     """The `Histogram` of a column of numbers. As in NumPy, a bin holds its lower edge, and the
     last holds both.
@@ -68,28 +76,49 @@ def histogram(
     >>> histogram([[1.0, 2.0], [4.0, 9.0]], edges=[0, 2, 4])
     Histogram(counts=[1, 2], below=0, above=1, missing=0)
     """
-    statistic = _histogram(edges=np.array(edges, np.float64).tolist())
-    return statistic(clients, column=column, by=by, groups=groups, privacy=privacy)
+    query = BinCounts(np.array(edges, np.float64).tolist())
+    return query.answer(clients, column, by, groups, privacy, min_rows)
 
 
-@built_in(lambda answer, _, least, edges: Histogram._make(unless_few(list(answer), least)))
-def _histogram(*, edges: list[float]) -> Statistic:
-    cuts = np.array(edges, np.float64)
-    if cuts.ndim != 1 or len(cuts) < 2 or not (cuts[1:] > cuts[:-1]).all():
-        raise InputError(f"edges= is a list of two or more rising numbers, not {edges!r}.")
-    width = len(cuts) + 2  # below, the bins, above, missing
+@dataclass(frozen=True)
+class BinCounts(GroupSums):
+    """A row has the counts below the `edges`, between them, above them, and of missing values."""
 
-    def measure(codes: np.ndarray, size: int, values: np.ndarray, weight: float) -> np.ndarray:
-        values = values.astype(np.float64)
-        bins = np.searchsorted(cuts, values, "right") - (values == cuts[-1])
-        return _tally(codes, size, np.where(np.isnan(values), width - 1, bins), width, weight)
+    sends = "Counts of a column's values in some bins, in each group"
+    edges: list[float]
 
-    def finish(row: np.ndarray) -> tuple[Any, ...]:
-        below, *counts, above, missing = as_count(row)
-        return counts, below, above, missing
+    def __post_init__(self) -> None:
+        cuts = np.array(self.edges, np.float64)
+        if cuts.ndim != 1 or len(cuts) < 2 or not (cuts[1:] > cuts[:-1]).all():
+            raise InputError(f"edges= is a list of two or more rising numbers, not {self.edges!r}.")
 
-    result = Histogram._make([f"int64[{len(cuts) - 1}]", *["int64"] * 3])
-    return Statistic("histogram", result, measure, finish, sensitivity=1.0)
+    def cells(self, values: np.ndarray) -> tuple[np.ndarray, int]:
+        values, width = values.astype(np.float64), len(self.edges) + 2
+        bins = np.searchsorted(self.edges, values, "right") - (values == self.edges[-1])
+        return np.where(np.isnan(values), width - 1, bins), width
+
+    def statistic(self) -> Statistic:
+        def measure(codes: np.ndarray, size: int, values: np.ndarray, weight: float) -> np.ndarray:
+            return _tally(codes, size, *self.cells(values), weight)
+
+        def finish(row: np.ndarray) -> tuple[Any, ...]:
+            below, *counts, above, missing = as_count(row)
+            return counts, below, above, missing
+
+        result = Histogram._make([f"int64[{len(self.edges) - 1}]", *["int64"] * 3])
+        return Statistic("histogram", result, measure, finish, sensitivity=1.0)
+
+    async def shown(
+        self, answers: list[Any], counts: Count, groups: summaries.Groups, policy: Policy
+    ) -> list[Any]:
+        bins, histograms = counts[:, :-1], []
+        hidden = policy.withholds_cells(bins if len(answers) > 1 else bins[0])
+        for answer, row in zip(answers, np.where(hidden, None, bins.rows).tolist(), strict=True):  # type: ignore[call-overload]
+            histograms.append(Histogram(row[1:-1], row[0], row[-1], answer.missing))
+        return histograms
+
+    def withheld(self) -> Any:
+        return Histogram._make([[None] * (len(self.edges) - 1), None, None, None])
 
 
 def quantiles(
@@ -102,6 +131,7 @@ def quantiles(
     by: str | None = None,
     groups: Iterable[Any] | None = None,
     privacy: Privacy | None = None,
+    min_rows: int | None = None,
 ) -> Any:
     """For each share in `q`, the least value that this share of all values does not exceed.
 
@@ -111,33 +141,36 @@ def quantiles(
     if np.ndim(q) != 1 or not len(q):
         raise InputTypeError(f"q is a list of shares, such as [0.5] for the median, not {q!r}.")
     shares = [check_number("A share in q", share, "[0, 1]") for share in q]
-    statistic = _quantiles(
-        q=shares,
-        bounds=check_bounds(bounds),
-        depth=check_integer("depth", depth, least=1, most=5),
-        noisy=privacy is not None,
-    )
-    return statistic(clients, column=column, by=by, groups=groups, privacy=privacy)
+    depth = check_integer("depth", depth, least=1, most=5)
+    query = TreeCounts(shares, check_bounds(bounds), depth, noisy=privacy is not None)
+    return query.answer(clients, column, by, groups, privacy, min_rows)
 
 
-def _unless_extreme(
-    answer: list[float], tree: np.ndarray, least: int, *, q: list[float], depth: int, **_: Any
-) -> list[float]:
-    """NaN for a quantile with fewer than `least` values on one side, counting its own bin."""
-    if not least:
-        return answer
-    leaves = tree[-(_FAN**depth) :]
-    running = np.cumsum(leaves)
-    bins = np.searchsorted(running, np.maximum(np.multiply(q, running[-1]), 0.5))
-    bins = np.minimum(bins, len(leaves) - 1)
-    fewest = np.minimum(running[bins], running[-1] - running[bins] + leaves[bins])
-    return np.where(fewest < least, np.nan, answer).tolist()
+@dataclass(frozen=True)
+class TreeCounts(GroupSums):
+    sends = "Counts of a column's values in a tree of fine bins, in each group"
+    q: list[float]
+    bounds: tuple[float, float]
+    depth: int
+    noisy: bool
+
+    def statistic(self) -> Statistic:
+        return _quantiles(self.q, self.bounds, self.depth, self.noisy)
+
+    async def shown(
+        self, answers: list[Any], counts: Count, groups: summaries.Groups, policy: Policy
+    ) -> list[Any]:
+        """A quantile is withheld where the exact one is."""
+        first = await summaries.first_pass(groups.model, [by_sums.VALUE])
+        exact = await summaries.summarise(groups.model, first, self.q, interpolated=False)
+        hidden = np.isnan(exact[by_sums.VALUE].quantiles[groups.cells])
+        return np.where(hidden, np.nan, answers).tolist()
+
+    def withheld(self) -> Any:
+        return [math.nan] * len(self.q)
 
 
-@built_in(_unless_extreme)
-def _quantiles(
-    *, q: list[float], bounds: tuple[float, float], depth: int, noisy: bool
-) -> Statistic:
+def _quantiles(q: list[float], bounds: tuple[float, float], depth: int, noisy: bool) -> Statistic:
     shares = np.array(q)
     low, high = check_bounds(bounds)
     depth = check_integer("depth", depth, least=1, most=5)

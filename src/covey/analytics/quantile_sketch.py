@@ -112,11 +112,5 @@ def _neighbours(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.searchsorted(counts.cumsum(), [np.floor(ranks), np.ceil(ranks)], "right"), ranks % 1
 
 
-def edges(low: float, high: float) -> list[float]:
-    """The edges of ten equal bins, or none if the range is not finite."""
-    finite = math.isfinite(high - low)
-    return [*(_edge(low, high, index) for index in range(_COARSE)), high] if finite else []
-
-
 def _edge(low: Any, high: Any, index: int) -> Any:
     return low + (high - low) * index / _COARSE

@@ -7,7 +7,7 @@ import covey
 from covey import CLIENTS, Dataset, FederatedType, SequenceType, Type, Value
 from covey.core.errors import FederatedTypeError, InputTypeError, Refusal
 from covey.data import ClientData
-from covey.data.remote import RemoteClients
+from covey.queries import policy_of
 
 # Whose data a question is about. Inside a `federated_computation` it is `{T*}@CLIENTS`.
 Clients = ClientData | Iterable[Any] | Value
@@ -24,7 +24,8 @@ def ask(clients: Clients, question: Callable[[Value], Any], present: Callable[[A
     """
     if isinstance(clients, Value):
         return question(clients)
-    if sites_of(clients):
+    source = getattr(clients, "source", clients)
+    if isinstance(source, ClientData) and not policy_of(source).is_open:
         raise Refusal(
             "Sites answer count, histogram, quantiles, moments, summarize and top_k_words, by "
             "masked sums. Any other question would show rare values, or is code that they have "
@@ -33,13 +34,6 @@ def ask(clients: Clients, question: Callable[[Value], Any], present: Callable[[A
     datasets, element = _datasets(clients)
     takes = FederatedType(SequenceType(element), CLIENTS)
     return present(covey.federated_computation(question, takes)(datasets))
-
-
-def sites_of(clients: Clients) -> RemoteClients | None:
-    """The real sites that `clients` is, or is a cohort of."""
-    given: Any = None if isinstance(clients, Value) else clients
-    source = getattr(given, "source", given)
-    return source._only(given.client_ids) if isinstance(source, RemoteClients) else None
 
 
 def local(name: str, function: Any, returns: Any, **promises: bool) -> Any:

@@ -1,28 +1,24 @@
 """The federated computation behind counts, moments, histograms and quantiles."""
 
-import functools
+import abc
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from covey import Dataset, SequenceType, Type, Value, from_leaves, leaves_of, to_type
-from covey.analytics.columns import Column, Groups
-from covey.analytics.masked.discovery import group_keys
+from covey import Dataset, SequenceType, Value, from_leaves, leaves_of, queries, to_type
+from covey.analytics import by_sums
+from covey.analytics.columns import Column, Groups, distinct
 from covey.analytics.noise import Privacy, check_privacy, gaussian
-from covey.analytics.query import Clients, apply, ask, sites_of
+from covey.analytics.query import Clients, apply, ask
 from covey.core.checks import check_number
 from covey.core.errors import InputError, InputTypeError
-from covey.data.built_ins import Measure, check_size, summed
-from covey.data.site_tables import alike
+from covey.data import ClientData
+from covey.frame import summaries
+from covey.queries import Count, Policy, Query, Rows, check_size, policy_of
 from covey.queries import keyed as sparse
-
-# From a group's answer, its row, the study's `min_rows` and the keywords to what may be shown.
-Withhold = Callable[..., Any]
-
-_BUILT_IN: dict[str, Callable[..., "Statistic"]] = {}
 
 
 @dataclass(frozen=True)
@@ -85,74 +81,105 @@ class Statistic:
             gives = SequenceType((grouping.column.type, result)) if grouping.column else result
             return apply(f"finish_{self.name}", finish, gives, total, pure=privacy is None)
 
-        def plain(answer: Any) -> Any:
-            return from_leaves((np.asarray(x).tolist() for x in leaves_of(answer, result)), result)
-
         def present(answer: Any) -> Any:
-            return plain(answer) if by is None else {grouping.label(g): plain(a) for g, a in answer}
+            if by is None:
+                return self.plain(answer)
+            return {grouping.label(group): self.plain(each) for group, each in answer}
 
-        if (sites := sites_of(clients)) and hasattr(self, "_recipe"):
-            name, keywords, withhold = self._recipe
-            sites = alike(sites)
-            grouping = Groups(sites.element_type, by, groups)
-            if self.reads_values:
-                column = Column.find(sites.element_type, column, "numbers", but=by).name
-            keys = group_keys(sites, grouping)
-            about = {"column": column, "by": by, "keys": keys, "most": most}
-            rows = _totals(sites, name=name, keywords=keywords, **about).astype(np.float64)
-            least = 0 if privacy else sites._link.rules.min_rows
-            answers = {
-                grouping.label(json.loads(key)): withhold(
-                    plain(self.finish(noise(row))), row, least
-                )
-                for key, row in zip(keys, rows, strict=True)
-            }
-            return answers[None] if by is None else answers
         question.__name__ = self.name
         return ask(clients, question, present)
 
-
-def built_in(withhold: Withhold) -> Callable[[Callable[..., Statistic]], Callable[..., Statistic]]:
-    """Lets sites rebuild a statistic from its keywords. Its rows are sums, and counts unless it
-    is private."""
-
-    def register(make: Callable[..., Statistic]) -> Callable[..., Statistic]:
-        @functools.wraps(make)
-        def made(**keywords: Any) -> Statistic:
-            statistic = make(**keywords)
-            vars(statistic)["_recipe"] = (
-                make.__name__,
-                keywords,
-                functools.partial(withhold, **keywords),
-            )
-            return statistic
-
-        _BUILT_IN[make.__name__] = make
-        return made
-
-    return register
+    def plain(self, answer: Any) -> Any:
+        """One group's answer in Python's own numbers and lists."""
+        result = to_type(self.result)
+        return from_leaves((np.asarray(x).tolist() for x in leaves_of(answer, result)), result)
 
 
-@summed("analytics.statistic")
-def _totals(
-    element: Type,
-    *,
-    name: str,
-    keywords: dict[str, Any],
-    column: str | None,
-    by: str | None,
-    keys: list[str],
-    most: int | None,
-) -> Measure:
-    statistic, groups = _BUILT_IN[name](**keywords), Groups(element, by)
-    numbers = Column.find(element, column, "numbers") if statistic.reads_values else None
-    check_size(len(keys), statistic.measure(np.zeros(0, np.intp), 1, np.zeros(0), 1.0).size)
+@dataclass(frozen=True, kw_only=True)
+class GroupSums(Query):
+    """The rows of a built-in `Statistic` in some listed groups, for clients that hold a policy.
+    A client's values together weigh at `most` so much."""
 
-    def measure(dataset: Dataset) -> np.ndarray:
-        rows = _rows(statistic, dataset, numbers, groups.places(dataset, keys), len(keys), most)
-        return rows.astype(np.float64 if most else np.int64)
+    most: int | None = None
 
-    return measure
+    @abc.abstractmethod
+    def statistic(self) -> Statistic: ...
+
+    def cells(self, values: np.ndarray) -> tuple[np.ndarray, int]:
+        """If the statistic's row holds counts: each value's position in it, and their number."""
+        return np.zeros(len(values), np.intp), 1
+
+    async def shown(
+        self, answers: list[Any], counts: Count, groups: summaries.Groups, policy: Policy
+    ) -> list[Any]:
+        """The groups' exact `answers` without what is withheld, given the `counts` of the cells."""
+        return answers
+
+    def withheld(self) -> Any:
+        """The answer for a group that rests on too little."""
+        return None
+
+    def measure(self, rows: Rows, groups: np.ndarray) -> dict[str, Any]:
+        statistic, size = self.statistic(), len(groups)
+        check_size(size, statistic.measure(np.zeros(0, np.intp), 1, np.zeros(0), 1.0).size, 4)
+        codes = np.zeros(len(rows), np.intp)
+        if by_sums.GROUP in rows.columns:
+            names, places = distinct(rows.columns[by_sums.GROUP])
+            positions = {name: position for position, name in enumerate(groups.tolist())}
+            codes = np.array([positions.get(name, -1) for name in names], np.intp)[places]
+        values = rows.columns[by_sums.VALUE] if statistic.reads_values else codes
+        cells, width = self.cells(values)
+        count = rows.count(np.where(codes < 0, -1, codes * width + cells), size * width)
+        sums = _weighed(statistic, values, codes, size, self.most).astype(np.float64)
+        sums = sums if self.most else sums.astype(np.int64)
+        return {"sums": sums, "count": count.reshape(size, width)}
+
+    def answer(
+        self,
+        clients: Clients,
+        column: str | None,
+        by: str | None,
+        groups: Iterable[Any] | None,
+        privacy: Privacy | None,
+        min_rows: int | None,
+    ) -> Any:
+        """As its statistic answers, for any clients."""
+        restricted = by_sums.restricted(clients, min_rows)
+        if restricted is None:
+            return self.statistic()(clients, column=column, by=by, groups=groups, privacy=privacy)
+        columns: tuple[str, ...] = ()
+        if self.statistic().reads_values:
+            columns = (Column.find(restricted.element_type, column, "numbers", but=by).name,)
+        view = by_sums.Values(columns, by)
+        if privacy is None:
+            return queries.run(self._exact(restricted, view, groups))
+        return queries.run(self._private(restricted, view, groups, privacy))
+
+    async def _exact(
+        self, clients: ClientData, view: by_sums.Values, listed: Iterable[Any] | None
+    ) -> Any:
+        grouping, statistic = await by_sums.Grouping.of(clients, view.by, listed), self.statistic()
+        groups, answers = grouping.over(view), []
+        if groups.sizes:
+            total = await self.ask(groups.clients, groups=[str(name) for name in groups.sizes])
+            answers = [statistic.plain(statistic.finish(row * 1.0)) for row in total["sums"]]
+            answers = await self.shown(answers, total["count"], groups, policy_of(clients))
+        return grouping.answer(answers, self.withheld())
+
+    async def _private(
+        self,
+        clients: ClientData,
+        view: by_sums.Values,
+        listed: Iterable[Any] | None,
+        privacy: Privacy,
+    ) -> Any:
+        """The noise protects, so nothing is withheld."""
+        statistic, groups = self.statistic(), Groups(clients.element_type, view.by, listed)
+        noise = _noise(statistic, privacy, groups_are_public=groups.listed is not None)
+        labels, query = groups.listed or {}, replace(self, most=privacy.per_client)
+        total = await query.ask(view.of(clients), groups=list(map(summaries.escaped, labels)))
+        answers = [statistic.plain(statistic.finish(noise(row))) for row in total["sums"]]
+        return answers[0] if view.by is None else dict(zip(labels.values(), answers, strict=True))
 
 
 def _rows(
@@ -166,6 +193,12 @@ def _rows(
     """One client's row for each group. All its values together weigh at `most` so much."""
     values = numbers.read(dataset) if numbers else codes
     codes = numbers.repeat(dataset, codes) if numbers else codes
+    return _weighed(statistic, values, codes, groups, most)
+
+
+def _weighed(
+    statistic: Statistic, values: np.ndarray, codes: np.ndarray, groups: int, most: int | None
+) -> np.ndarray:
     values, codes = values[codes >= 0], codes[codes >= 0]
     # Unlike dropping values, weighing them down favours no part of the data.
     weight = min(most / max(len(codes), 1), 1.0) if most else 1.0

@@ -1,76 +1,41 @@
-"""Summary statistics of all columns of a table, in two or three passes over the clients."""
+"""Summary statistics of all columns of a table, in two or three passes over the clients.
+
+Its uploads are sparse, so they cannot be masked. Clients that hold a policy answer `by_sums`, which
+takes far longer where they are many.
+"""
 
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from covey import Dataset, Type, Value, federated_broadcast
-from covey.analytics import quantile_sketch, variance
+from covey import Dataset, Type, Value, federated_broadcast, queries
+from covey.analytics import by_sums, quantile_sketch, variance
 from covey.analytics.columns import Column, Groups, distinct
-from covey.analytics.masked.discovery import discover, group_keys, unless_few
-from covey.analytics.masked.numbers import Cells
-from covey.analytics.masked.texts import count_texts
-from covey.analytics.query import Clients, apply, ask, sites_of
-from covey.data.remote import RemoteClients
-from covey.data.site_tables import alike
+from covey.analytics.query import Clients, apply, ask
+from covey.frame.summaries import NumberSummary, Summary, TextSummary, bin_edges
 from covey.queries import keyed as sparse
 
 _PART = 1 << 20  # a large client works through about this many cells at a time
 
 
-@dataclass(frozen=True)
-class NumberSummary:
-    """The fields of `Moments`, the quartiles, and the counts in ten bins between `edges`."""
-
-    count: int
-    missing: int
-    sum: float
-    mean: float
-    variance: float
-    min: float
-    max: float
-    quartiles: list[float]
-    histogram: list[int]
-    edges: list[float]
-
-
-@dataclass(frozen=True)
-class TextSummary:
-    """`counts` has every value but the missing one, "": commonest first, then alphabetically.
-    Sites leave rare values out of it, and `withheld` counts those."""
-
-    count: int
-    missing: int
-    counts: dict[str, int]
-    withheld: int = 0
-
-
-@dataclass(frozen=True)
-class Summary:
-    """How many clients have rows, how many rows they have, and what is in each column."""
-
-    clients: int
-    rows: int
-    columns: dict[str, NumberSummary | TextSummary]
-
-
 _Cells = Iterator[tuple[tuple[str, Column], NumberSummary | TextSummary]]  # by group and column
 
 
-def summarize(clients: Clients, *, by: str | None = None, exact: bool = False) -> Any:
+def summarize(
+    clients: Clients, *, by: str | None = None, exact: bool = False, min_rows: int | None = None
+) -> Any:
     """The `Summary` of all columns, or a dict of it for each value of the column `by`.
 
     It is not private. The entries of a column of vectors or lists are pooled. A quartile is a
     value that occurs, within 0.1%. With `exact`, a third pass finds the quartiles that R and pandas
     give, and shows the server the values near them.
     """
-    if sites := sites_of(clients):
-        found = at_sites(alike(sites), by, exact)
-        return found[None] if by is None else found
+    restricted = by_sums.restricted(clients, min_rows)
+    if restricted is not None:
+        return queries.run(by_sums.summarize(restricted, by, exact))
     steps: _Summarizer
 
     def summary(data: Value) -> Any:
@@ -101,62 +66,6 @@ def summarize(clients: Clients, *, by: str | None = None, exact: bool = False) -
         return summaries[None] if by is None else summaries
 
     return ask(clients, summary, present)
-
-
-def at_sites(
-    sites: RemoteClients, by: str | None, exact: bool, ranks: bool = True
-) -> dict[Any, Summary]:
-    """Each group's summary, from masked sums. Without `ranks` it takes three of them for the
-    numbers, in place of twelve, and has neither quartiles nor extremes."""
-    steps, least = _Summarizer(sites.element_type, by), sites._link.rules.min_rows
-    if not (keys := group_keys(sites, steps.groups)):
-        return {}
-    positions = [column.index for column in steps.text]
-    values = [["", *filter(None, own)] for own in discover(sites, positions)]
-    sizes, *texts = count_texts(sites, columns=positions, values=values, by=by, keys=keys)
-    found: dict[tuple[str, Column], NumberSummary | TextSummary] = {}
-    for column, names, by_group in zip(steps.text, values, texts, strict=True):
-        for key, (missing, *counts) in zip(keys, by_group.tolist(), strict=True):
-            pairs = sorted(zip(names[1:], counts, strict=False), key=lambda p: (-p[1], p[0]))
-            shown = {name: count for name, count in pairs if count >= max(least, 1)}
-            withheld = sum(counts) - sum(shown.values())
-            found[key, column] = TextSummary(sum(counts), missing, shown, withheld)
-    if steps.numbers:
-        numbers = _numbers_at_sites(Cells(sites, steps.numbers, by, keys), least, exact, ranks)
-        found |= zip([(key, c) for c in steps.numbers for key in keys], numbers, strict=True)
-    return {
-        steps.groups.label(json.loads(key)): Summary(
-            holders, rows, {column.name: found[key, column] for column in steps.columns}
-        )
-        for key, (holders, rows) in zip(keys, sizes.tolist(), strict=True)
-    }
-
-
-def _numbers_at_sites(cells: Cells, least: int, exact: bool, ranks: bool) -> list[NumberSummary]:
-    moments = [variance.Moments(*row) for row in cells.moments(extremes=False)]
-    if not ranks:
-        return [NumberSummary(*row, [math.nan] * 3, [], []) for row in moments]
-    count = np.array(cells.count)[:, None]
-    shares = quantile_sketch.SHARES
-    places = (count - 1) * shares if exact else np.ceil(count * shares) - 1
-    found = cells.ranked(np.hstack([0 * count, count - 1, np.floor(places), np.ceil(places)]))
-    edges = [quantile_sketch.edges(low, high) for low, high in found[:, :2].tolist()]
-    return [
-        NumberSummary(
-            *row._replace(min=own[0], max=own[1]),
-            quantile_sketch.between(own[2:5], own[5:], parts),
-            unless_few(histogram, least),
-            cuts,
-        )
-        for row, own, parts, histogram, cuts in zip(
-            moments,
-            found.tolist(),
-            (places % 1).tolist(),
-            cells.histograms(edges),
-            edges,
-            strict=True,
-        )
-    ]
 
 
 class _Summarizer:
@@ -270,7 +179,7 @@ class _Summarizer:
         ):
             group, position = divmod(cell, len(self.numbers))
             found = variance.finish(rows[cell])
-            edges = quantile_sketch.edges(found.min, found.max)
+            edges = bin_edges(found.min, found.max)
             summary = NumberSummary(*found, quartiles, histogram if edges else [], edges)
             yield (keys[group], self.numbers[position]), summary
 

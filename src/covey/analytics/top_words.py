@@ -10,17 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey import Dataset, TensorType, Value, federated_secure_sum, federated_sum
+from covey import Dataset, TensorType, Value, federated_secure_sum, federated_sum, queries
+from covey.analytics import by_sums
 from covey.analytics.columns import Column
-from covey.analytics.masked.discovery import discover
-from covey.analytics.masked.texts import count_words
 from covey.analytics.noise import Privacy, as_count, check_privacy, gaussian
-from covey.analytics.query import Clients, apply, ask, sites_of
+from covey.analytics.query import Clients, apply, ask
 from covey.analytics.tokenizer import fold, tokenize, words_in
 from covey.core.checks import check_integer
 from covey.core.errors import InputError, InputTypeError, warn
-from covey.data.remote import RemoteClients
-from covey.data.site_tables import alike
+from covey.data import ClientData
+from covey.frame import summaries
 from covey.frame.summaries import PRIME, BloomTable
 from covey.queries import keyed as sparse
 
@@ -33,6 +32,7 @@ def top_k_words(
     *,
     column: str | None = None,
     vocabulary: Iterable[str] | None = None,
+    min_rows: int | None = None,
 ) -> Any:
     """The `k` commonest words as a list of (word, count), ties in alphabetical order.
 
@@ -44,8 +44,9 @@ def top_k_words(
     """
     k = _check_k(k)
     known = None if vocabulary is None else _positions(vocabulary)
-    if sites := sites_of(clients):
-        return _at_sites(alike(sites), column, k, known)
+    restricted = by_sums.restricted(clients, min_rows)
+    if restricted is not None:
+        return queries.run(commonest_words(restricted, k, column, known))
 
     def top_words(data: Value) -> Value:
         text = Column.find(data, column, "text")
@@ -70,19 +71,22 @@ def _known_words(data: Value, text: Column, k: int, known: dict[str, int]) -> Va
     return apply("top_k", lambda counts: _rank(list(known), counts, k), _RANKING, totals)
 
 
-def _at_sites(
-    sites: RemoteClients, column: str | None, k: int, known: Iterable[str] | None
+async def commonest_words(
+    clients: ClientData, k: int, column: str | None, vocabulary: Iterable[str] | None = None
 ) -> list[tuple[str, int]]:
-    text = Column.find(sites.element_type, column, "text")
-    words = discover(sites, [text.index], words=True)[0] if known is None else list(known)
-    totals = count_words(sites, column=text.name, words=words)
-    shown = np.where(totals[:-1] < sites._link.rules.min_rows, 0, totals[:-1])
-    if withheld := int(totals[: None if known is None else -1].sum() - shown.sum()):
+    """`top_k_words` as an analysis to await, for clients that hold a policy."""
+    words = await by_sums.count_words(clients, column, vocabulary)
+    if words.withheld and vocabulary is None:
         warn(
-            f"Words that are too rare to leave the sites are withheld. They occur {withheld:,} "
-            "times in all. The other words' counts are exact."
+            f"Words that are too rare to leave the sites are withheld. They occur "
+            f"{words.withheld:,} times in all. The other words' counts are exact."
         )
-    return list(zip(*_rank(words, shown, k), strict=True))
+    return list(words.counts.items())[: _check_k(k)]
+
+
+def word_requests(column: str) -> list[queries.Request]:
+    """All that `commonest_words` may ask of a site."""
+    return [by_sums.Words(column), *summaries.requests(by_sums.frame_for(1, False))]
 
 
 def _check_k(k: int) -> int:

@@ -4,21 +4,22 @@ Partial results are merged by the update of Chan, Golub and LeVeque (1979). Thei
 relative to their least values, so rounding errors go with the data's range and not its size.
 """
 
-import json
 import math
 from collections.abc import Iterable
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.analytics.columns import Column, Groups
-from covey.analytics.masked.discovery import group_keys
-from covey.analytics.masked.numbers import Cells
+from covey import queries
+from covey.analytics import by_sums
+from covey.analytics.columns import Column
 from covey.analytics.noise import Privacy, as_count
-from covey.analytics.query import Clients, sites_of
-from covey.analytics.statistic import Statistic, built_in, check_bounds
+from covey.analytics.query import Clients
+from covey.analytics.statistic import GroupSums, Statistic, check_bounds
 from covey.core.errors import InputError
-from covey.data.site_tables import alike
+from covey.data import ClientData
+from covey.frame import summaries
 from covey.queries.keyed import add, scatter
 
 
@@ -48,6 +49,7 @@ def moments(
     groups: Iterable[Any] | None = None,
     bounds: tuple[float, float] | None = None,
     privacy: Privacy | None = None,
+    min_rows: int | None = None,
 ) -> Any:
     """The `Moments` of a column of numbers, whose values are clipped to `bounds` if given.
 
@@ -62,26 +64,35 @@ def moments(
         values = values if limits is None else np.clip(values.astype(np.float64), *limits)
         return merge(codes, size, partials(values))
 
-    if privacy is None and (sites := sites_of(clients)):
-        sites = alike(sites)
-        grouping = Groups(sites.element_type, by, groups)
-        numbers = Column.find(sites.element_type, column, "numbers", but=by)
-        keys = group_keys(sites, grouping)
-        rows = Cells(sites, [numbers], by, keys, limits).moments() if keys else []
-        found = {
-            grouping.label(json.loads(k)): Moments(*r) for k, r in zip(keys, rows, strict=True)
-        }
-        return found[None] if by is None else found
-    if privacy is None:
-        statistic = Statistic("moments", _TYPE, measure, finish, reduce=merge)
-    elif limits is not None:
-        statistic = _bounded(bounds=limits)
-    else:
-        raise InputError(
-            "Private moments need bounds=(low, high) to limit what one client can change. Choose "
-            "them from what you know of the column, without looking at the data."
-        )
-    return statistic(clients, column=column, by=by, groups=groups, privacy=privacy)
+    if privacy is not None:
+        if limits is None:
+            raise InputError(
+                "Private moments need bounds=(low, high) to limit what one client can change. "
+                "Choose them from what you know of the column, without looking at the data."
+            )
+        return BoundedSums(limits).answer(clients, column, by, groups, privacy, min_rows)
+    restricted = by_sums.restricted(clients, min_rows)
+    if restricted is not None:
+        return queries.run(_by_sums(restricted, column, by, groups, limits))
+    statistic = Statistic("moments", _TYPE, measure, finish, reduce=merge)
+    return statistic(clients, column=column, by=by, groups=groups)
+
+
+async def _by_sums(
+    clients: ClientData,
+    column: str | None,
+    by: str | None,
+    groups: Iterable[Any] | None,
+    bounds: tuple[float, float] | None,
+) -> Any:
+    def as_moments(summary: summaries.NumberSummary) -> Moments:
+        return Moments._make(astuple(summary)[: len(Moments._fields)])
+
+    numbers = Column.find(clients.element_type, column, "numbers", but=by)
+    grouping = await by_sums.Grouping.of(clients, by, groups)
+    described = await by_sums.describe(grouping, [numbers], bounds=bounds)
+    shown = map(as_moments, described[numbers.name])
+    return grouping.answer(shown, as_moments(summaries.withheld_numbers()))
 
 
 def partials(values: np.ndarray) -> np.ndarray:
@@ -125,8 +136,16 @@ def finish(row: np.ndarray) -> Moments:
     return Moments(int(count), int(missing), total, mean, variance, least, greatest)
 
 
-@built_in(lambda answer, *_, bounds: answer)
-def _bounded(*, bounds: tuple[float, float]) -> Statistic:
+@dataclass(frozen=True)
+class BoundedSums(GroupSums):
+    sends = "Sums of a column's clipped values and of their squares, in each group"
+    bounds: tuple[float, float]
+
+    def statistic(self) -> Statistic:
+        return _bounded(self.bounds)
+
+
+def _bounded(bounds: tuple[float, float]) -> Statistic:
     """Sums in which a value, scaled to z in [-1, 1], is (1, 0, z, 2z² - 1), and NaN is
     (0, 1, 0, 0). Both terms in z are centred, which makes the most of the noise."""
     low, high = check_bounds(bounds)

@@ -8,22 +8,19 @@ from rich.text import Text
 
 from covey.report.result import Reportable, for_terminal
 from covey.report.terminal import STDERR, Terminal, printable
-from covey.tabular.results import Result
 
 
-def present(result: Reportable | Result, as_json: bool) -> None:
+def present(result: Reportable, as_json: bool) -> None:
     if not (as_json and isinstance(result, dict)):  # a dict has what its notes say
         print_notes(result)
     if as_json:
         print_json(result)
-    elif isinstance(result, Reportable):
-        Terminal().show(for_terminal(result))
     else:
-        result.show(Terminal())
+        Terminal().show(for_terminal(result))
 
 
-def print_notes(result: Reportable | Result) -> None:
-    for kind, note in result.notices() if isinstance(result, Reportable) else result.notes():
+def print_notes(result: Reportable) -> None:
+    for kind, note in result.notices():
         remark(kind, note)
 
 

@@ -47,11 +47,32 @@ def with_rows(clients: ClientData, chosen: Callable[[Columns], np.ndarray]) -> C
     """`chosen` gives a mask of the rows to keep."""
 
     def changed(rows: Dataset) -> Dataset:
-        return rows._select(np.flatnonzero(chosen(rows.columns())))
+        mask = chosen(rows.columns())
+        return rows if mask.all() else rows._select(np.flatnonzero(mask))
 
     if not isinstance(clients, InMemory):
         return _Changed(clients, changed)._inherit(clients)
-    kept = np.flatnonzero(chosen(clients.pooled().columns()))
+    return _kept(clients, chosen(clients.pooled().columns()))
+
+
+def with_rows_by_client(
+    clients: ClientData, chosen: Callable[[str, Dataset], np.ndarray]
+) -> ClientData:
+    """Like `with_rows`, for a mask that depends on a client's id, or on its other rows."""
+
+    def changed(rows: Dataset) -> Dataset:
+        return rows._select(np.flatnonzero(chosen(str(rows._owner), rows))) if len(rows) else rows
+
+    if not isinstance(clients, InMemory):
+        return _Changed(clients, changed)._inherit(clients)
+    masks = map(chosen, clients.client_ids, clients.datasets())
+    return _kept(clients, np.concatenate(list(masks)))
+
+
+def _kept(clients: InMemory, mask: np.ndarray) -> ClientData:
+    if mask.all():
+        return clients
+    kept = np.flatnonzero(mask)
     sizes = np.diff(np.searchsorted(kept, clients._bounds))
     return InMemory.of_rows(clients._ids, clients._table, kept, sizes)._inherit(clients)
 

@@ -6,7 +6,6 @@ import copy
 import functools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -19,11 +18,8 @@ from covey.data import digest
 from covey.data.client_data import ClientData
 from covey.data.readers.tables.codebook import Codebook
 from covey.data.readers.tables.names import Spellings
-from covey.data.requests import View
+from covey.data.requests import View, recipe_of
 from covey.data.variables import Variable, columns_of, variables_of
-
-# Whatever rests on fewer rows must not leave in the clear. A site sets it for its own work.
-MIN_ROWS = ContextVar("covey_min_rows", default=0)
 
 
 class Rules(NamedTuple):
@@ -177,8 +173,20 @@ class RemoteClients(ClientData):
         steps = [(view.name, json.dumps(view.settings(), sort_keys=True)) for view in self._steps]
         return digest.of_json([self._part, steps])
 
+    def _fingerprint(self) -> dict[str, str]:
+        content = digest.of_json([self._part, recipe_of(self._steps)])
+        return super()._fingerprint() | {"content": content[:16]}
+
     def _marks(self) -> dict[str, str]:
         return {name: found.mark for name, found in self._link.describe(self).items()}
+
+
+def names_only(element: Type) -> Type:
+    """A table's type with text for each plain column. Whether a column holds integers, or any
+    numbers at all, can depend on a single row, so a site does not tell."""
+    columns = columns_of(element)
+    plain = {name: TensorType(STRING) for name, leaf in columns.items() if leaf.shape == ()}
+    return StructType(columns | plain) if columns else element
 
 
 def common_type(types: Mapping[str, Type]) -> Type:

@@ -3,6 +3,7 @@ with its own copy of the code."""
 
 import abc
 import json
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -11,6 +12,8 @@ from covey.core.datasets.table import Table
 from covey.core.errors import Refusal
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory
+
+Step = tuple[str, dict[str, Any]]  # a view's name and settings
 
 
 class Request(abc.ABC):
@@ -62,7 +65,21 @@ class View(Request):
         """The view of one empty client like these, which shows its type and its variables."""
         empty = InMemory([""], Table.empty(clients.element_type), [0])
         empty._variables, empty._policy = clients.variables, clients._policy
+        empty._read_with = clients._read_with
         return self.derive(empty)
+
+    def recipe(self, earlier: list[Step]) -> list[Step]:
+        """What decides its rows, given what decides those that it derives from. Stored runs have
+        hashes of this, so it must stay the same between releases."""
+        return [*earlier, (self.name, self.settings())]
+
+
+def recipe_of(views: Iterable[View]) -> list[tuple[str, str]]:
+    """How these views derive their rows, in the form that is hashed."""
+    steps: list[Step] = []
+    for view in views:
+        steps = view.recipe(steps)
+    return [(name, json.dumps(settings, sort_keys=True)) for name, settings in steps]
 
 
 class Routine(Request):
@@ -71,6 +88,11 @@ class Routine(Request):
 
     sends: ClassVar[str]
     clear: ClassVar[str | None] = None
+
+    @property
+    def most_asks(self) -> int:
+        """How often a plan lets it be run."""
+        return 1
 
     @abc.abstractmethod
     def define(self) -> Any:

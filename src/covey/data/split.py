@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,10 +15,10 @@ from covey.core.datasets.permutation import mix, to_key
 from covey.core.errors import InputError, InputTypeError
 from covey.core.types import Type
 from covey.data import digest
-from covey.data.built_ins import view
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory
 from covey.data.remote import RemoteClients
+from covey.data.requests import View
 
 
 def split_within_clients(
@@ -30,8 +31,8 @@ def split_within_clients(
     """
     _check(clients, test_fraction, seed)
     if not isinstance(clients, InMemory):
-        part = functools.partial(_part, clients, fraction=float(test_fraction), seed=int(seed))
-        return part(test=False), part(test=True)
+        parts = (Split(float(test_fraction), int(seed), test) for test in (False, True))
+        return next(parts).of(clients), next(parts).of(clients)
     ids, sizes = clients._ids, np.diff(clients._starts)
     test = _held_out(ids, sizes, test_fraction, seed)
     held = _test_sizes(sizes, test_fraction)
@@ -54,10 +55,25 @@ def split_across_clients(
     return _Subset(clients, ids[~test]), _Subset(clients, ids[test])
 
 
-@view("data.split")
-def _part(clients: ClientData, *, fraction: float, seed: int, test: bool) -> ClientData:
-    _check(clients, fraction, seed)
-    return _Part(clients, fraction, seed, bool(test))
+def held_out(client_id: str, size: int, test_fraction: float, seed: int) -> np.ndarray:
+    """Which of a client's `size` elements `split_within_clients` holds out."""
+    return _held_out([client_id], np.array([size]), test_fraction, seed)
+
+
+@dataclass(frozen=True)
+class Split(View):
+    """One of the two parts of `split_within_clients`."""
+
+    name = "data.split"
+    fraction: float
+    seed: int
+    test: bool
+
+    def derive(self, clients: ClientData) -> ClientData:
+        _check(clients, self.fraction, self.seed)
+        if isinstance(clients, InMemory):
+            return split_within_clients(clients, self.fraction, seed=self.seed)[self.test]
+        return _Part(clients, self.fraction, self.seed, self.test)
 
 
 class _Subset(ClientData):
@@ -92,7 +108,7 @@ class _Part(_Subset):
 
     def _load(self, client_ids: Sequence[str]) -> Iterator[Dataset]:
         for client_id, dataset in zip(client_ids, self._source._load(client_ids), strict=True):
-            test = _held_out([client_id], np.array([len(dataset)]), self._fraction, self._seed)
+            test = held_out(client_id, len(dataset), self._fraction, self._seed)
             yield dataset._select(np.flatnonzero(test == self._is_test))
 
     @functools.cached_property

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from covey.frame.options import Columns, Format, Options, People, Rules, as_names, with_keywords
     from covey.frame.reading import Data, column_types, is_path, is_remote, read_columns
     from covey.frame.results import Findings, Limits
+    from covey.frame.site_tables import harmonised
     from covey.frame.terms import Category, NaturalSpline, Number, Term
-    from covey.frame.views import Derived, Identified, Where, variables_of, visible_ids
+    from covey.frame.views import Derived, Identified, Where, person_of, variables_of, visible_ids
 
 __all__ = [
     "BOOLEAN_LEVELS",
@@ -62,11 +63,13 @@ __all__ = [
     "cells",
     "column_types",
     "frame_requests",
+    "harmonised",
     "is_path",
     "is_remote",
     "model_frame",
     "parse",
     "passes_alone",
+    "person_of",
     "quoted",
     "read",
     "read_columns",
@@ -90,8 +93,9 @@ _MODULES = {
     "options": ["Columns", "Format", "Options", "People", "Rules", "as_names", "with_keywords"],
     "reading": ["Data", "column_types", "is_path", "is_remote", "read_columns"],
     "results": ["Findings", "Limits"],
+    "site_tables": ["harmonised"],
     "terms": ["Category", "NaturalSpline", "Number", "Term"],
-    "views": ["Derived", "Identified", "Where", "variables_of", "visible_ids"],
+    "views": ["Derived", "Identified", "Where", "person_of", "variables_of", "visible_ids"],
 }
 
 

@@ -53,6 +53,12 @@ class Analysis(abc.ABC, Generic[Found]):
         """Keeps the result for a report."""
         raise NotImplementedError(f"{self.method} stores no results.")
 
+    def require_allowed(self, data: reading.Data) -> None:
+        """Refuses sites that answer only their plan, with the lines that would add this to it."""
+        settings = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        given = {field.name: value for field, value in settings if value != field.default}
+        reading.require_open_questions(self.method, {"data": data, **given})
+
     async def reported(self, cohort: Cohort, title: str | None = None, **more: Any) -> Found:
         """Like `run`. `Findings` are also told what was sent, and under which limits."""
         asked: list[list[Question]] = []

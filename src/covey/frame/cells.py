@@ -11,7 +11,19 @@ from covey.core.datasets.table import Column
 from covey.core.errors import InputError, InputTypeError
 from covey.data.readers.tables.names import category, key, listed
 
-__all__ = ["listed"]
+__all__ = [
+    "Column",
+    "as_text",
+    "categories",
+    "find_column",
+    "in_order",
+    "is_known",
+    "key",
+    "level_name",
+    "listed",
+    "numbers",
+    "spelled",
+]
 
 
 def find_column(columns: Collection[str], name: str) -> str | None:

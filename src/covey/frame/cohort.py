@@ -1,6 +1,7 @@
 """Who is in an analysis: the clients' rows that meet its conditions, and how many did not."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,8 +11,9 @@ import numpy as np
 
 from covey.core.errors import InputError, Refusal, option, warn
 from covey.data import ClientData, Variable
+from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key
-from covey.frame import cells, reading
+from covey.frame import cells, missing_codes, reading
 from covey.frame.design import SITE
 from covey.frame.formulas.expressions import Expression
 from covey.frame.formulas.syntax import parse
@@ -199,6 +201,7 @@ def read(
     client: str | None = None,
     uses: Sequence[str] | None = None,
     needs: Sequence[str] = (),
+    codes: Codes | None = None,
     form: Format,
     columns: Columns,
     people: People,
@@ -208,15 +211,19 @@ def read(
 
     `uses` are all the formulas and expressions that will be asked about, so that only their columns
     are read. The columns of `needs` are read whatever is selected. With `min_rows`, a simulation
-    answers as sites with that limit would, and `by_site` lets them give results by site.
+    answers as sites with that limit would, and `by_site` lets them give results by site. A model
+    gives the `codes` for missing values that it was trained with.
     """
     conditions = [*(people.where or ()), *([people.person] if people.person else [])]
     needed = _columns_in([*(uses or ()), *needs, *conditions], client)
-    clients = _read(data, client, form, columns, needed, only_needed=uses is not None)
+    codes = codes or Codes.parse(columns.missing or ())
+    read_by = functools.partial(_read, data, client, form, columns, needed, uses is not None)
+    clients = read_by(codes)
     if rules.min_rows is not None:
         held = policy_of(clients)
         by_site = rules.by_site or (held.by_site and not held.is_open)
         clients = with_policy(clients, Policy(rules.min_rows, by_site, held.clear))
+    missing_codes.check(clients, policy_of(clients), read_by, codes, people.person)
     keep = [name for name in visible_ids(clients) if _is_asked_for(name, columns, needed, uses)]
     if people.person is not None:
         keep = [name for name in keep if key(name) != key(people.person)]
@@ -249,6 +256,7 @@ def _read(
     columns: Columns,
     needed: list[list[str]],
     only_needed: bool,
+    codes: Codes,
 ) -> ClientData:
     """A name may stand for the site, or an expression be an odd name. Then all columns are read."""
     names = list({key(name): name for each in needed for name in each}.values())
@@ -257,8 +265,10 @@ def _read(
         if columns.select or (only_needed and wanted):
             selected = replace(columns, select=columns.select or wanted)
             with contextlib.suppress(InputError):
-                return reading.read_columns(data, client, form, selected, wanted, ids=True)
-    return reading.read_columns(data, client, form, columns, ids=True)
+                return reading.read_columns(
+                    data, client, form, selected, wanted, codes=codes, ids=True
+                )
+    return reading.read_columns(data, client, form, columns, codes=codes, ids=True)
 
 
 def _is_asked_for(

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from covey.core.datasets.table import Column
 from covey.core.errors import InputError, InputTypeError, Refusal, option, spelling_options
 from covey.core.types import STRING, TensorType
-from covey.data import ClientData, read_table, site_tables, with_columns
+from covey.data import ClientData, read_table, with_columns
 from covey.data.readers.tables.columns import arrays
 from covey.data.readers.tables.columns import cells as written
 from covey.data.readers.tables.missing import Codes
@@ -20,9 +20,9 @@ from covey.data.readers.tables.names import category, key, listed
 from covey.data.readers.tables.read import TableLike
 from covey.data.remote import RemoteClients
 from covey.data.variables import columns_of, is_id
-from covey.frame import cells
+from covey.frame import cells, site_tables
 from covey.frame.options import Columns, Format
-from covey.queries import ID_PREFIX, View
+from covey.queries import ID_PREFIX, Step, View
 
 Data = TableLike | ClientData
 
@@ -83,7 +83,10 @@ class Blanked(View):
 
     def derive(self, clients: ClientData) -> ClientData:
         columns = Columns(categorical=list(self.text))
-        return _converted(clients, columns, Codes(self.missing), False, blank_all=False)
+        return _converted(clients, columns, Codes(self.missing), True, blank_all=False)
+
+    def recipe(self, earlier: list[Step]) -> list[Step]:
+        return [*earlier, ("tabular.blanked", self.settings())]
 
 
 def is_path(data: Data) -> bool:

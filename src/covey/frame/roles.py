@@ -36,14 +36,21 @@ def ruled_out(name: str, variable: Variable, wanted: bool) -> str:
         return ""
     if variable.type == "date":
         return DATES
+    if not holds_ids(name, variable, wanted):
+        return ""
+    why = "by the name"
     if _INDEX.fullmatch(name):
         why = "or with no name, like the row numbers that pandas saves"
-    elif is_record_number(name) or (_LIKE_AN_ID.search(name) and not is_code(name)):
-        why = "by the name"
-    else:
-        return ""
     cure = option("numeric" if variable.type == "number" else "categorical")
     return f"{IDS}, {why}; {cure} overrules that"
+
+
+def holds_ids(name: str, variable: Variable, wanted: bool) -> bool:
+    """Whether a column is `ruled_out` as ids."""
+    if variable.type in ("id", "list") or variable.from_schema or wanted:
+        return variable.type == "id"
+    is_named_so = is_record_number(name) or (_LIKE_AN_ID.search(name) and not is_code(name))
+    return variable.type != "date" and bool(is_named_so or _INDEX.fullmatch(name))
 
 
 def is_code(name: str) -> bool:

@@ -12,7 +12,7 @@ from covey.data import ClientData, Variable, with_columns, with_rows
 from covey.data.variables import is_id
 from covey.frame import cells
 from covey.frame.formulas.expressions import Expression
-from covey.queries import ID_PREFIX, PERSON_PREFIX, View, policy_of
+from covey.queries import ID_PREFIX, PERSON_PREFIX, Step, View, policy_of
 
 _HIDDEN = re.compile(f"^({re.escape(PERSON_PREFIX)}|{re.escape(ID_PREFIX)})")
 
@@ -28,6 +28,12 @@ def variables_of(clients: ClientData) -> dict[str, Variable]:
         else:
             variables[name] = variable
     return variables
+
+
+def person_of(clients: ClientData) -> str | None:
+    """The column that was named as `person`."""
+    named = (name for name in clients.variables if name.startswith(PERSON_PREFIX))
+    return next((name.removeprefix(PERSON_PREFIX) for name in named), None)
 
 
 def visible_ids(clients: ClientData) -> list[str]:
@@ -61,6 +67,10 @@ class Identified(View):
             return clients
         variables = {new_name: clients.variables[name] for name, new_name in hidden.items()}
         return with_columns(clients, change, variables)
+
+    def recipe(self, earlier: list[Step]) -> list[Step]:
+        """By itself it changes no row."""
+        return earlier if self.person is None else super().recipe(earlier)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,10 @@ from covey.program.report.page import StoredRuns
 from covey.program.store.folder import Folder
 from covey.report import Reportable, write
 from covey.stats.base import KINDS, Stored, stored
-from covey.tabular.preprocessing import MODEL
+from covey.tabular.inputs.preprocessing import MODEL
 from covey.tabular.reporting import Prediction
+
+__all__ = ["report"]
 
 
 def report(

@@ -2,8 +2,10 @@
 
 from covey.core.errors import RunError
 from covey.program import attacks
+from covey.program.accounting import method_for as accountant_of
 from covey.program.comparison import Comparison, compare
 from covey.program.devices import Devices
+from covey.program.report import model_sections
 from covey.program.report.page import report
 from covey.program.run import Run, open_run
 from covey.program.sources import (
@@ -32,8 +34,10 @@ __all__ = [
     "Run",
     "RunError",
     "Table",
+    "accountant_of",
     "attacks",
     "compare",
+    "model_sections",
     "open_run",
     "report",
     "sweep",

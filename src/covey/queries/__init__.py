@@ -16,7 +16,8 @@ totals, and never knows whether its clients are simulated, connected, or will an
 156.0
 """
 
-from covey.data.requests import Request, Routine, View
+from covey.data.requests import Request, Routine, Step, View
+from covey.queries import keyed
 from covey.queries.counts import Count, Spread, Total
 from covey.queries.driver import explain, recorded, run, together
 from covey.queries.journal import Journal
@@ -40,11 +41,13 @@ __all__ = [
     "Routine",
     "Rows",
     "Spread",
+    "Step",
     "Total",
     "View",
     "aggregate_by_key",
     "check_size",
     "explain",
+    "keyed",
     "policy_of",
     "recorded",
     "run",

@@ -14,6 +14,19 @@ from covey.core.operators import federated_aggregate, federated_zip
 from covey.core.tracing import Value
 from covey.core.types import StructType
 
+__all__ = [
+    "COUNTS",
+    "Keyed",
+    "Reducer",
+    "add",
+    "aggregate_by_key",
+    "combine",
+    "pack",
+    "scatter",
+    "to_arrow",
+    "unpack",
+]
+
 # Keys and one row of values for each. The keys are the lines of one string, which is far cheaper
 # to check, append to and hand to Arrow than an array of strings.
 Keyed = tuple[str, np.ndarray]

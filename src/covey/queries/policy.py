@@ -4,6 +4,8 @@
 """
 
 import copy
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -124,6 +126,49 @@ class Policy:
     def withholds_model(self, terms: int, people: Any) -> bool:
         """Whether so many estimates would say too much of so few people."""
         return self.min_rows > 1 and bool(terms * self.min_rows > people)
+
+    def least_rows(self, count: Count) -> int:
+        """The fewest rows in a cell whose people are not counted, given the `count` of all."""
+        return self.least * math.ceil(max(int(count.rows), 1) / max(int(count.people), 1))
+
+    def few_rows(self, rows: Any, count: Count) -> np.ndarray:
+        """Like `few_people`, for a cell whose people are not counted."""
+        return np.logical_and(rows > 0, rows < self.least_rows(count)) & (self.min_rows > 1)
+
+    def covering(self, shown: Mapping[str, Any], total: Any) -> list[str]:
+        """Of sites whose counts would be `shown` beside their `total`, the smallest ones that must
+        be withheld, or subtraction would give a small count of the sites that are not shown."""
+        rest, hidden = np.asarray(total) - sum(map(np.asarray, shown.values())), []
+        for name in sorted(shown, key=lambda name: np.sum(shown[name])):
+            if not self.few_people(rest).any():
+                break
+            rest = rest + shown[name]
+            hidden.append(name)
+        return hidden
+
+    def withholds_share(self, part: Any, rest: Any) -> np.ndarray:
+        """Where a share, such as an accuracy, would show a few people: in its `part`, or in the
+        `rest`."""
+        return self.few_people(part) | self.few_people(rest)
+
+    def withholds_moments(self, values: Count) -> np.ndarray:
+        """Given the count of each value along the first axis, where a few people have one of at
+        most three. The size, the mean and the variance are three equations for their counts."""
+        is_solvable = np.count_nonzero(values.rows, axis=0) <= 3
+        return is_solvable & self.few_people(values.people).any(axis=0)
+
+    def require_unnoticed(self, people: Any, what: str, cure: str) -> None:
+        """Refuses what changes the rows of a few `people`."""
+        if self.few_people(people).any():
+            raise Refusal(
+                f"{what} sets fewer than {self.min_rows} people apart, whose values a comparison "
+                f"with all rows would show. {cure}"
+            )
+
+    def require_for_clear(self, people: int) -> None:
+        """At a site: refuses an upload without masks that rests on a few people."""
+        if self.few_people(people):
+            raise Refusal("An update in the clear must rest on as many people as any other result.")
 
     def hides_ids(self) -> bool:
         """Whether columns of ids are kept from every query."""

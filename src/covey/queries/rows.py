@@ -60,6 +60,11 @@ class Rows:
         """For each row a number from 0 that stands for its person, or None if no id is known."""
         return min(self._ids, key=lambda numbers: numbers.max(initial=0), default=None)
 
+    @property
+    def ids(self) -> dict[str, Any]:
+        """The columns of ids, for a view that passes them on with other columns."""
+        return self._columns(ids=True)
+
     def numbered(self, name: str) -> np.ndarray:
         """For each row a number from 0 that stands for its value in a column, or its id."""
         ids = self._columns(ids=True)

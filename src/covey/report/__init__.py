@@ -31,7 +31,9 @@ terminal leaves out. Any block takes `only="page"` or `only="terminal"`.
 reader sees them. Users' text stays text in every rendering.
 """
 
-from covey.report import wording
+from typing import Any
+
+from covey.report import sheets, wording
 from covey.report.blocks import (
     Bar,
     Block,
@@ -63,6 +65,14 @@ from covey.report.figures import (
 from covey.report.result import Disclosure, Inclusion, Reportable, Result, text
 from covey.report.writing import save, write
 
+
+def progress_bar(what: str) -> Any:
+    """A context in which a terminal shows that something is going on."""
+    from covey.report import terminal
+
+    return terminal.progress_bar(what)
+
+
 __all__ = [
     "Axis",
     "Band",
@@ -92,7 +102,9 @@ __all__ = [
     "Section",
     "Survival",
     "Table",
+    "progress_bar",
     "save",
+    "sheets",
     "text",
     "wording",
     "write",

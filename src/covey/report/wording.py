@@ -10,6 +10,7 @@ __all__ = [
     "WITHHELD",
     "Share",
     "byte_size",
+    "cell",
     "count",
     "counted",
     "interval",

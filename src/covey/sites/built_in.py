@@ -3,10 +3,8 @@
 Each query says in its `sends` what leaves a site for it.
 """
 
-import importlib
 import pkgutil
 
-from covey.data import built_ins
 from covey.queries import Request
 
 # What a study may let the built-in questions upload without masks.
@@ -18,6 +16,8 @@ CLEAR = {
 # Each request's module, and the names of its classes there.
 _BY_MODULE = {
     "frame.reading": ["Blanked"],
+    "frame.site_tables": ["ColumnKinds", "TableCounts"],
+    "frame.missing_codes": ["CodeMatches"],
     "frame.views": ["Identified", "Derived", "Where"],
     "frame.cohort": ["Selection"],
     "frame.models.census": ["Census", "ColumnSums"],
@@ -26,6 +26,21 @@ _BY_MODULE = {
     "frame.summaries.categories": ["Tally"],
     "frame.summaries.numbers": ["Sums", "Deviations"],
     "frame.summaries.ranks": ["Below"],
+    "frame.summaries.columns": ["GroupSizes", "Present", "Histograms"],
+    "analytics.by_sums": ["Values", "Words"],
+    "analytics.histograms": ["RowCounts", "BinCounts", "TreeCounts"],
+    "analytics.variance": ["BoundedSums"],
+    "tabular.comparing": ["Survey", "Disagreeing", "OwnDisagreements", "LabelSpellings"],
+    "tabular.inputs.profile": ["AsWritten"],
+    "tabular.inputs.noisy_profile": ["VoteSizes", "Votes", "ClippedSums"],
+    "tabular.inputs.counting": ["Holders", "ClientSizes"],
+    "tabular.training.splitting": ["Untrained"],
+    "tabular.training.algorithms": ["TrainingRound", "UnmaskedRound"],
+    "tabular.training.private_rows": ["PrivateRound"],
+    "tabular.training.networks": ["LearningCurve"],
+    "tabular.training.trees": ["Gradients"],
+    "tabular.training.validation": ["Unmasked", "Emptied", "Assigned"],
+    "tabular.scoring": ["ClientScores"],
     "stats.outcomes": ["Codes"],
     "stats.regression.predictor": ["Predictions", "PropensityWeights"],
     "stats.regression.random_effects": ["GroupCounts", "LinearSums", "Quadrature"],
@@ -42,14 +57,21 @@ _BY_MODULE = {
 }
 REQUESTS = {name: f"{module}:{name}" for module, names in _BY_MODULE.items() for name in names}
 
-_UNPORTED = ("analytics", "tabular.describing")
+# Those whose names are not their classes', since stored runs and sites' `--unprotected` have them.
+REQUESTS |= {
+    "own_columns": "frame.site_tables:OwnColumns",
+    "agreed_columns": "frame.site_tables:AgreedColumns",
+    "split": "data.split:Split",
+    "split_by_person": "tabular.training.splitting:SplitByPerson",
+    "labelled": "tabular.inputs.preprocessing:Labelled",
+    "examples": "tabular.inputs.preprocessing:Examples",
+    "counts": "tabular.inputs.counting:LabelCounts",
+    "batched": "tabular.training.networks:Batched",
+    "scores": "tabular.scoring:Scores",
+}
 
 
 def request_class(name: str) -> type[Request] | None:
     place = REQUESTS.get(name.rpartition(".")[2])
-    if place is not None:
-        request = pkgutil.resolve_name(f"covey.{place}")
-        return request if request.name == name else None
-    for module in (*_UNPORTED, "tabular.model", "tabular.training"):
-        importlib.import_module(f"covey.{module}")
-    return built_ins.UNPORTED.get(name)
+    request = None if place is None else pkgutil.resolve_name(f"covey.{place}")
+    return request if request is not None and request.name == name else None

@@ -74,10 +74,10 @@ class Entry(NamedTuple):
 
     @property
     def is_built_in(self) -> bool:
-        """Whether it asks any of covey's own queries."""
+        """Whether it asks any of covey's own queries or routines."""
         request = getattr(self.computation, "_request", None)
-        parts = request.parts if isinstance(request, Round) else ()
-        return any(type(part.query).__module__.startswith("covey.") for part in parts)
+        asked = [part.query for part in request.parts] if isinstance(request, Round) else [request]
+        return any(type(each).__module__.startswith("covey.") for each in asked)
 
     @property
     def requests(self) -> list[Query | Routine]:

@@ -9,8 +9,10 @@ from typing import NoReturn, Self
 
 import filelock
 
+from covey import frame
 from covey.core.checks import check_instance, check_number
 from covey.core.errors import InputError, Refusal, option
+from covey.core.types import Type
 from covey.data.remote import RemoteClients
 from covey.formats import PathLike
 from covey.sites.catalog import Catalog
@@ -39,6 +41,13 @@ class Sites(RemoteClients):
     def program(self) -> ModuleType:
         """The study's program, imported here as at each site."""
         return self._link.catalog.program.module
+
+    @property
+    def element_type(self) -> Type:
+        """Sites that have only a table describe just its names, so a masked sum finds the types."""
+        if self._steps or self.study.settings["program"] or self.study.schema:
+            return super().element_type
+        return frame.harmonised(self).element_type
 
     @property
     def answered(self) -> list[str]:

@@ -20,7 +20,8 @@ from covey.core.values import RuntimeValue
 from covey.data import ClientData, FromTensorSlicesClientData, digest, read_table
 from covey.data.readers.tables import codebook
 from covey.data.readers.tables.addresses import hiding_passwords
-from covey.data.remote import MIN_ROWS, OwnData
+from covey.data.remote import OwnData, names_only
+from covey.data.requests import recipe_of
 from covey.formats import PathLike
 from covey.frame import visible_ids
 from covey.queries import Query, View, with_policy
@@ -105,9 +106,11 @@ class Work:
     def describe(self, rows: dict[str, Any]) -> dict[str, Any]:
         self.catalog.study.require_running()
         recipe = _recipe(rows)
-        MIN_ROWS.set(self._min_rows)
-        element_type = str(self._data(recipe).element_type)
-        return {"type": element_type, "mark": self._mark(recipe), "min_rows": self._min_rows}
+        element_type, study = self._data(recipe).element_type, self.catalog.study
+        is_declared = study.settings["program"] or study.schema
+        if not is_declared or self._is_read_anew(rows):
+            element_type = names_only(element_type)
+        return {"type": str(element_type), "mark": self._mark(recipe), "min_rows": self._min_rows}
 
     def compute(
         self,
@@ -118,7 +121,6 @@ class Work:
     ) -> Uploads:
         """Runs a stage. It calls `fetch` for the broadcast once the order has passed its checks. A
         stage that is run `again`, with the same noise, costs no more privacy."""
-        MIN_ROWS.set(self._min_rows)
         protocol, number = self.protocol(order["name"]), order["stage"]
         if order["plan"] != protocol.digest or number >= len(protocol.trips):
             raise Refusal(
@@ -169,8 +171,8 @@ class Work:
         for index, rows, mark in zip(protocol.rows, order["rows"], own["marks"], strict=True):
             if mark is not None and mark != self.mark_of(rows):
                 raise Refusal("The site's data has changed since the coordinator connected.")
-            if protocol.entry.is_built_in and visible_ids(self._data(_recipe(rows))):
-                raise Refusal("Built-in queries see no record numbers. Use covey.frame.read.")
+            if protocol.entry.is_built_in:
+                self._check_built_in(protocol, rows)
             inputs[index] = self._typed(_recipe(rows), type_ := protocol.types[index], type_.key)
         if protocol.state is not None and protocol.keeps:
             type_, token = protocol.types[protocol.state], own["state"]
@@ -183,6 +185,20 @@ class Work:
     def mark_of(self, rows: dict[str, Any]) -> str:
         """That of the data from which these rows derive."""
         return self._mark(self._as_read(rows))
+
+    def _check_built_in(self, protocol: Protocol, rows: dict[str, Any]) -> None:
+        clients = self._data(_recipe(rows))
+        if visible_ids(clients):
+            raise Refusal("Built-in queries see no record numbers. Use covey.frame.read.")
+        is_loaded = self.catalog.program.names.get("load") and not self._is_read_anew(rows)
+        if is_loaded and self.catalog.study.schema:
+            raise Refusal("Built-in queries see only the schema's variables. Use covey.frame.read.")
+        if protocol.entry.clear is not None:
+            self.catalog.policy.require_for_clear(clients.dataset(self._name).num_examples)
+
+    def _is_read_anew(self, rows: dict[str, Any]) -> bool:
+        """Whether these rows derive from a reading of the table, by the schema if there is one."""
+        return any(self._view(step).reads_files for step in rows["steps"][:1])
 
     def _as_read(self, rows: dict[str, Any]) -> str:
         """The recipe of the data that the site has described, from which these rows derive."""
@@ -237,7 +253,9 @@ class Work:
 
     def _marked(self, recipe: str) -> str:
         rows = self._data(recipe).dataset(self._name)
-        return self.state.keyed_hash(self._key, f"{recipe} {digest.of_dataset(rows)}".encode())
+        part, steps = json.loads(recipe)
+        derivation = json.dumps([part, recipe_of(map(self._view, steps))])
+        return self.state.keyed_hash(self._key, f"{derivation} {digest.of_dataset(rows)}".encode())
 
     def _dataset(self, recipe: str, type_: Type, _: str) -> Dataset:
         rows = self._data(recipe).dataset(self._name)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from covey.tabular.describing import inspect, stats, top_words
     from covey.tabular.model import Model, load
-    from covey.tabular.training import train
+    from covey.tabular.training.fitting import train
 
 __all__ = ["Model", "inspect", "load", "stats", "top_words", "train"]
 
@@ -18,7 +18,9 @@ __all__ = ["Model", "inspect", "load", "stats", "top_words", "train"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"Model": "model", "load": "model", "train": "training"}.get(name, "describing")
+    module = {"Model": "model", "load": "model", "train": "training.fitting"}.get(
+        name, "describing"
+    )
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
 

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import ExistingFileError
-from covey.tabular import features
-from covey.tabular.label import in_order
-from covey.tabular.profile import Profile
+from covey.frame import roles
+from covey.tabular.inputs import features
+from covey.tabular.inputs.features import LeftOut
+from covey.tabular.inputs.label import in_order
+from covey.tabular.inputs.profile import Profile
 
 _HEAD = """\
 # The agreed variables. This draft shows what the data holds, so read it before you send it round.
@@ -43,7 +45,7 @@ def write(
     path: str | os.PathLike[str],
     profiles: Sequence[Profile],
     labels: dict[str, Profile],
-    left_out: dict[str, str],
+    left_out: dict[str, LeftOut],
     disagreements: Sequence[dict[str, Any]],
     missing: dict[str, list[str]],
 ) -> None:
@@ -52,8 +54,9 @@ def write(
     for column in (each for each in profiles if each.kind != "other"):
         bare = re.fullmatch(r"[A-Za-z0-9_-]+", column.name)
         lines += ["", f"[variables.{column.name if bare else _quoted(column.name)}]"]
-        lines += _entry(labels.get(column.name, column), left_out.get(column.name, ""))
-        if codes := missing.get(column.name):
+        lines += _entry(labels.get(column.name, column), left_out.get(column.name))
+        codes = missing.get(column.name)
+        if codes:
             lines.append(f"missing = [{', '.join(map(_quoted, codes))}]")
         remarks = (each["text"] for each in disagreements if each["column"] == column.name)
         lines += [f"# {remark}" for remark in map(_printable, remarks)]
@@ -61,25 +64,24 @@ def write(
         file.write("\n".join([*lines, _TAIL]))
 
 
-def _entry(column: Profile, left_out: str) -> Iterator[str]:
-    if left_out.startswith(features.IDS):
+def _entry(column: Profile, left_out: LeftOut | None) -> Iterator[str]:
+    holds, numbers = left_out and left_out.holds, column.numbers
+    if holds == "ids":
         yield 'type = "id"'
-    elif (numbers := column.numbers) and not 0 < column.distinct <= features.MOST_CATEGORIES:
+    elif numbers and not 0 < column.distinct <= features.MOST_CATEGORIES:
         yield 'type = "number"'
-        if (span := numbers.max - numbers.min) > 0 and max(-numbers.min, numbers.max) < 1e100:
+        span = numbers.max - numbers.min
+        if span > 0 and max(-numbers.min, numbers.max) < 1e100:
             digits = -math.floor(math.log10(span / 2))  # rounded outwards, which hides the extremes
             ends = math.floor(numbers.min * 10**digits), math.ceil(numbers.max * 10**digits)
             yield f"range = [{', '.join(f'{end / 10**digits:.15g}' for end in ends)}]"
         else:
             yield "# Give the range of what is plausible, such as range = [0, 120]."
-    elif features.holds_dates(column):
+    elif roles.are_dates(column.categories):
         yield 'type = "date"'
         if not all(re.match(r"\d{4}-\d\d-\d\d", text) for text in column.categories):
             yield '# Say how it is written, such as format = "%d/%m/%Y".'
-    elif (
-        left_out.startswith(features.FREE_TEXT)
-        or not 0 < column.distinct <= features.MOST_CATEGORIES
-    ):
+    elif holds == "free text" or not 0 < column.distinct <= features.MOST_CATEGORIES:
         yield 'type = "text"'
     else:
         yield 'type = "category"'

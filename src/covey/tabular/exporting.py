@@ -13,11 +13,12 @@ import pyarrow as pa
 
 from covey import program
 from covey.core.errors import ExistingFileError, RunError
-from covey.data.readers.tables.names import key
 from covey.formats import Format, files
+from covey.frame.cells import key
 from covey.program.store import layout, tensor_file
-from covey.tabular import features, networks
-from covey.tabular.preprocessing import MODEL, Json, Preprocessing
+from covey.tabular.inputs import features
+from covey.tabular.inputs.preprocessing import MODEL, Json, Preprocessing
+from covey.tabular.training import networks
 
 _EXPORT = Format("covey exported model", 1, dict, cure="Export it again.", error=RunError)
 _READING = ("model", "client", "columns", "missing")  # the flags that a later table is read by
@@ -32,7 +33,8 @@ def write(path: Path, run: program.Run, steps: Preprocessing, notes: Mapping[str
     if path.exists() and not _is_export(path):
         raise ExistingFileError(f"{path} exists, and is no exported model. Choose another name.")
     flags = {name: steps.flags[name] for name in _READING} | {"test_fraction": 0, "seed": 0}
-    if schema := steps.flags.get("schema"):
+    schema = steps.flags.get("schema")
+    if schema:
         kept = _only(schema, {key(each.name) for each in (steps.label, *steps.features)})
         unused = [name for name in schema["variables"] if name not in kept["variables"]]
         flags = {**flags, "schema": kept, "unused": unused}
@@ -90,7 +92,7 @@ def _only(schema: Json, used: set[str]) -> Json:
     kept = {name: entry for name, entry in schema["variables"].items() if key(name) in used}
     kept |= {end: schema["variables"][end] for v in kept.values() for end in v.get("between", ())}
     sites = schema.get("sites", {}).items()
-    own = {
+    by_site = {
         site: {name: entries[name] for name in kept if name in entries} for site, entries in sites
     }
-    return schema | {"variables": kept, "sites": own}
+    return schema | {"variables": kept, "sites": by_site}

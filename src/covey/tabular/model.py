@@ -2,25 +2,26 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from covey import program
+from covey import program, queries
 from covey.core.errors import InputError, RunError, warn
-from covey.data import ClientData, split_within_clients
-from covey.data.built_ins import view
-from covey.data.readers.tables.names import listed
-from covey.frame.options import Format, as_names, with_keywords
-from covey.program.store.folder import Folder
-from covey.tabular import comparing, exporting, features, reading, scoring
-from covey.tabular.label import Classes
+from covey.data import ClientData, hashes_of
+from covey.frame import Cohort, Data, Format, People, Rules, as_names, with_keywords
+from covey.frame.cells import listed
+from covey.program.store import Folder
+from covey.tabular import comparing, exporting, scoring
+from covey.tabular.inputs import counting, features
+from covey.tabular.inputs.label import Classes
+from covey.tabular.inputs.preprocessing import Preprocessing
 from covey.tabular.options import Decision
 from covey.tabular.predictions import Predictions
-from covey.tabular.preprocessing import Preprocessing, count
-from covey.tabular.reading import Data
-from covey.tabular.results import Evaluation, Training
+from covey.tabular.results import Evaluation, Training, withheld
+from covey.tabular.training.splitting import Holdout, Untrained
 
 NOTES = ("trained_rows", "classes", "ranges")  # in a run's folder, beside settings and weights
 
@@ -32,7 +33,7 @@ class Model:
         label: The name of the column that it predicts.
         features: The names of the columns that it needs.
         classes: An array of the label's own values, or None if it predicts numbers.
-        results: What `train` found, with the scores on held-out rows. None after `load`.
+        results: What `train` ranges, with the scores on held-out rows. None after `load`.
         run: The `program.Run`, with the weights and each round's metrics.
     """
 
@@ -82,36 +83,52 @@ class Model:
         all_rows: bool = False,
         rule: Decision,
         form: Format,
+        people: People,
+        rules: Rules,
     ) -> Evaluation:
         """Scores the model, overall and by client, as `covey evaluate` does.
 
         Of a client that brings the very rows it trained on, only the held-out ones are scored,
-        unless `all_rows` is set. `client` is as in training unless given, and "" is no column.
+        unless `all_rows` is set. `client`, `where` and `person` are as in training unless given,
+        and "" is none.
         """
-        steps, label = self._preprocessing, self._preprocessing.label
-        scoring.positive_of(label, rule)
+        steps = self._preprocessing
+        scoring.positive_of(steps.label, rule)
         if client is None and not isinstance(data, ClientData):
             client = steps.flags["client"]
-        clients = steps.read(data, client or None, form, label=True, keep=[])
-        rows, scored = self._rows_to_score(clients, all_rows)
-        if not (counts := count(rows, label, steps.features)).rows:
+        where = steps.flags.get("where", ()) if people.where is None else people.where
+        person = steps.flags.get("person") if people.person is None else people.person
+        options = vars(rules) | {"where": list(filter(None, where)), "person": person or None}
+        cohort = steps.read_labelled(data, client or None, form, **options)
+        return queries.run(self._evaluate(cohort, all_rows, rule))
+
+    async def _evaluate(self, cohort: Cohort, all_rows: bool, rule: Decision) -> Evaluation:
+        steps, label = self._preprocessing, self._preprocessing.label
+        conditions = await cohort.steps()
+        rows, scored = self._rows_to_score(cohort.clients, all_rows)
+        counts, tested = await counting.count(rows, steps.settings), replace(cohort, clients=rows)
+        if not counts.rows:
             raise InputError("The table has no row with a label that the model was not trained on.")
-        steps.warn_of_labels(counts.unlabelled, counts, rows)
+        cohort.policy.require(counts.labelled, "The test", "Score more rows.")
+        counting.warn_of_unlabelled(steps, counts.unlabelled)
+        await counting.warn_of_unknown(steps, counts, tested)
         if isinstance(label, Classes):
             label.warn_if_all_are_the_rest(counts.classes)
             if label.rest and counts.classes[label.classes[0]]:
-                comparing.check_one_vs_rest(clients, label)
-        steps = steps.knowing(counts)
-        features.warn_of_unseen(steps.features, counts.gaps, rows)
+                await comparing.check_one_vs_rest(cohort, label)
+        steps = counts.with_baseline(steps)
+        await features.warn_of_unseen(steps.features, counts.gaps, tested)
+        examples = steps.examples(rows, scoring.needs_ids(rows))
         return Evaluation(
-            run=self.run.directory and str(self.run.directory),
+            run=None if self.run.directory is None else str(self.run.directory),
             rounds=self.run.weights_round,
             **steps.label.about(),
             scored=scored,
             rows={"test": counts.rows, "without_label": counts.unlabelled},
-            **features.filled_in(counts.gaps),
-            **scoring.score([self.run.weights], steps, steps.examples(rows), rule),
-            **reading.withheld(rows),
+            **counts.filled_in(),
+            **scoring.score([self.run.weights], steps, examples, rule),
+            steps=conditions or None,
+            withheld=withheld(cohort.policy),
         )
 
     def report(self, out: str | os.PathLike[str] | None = None) -> Path:
@@ -131,13 +148,13 @@ class Model:
 
     def _ranges(self) -> dict[str, list[float]]:
         """Those of training. Where sites or privacy withhold one, four deviations each way."""
-        known, found = self._notes["ranges"].get("columns", {}), {}
+        known, ranges = self._notes["ranges"].get("columns", {}), {}
         for f in (f for f in self._preprocessing.features if isinstance(f, features.Number)):
             low, high = known.get(f.name, (0, 0))
-            found[f.name] = (
+            ranges[f.name] = (
                 [low, high] if low < high else [f.mean + n * f.deviation for n in (-4, 4)]
             )
-        return found
+        return ranges
 
     def _rows_to_score(self, clients: ClientData, all_rows: bool) -> tuple[ClientData, str]:
         """Also returns how they relate to the rows of training."""
@@ -145,10 +162,11 @@ class Model:
         trained = self._trained_rows or dict.fromkeys(ids)  # with no note, anyone may have trained
         same = dict.fromkeys((name for name in ids if name in trained), False)
         if same:
-            now = steps.training_marks(clients)
+            now = training_hashes(steps, clients)
             same = {name: trained[name] == now.get(name, "") for name in same}
         scored = "held-out" if any(same.values()) else "new"
-        if changed := [name for name in same if not same[name]]:
+        changed = [name for name in same if not same[name]]
+        if changed:
             scored = "perhaps trained on"
             why = f"The rows of {listed(changed, 5)} differ from the table of training"
             warn(
@@ -158,20 +176,16 @@ class Model:
         if (all_rows or not steps.flags["test_fraction"]) and any(same.values()):
             warn("The model was trained on most of these rows: the result is too good.")
             return clients, "trained on"
-        return _untrained(
-            clients, trained=[name for name in same if same[name]], **steps.split
-        ), scored
+        unchanged = frozenset(name for name in same if same[name])
+        return Untrained(Holdout.of(steps.flags), unchanged).of(clients), scored
 
 
-@view("tabular.untrained")
-def _untrained(clients: ClientData, *, trained: list[str], **split: Any) -> ClientData:
-    """The held-out rows of the clients that were `trained`, and all rows of the others."""
-    if not trained:
-        return clients
-    held_out, names = split_within_clients(clients, **split)[1], set(trained)
-    return ClientData.from_function(
-        clients.client_ids, lambda name: (held_out if name in names else clients).dataset(name)
-    )
+def training_hashes(steps: Preprocessing, clients: ClientData) -> dict[str, str]:
+    """Each client's hash of the examples that it would train on."""
+    holdout = Holdout.of(steps.flags)
+    if holdout.fraction:
+        clients = holdout.view(test=False).of(clients)
+    return hashes_of(steps.examples(clients))
 
 
 def load(run: str | os.PathLike[str]) -> Model:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from covey.core.checks import check_choice, check_integer, check_number
 from covey.core.errors import InputError, option
-from covey.frame.options import Options
+from covey.frame import Options
 
 Task = Literal["classes", "numbers"]
 Unit = Literal["clients", "rows"]

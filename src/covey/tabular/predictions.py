@@ -12,22 +12,23 @@ from typing import Any
 
 import numpy as np
 
+from covey import frame, queries, report
+from covey.core.checks import require
 from covey.core.errors import InputError, Refusal, option, warn
-from covey.data.remote import RemoteClients
 from covey.formats import records
-from covey.frame.options import Format
-from covey.report import sheets
-from covey.report.terminal import Terminal
-from covey.tabular import features, networks, reading, values
-from covey.tabular.label import Amount
-from covey.tabular.preprocessing import Preprocessing
-from covey.tabular.results import Result, gap_notes
+from covey.frame import Cohort, Format, cells
+from covey.report import Block, Paragraph, Reportable, Table, sheets
+from covey.tabular.inputs import features
+from covey.tabular.inputs.label import Amount
+from covey.tabular.inputs.preprocessing import Preprocessing
+from covey.tabular.results import gap_notices
+from covey.tabular.training import networks
 
 _CELLS = 2**22  # inputs that are held at a time
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
-class Predictions(Result):
+class Predictions(Reportable):
     """A row under `header` for each row of a table, in its order."""
 
     def __init__(
@@ -36,25 +37,26 @@ class Predictions(Result):
         weights: Any,
         ranges: Mapping[str, Sequence[float]],
         classes: np.ndarray | None,
-        data: reading.Data,
+        data: frame.Data,
         form: Format,
         keep: list[str],
     ) -> None:
-        if isinstance(data, RemoteClients):
+        if frame.is_remote(data):
             raise Refusal(
                 "A prediction is about one row, so none leaves a site. Give each site the run's "
                 "folder, and have it predict there."
             )
         self._steps, self._weights, self._classes = steps, weights, classes
-        self._files = steps.read(data, None, form, label=False, keep=keep)
-        self._keep = [reading.spelled(reading.column_types(self._files), name) for name in keep]
+        self._files = steps.read_features(data, form, keep)
+        self._keep = [cells.spelled(frame.column_types(self._files), name) for name in keep]
         self._path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
         self._several = self._path.is_dir() if self._path else len(self._files) > 1
         self._gaps, self._ranges = features.Gaps(), ranges
         self.header = ["file" if self._path else "client"] * self._several
         self.header += ["row", *self._keep, "prediction"]
         self.header += [f"probability of {name}" for name in steps.label.classes]
-        if twice := [name for name, count in Counter(self.header).items() if count > 1]:
+        twice = [name for name, count in Counter(self.header).items() if count > 1]
+        if twice:
             raise InputError(
                 f"The result would have two columns {twice[0]!r}. Change {option('keep')}."
             )
@@ -73,7 +75,7 @@ class Predictions(Result):
         """The predictions in the label's own values, and the probabilities, not rounded."""
         parts = zip(*(batch[1:] for batch in self._batches()), strict=True)
         best, chances = map(np.concatenate, parts)
-        for _, note in self.notes():
+        for _, note in self.notices():
             warn(note)
         return best if self._classes is None else self._classes[best], chances
 
@@ -81,13 +83,14 @@ class Predictions(Result):
         """The table as CSV, or as a JSON list of objects."""
         if as_json:
             for index, row in enumerate(self):
-                found = records.to_json(dict(zip(self.header, row, strict=True)))
-                yield (",\n" if index else "[") + found
+                text = records.to_json(dict(zip(self.header, row, strict=True)))
+                yield (",\n" if index else "[") + text
             yield "]\n"
             return
-        writer = csv.writer(line := io.StringIO())  # its CRLF makes it quote both characters
-        for cells in itertools.chain([self.header], self):
-            writer.writerow(map(_cell, cells))
+        line = io.StringIO()
+        writer = csv.writer(line)  # its CRLF makes it quote both characters
+        for values in itertools.chain([self.header], self):
+            writer.writerow(map(_cell, values))
             yield line.getvalue()[:-2] + "\n"
             line.truncate(line.seek(0))
 
@@ -99,23 +102,32 @@ class Predictions(Result):
         with out.open("w", encoding="utf-8", newline="") as file:
             file.writelines(self.lines(as_json))
 
-    def notes(self) -> list[tuple[str, str]]:
+    def notices(self) -> list[tuple[str, str]]:
         """What was filled in, once all rows have been read."""
-        return gap_notes(features.filled_in(self._gaps))
+        return gap_notices(features.filled_in(self._gaps))
 
-    def show(self, page: Terminal) -> None:
+    def blocks(self) -> list[Block | None]:
         first = list(itertools.islice(self, 11))
-        page.table(self.header, first[:10])
-        if len(first) > 10:
-            page.say("These are the first rows; to_pandas() has them all.")
+        more = Paragraph("These are the first rows; to_pandas() has them all.")
+        return [Table(self.header, first[:10]), more if len(first) > 10 else None]
+
+    def __repr__(self) -> str:
+        blocks = self.blocks()
+        return report.text([*blocks, *(Paragraph(": ".join(each)) for each in self.notices())])
+
+    def to_pandas(self) -> Any:
+        return require("pandas", extra="pandas").DataFrame(list(self._records()))
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        self.write(path)
 
     def _records(self) -> Iterator[dict[str, Any]]:
         classes = () if self._classes is None else self._classes
-        own = dict(zip(self._steps.label.classes, classes, strict=True))
+        values = dict(zip(self._steps.label.classes, classes, strict=True))
         for row in self:
             record = dict(zip(self.header, row, strict=True))
-            yield record | {"prediction": own.get(record["prediction"], record["prediction"])}
-        for _, note in self.notes():
+            yield record | {"prediction": values.get(record["prediction"], record["prediction"])}
+        for _, note in self.notices():
             warn(note)
 
     def _batches(self) -> Iterator[tuple[list[Any], np.ndarray, np.ndarray]]:
@@ -132,8 +144,9 @@ class Predictions(Result):
                 inputs = features.encode(self._steps.features, columns, self._steps.binned)
                 gaps.add(self._steps.features, features.tally(self._steps.features, columns))
                 for column, (low, high) in self._ranges.items():
-                    cells = values.numbers(columns[column])
-                    if len(odd := cells[abs(cells - (low + high) / 2) > high - low]):
+                    numbers = cells.numbers(columns[column])
+                    odd = numbers[abs(numbers - (low + high) / 2) > high - low]
+                    if len(odd):
                         far[column] = far.get(column, [0])[0] + len(odd), odd[0]
                 output = networks.output(self._weights, inputs, label)
                 chances = np.exp(output - np.logaddexp.reduce(output, 1, keepdims=True))
@@ -144,7 +157,7 @@ class Predictions(Result):
                     yield leading, output.argmax(-1), chances
         self._gaps = gaps
         features.warn_of_far(far, self._ranges)
-        features.warn_of_unseen(self._steps.features, gaps, self._files)
+        queries.run(features.warn_of_unseen(self._steps.features, gaps, Cohort(self._files)))
 
 
 def _cell(value: object) -> object:

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from covey.program.report import model_sections
-from covey.program.report.model_sections import SCORED
+from covey.program import model_sections
 from covey.report import Block, Disclosure, Inclusion, Reportable
 
 _COLUMNS = "The names and types of the columns"
@@ -32,7 +31,7 @@ class Prediction(Reportable):
         return model_sections.prediction(self._model)
 
     def methods(self) -> list[str]:
-        return [_in_words(self._model)]
+        return [_in_words(self._model), *_imputation(self._model)]
 
     def included(self) -> Inclusion:
         rows = self._model["rows"]
@@ -53,17 +52,31 @@ class Prediction(Reportable):
             totals.append("Updates of the model, in each round")
         if model["clients"]:
             separate.append("Each site's size, outcomes and scores")
-        return Disclosure("withheld" in model, totals, [*separate, _COLUMNS])
+        return Disclosure(
+            "withheld" in model and not model.get("simulated"), totals, [*separate, _COLUMNS]
+        )
 
 
 def _in_words(model: Mapping[str, Any]) -> str:
-    private = ""
-    if privacy := model.get("privacy"):
+    private, privacy = "", model.get("privacy")
+    if privacy:
         private = (
             f", with differential privacy (ε {privacy['epsilon']:.3g}, δ {privacy['delta']:g})"
         )
     return (
         f"{_MODELS[model['settings']['model']]} of {model['label']} was trained on "
         f"{', '.join(model['features'])} in {model['rounds']:,} federated rounds{private}, and "
-        f"tested on {SCORED[model['scored']]}."
+        f"tested on {model_sections.SCORED[model['scored']]}."
     )
+
+
+def _imputation(model: Mapping[str, Any]) -> list[str]:
+    gaps = ", ".join(f"{name}: {cells:,}" for name, cells in model["missing_cells"].items())
+    if not gaps:
+        return []
+    how = "were imputed by the mean of the training rows and flagged, or made a category"
+    if model["settings"]["model"] == "trees":
+        how = "were not imputed, and each split learned which way they go"
+    elif model.get("privacy"):
+        how = "were imputed by the centre of their variable"
+    return [f"In the model of {model['label']}, missing values ({gaps}) {how}."]

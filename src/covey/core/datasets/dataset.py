@@ -97,6 +97,10 @@ class Dataset:
         """A number that differs between clients: mix it into seeds for dropout and shuffling."""
         return np.uint32(seed_of(self._owner))
 
+    def memo(self) -> dict[Any, Any]:
+        """A dict for what is derived from these rows, which lasts as long as they are in memory."""
+        return self._table.cache.setdefault(("memo", self._start, self._stop), {})
+
     def columns(self) -> Any:
         """All rows at once, in the elements' containers: NumPy arrays, and Arrow for strings."""
         parts = (column[self._start : self._stop] for column in self._table.columns)

@@ -28,12 +28,13 @@ class Categories:
     weights: np.ndarray
     missing: np.ndarray
     known: np.ndarray  # the weight of the rows that have a value
+    holders: Count  # those rows
 
 
 @dataclass(frozen=True)
 class Tally(Query):
     sends = "Counts of each category in each group"
-    most_asks = 2
+    most_asks = 8
     frame: Frame
 
     def measure(
@@ -47,14 +48,16 @@ class Tally(Query):
             names, codes = expression.categories(cases.rows.columns)
             level = cells.positions(names, codes, [*listed, None, ""])
             level[level < 0], size = len(listed), len(listed) + 2
-            counts, weights = [], []
+            counts, weights, holders = [], [], []
             for by, groups in cases.partitions():
                 cell = np.where(by < 0, -1, level * groups + by)
                 counts.append(cases.rows.count(cell, size * groups).reshape(size, groups))
+                holders.append(cases.rows.count(np.where(level < size - 1, by, -1), groups))
                 if cases.weights is not None:
                     weights.append(sum_by(cell, cases.weight, size * groups).reshape(size, groups))
             count = Count.joined(counts, np.hstack)
-            answers.append({"count": count, "weights": np.hstack(weights) if weights else ()})
+            answer = {"count": count, "holders": Count.joined(holders, np.hstack)}
+            answers.append(answer | {"weights": np.hstack(weights) if weights else ()})
         return tuple(answers)
 
 
@@ -68,16 +71,24 @@ async def tabulate(
     """The summaries of some described variables, given the levels that each may have."""
     if not candidates:
         return {}
-    variables = np.array([model.frame.described.index(name) for name in candidates])
-    levels = tuple(np.array(listed, object) for listed in candidates.values())
-    answers = await model.ask(Tally(model.frame), variables=variables, levels=levels)
+    answers = await tally(model, candidates)
     return {
-        name: _categories(candidates[name], answer["count"], answer["weights"], model.policy)
+        name: _categories(candidates[name], answer, model.policy)
         for name, answer in zip(candidates, answers, strict=True)
     }
 
 
-def _categories(names: Sequence[str], tally: Count, weights: Any, policy: Policy) -> Categories:
+async def tally(model: ModelFrame, candidates: Mapping[str, Sequence[str]]) -> tuple[Any, ...]:
+    """The answers of `Tally`, of which nothing has been withheld yet."""
+    if not candidates:
+        return ()
+    variables = np.array([model.frame.described.index(name) for name in candidates])
+    levels = tuple(np.array(listed, object) for listed in candidates.values())
+    return await model.ask(Tally(model.frame), variables=variables, levels=levels)
+
+
+def _categories(names: Sequence[str], answer: dict[str, Any], policy: Policy) -> Categories:
+    tally, weights = answer["count"], answer["weights"]
     weights = weights[:-1] if len(weights) else tally.rows[:-1]
     missing, tally = tally.rows[-1], tally[:-1]
     rare = policy.withholds(tally[:, 0])
@@ -92,7 +103,7 @@ def _categories(names: Sequence[str], tally: Count, weights: Any, policy: Policy
     hidden = policy.withholds_cells(table if table.rows.shape[1] > 1 else table[:, 0])
     hidden = hidden.reshape(table.rows.shape)
     counts, weight = (np.where(hidden, np.nan, numbers) for numbers in (table.rows, weight))
-    return Categories(levels, counts, weight, missing, weights.sum(axis=0))
+    return Categories(levels, counts, weight, missing, weights.sum(axis=0), answer["holders"])
 
 
 def _merged(count: Count) -> Count:

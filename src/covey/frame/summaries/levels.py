@@ -127,8 +127,11 @@ async def _common(clients: ClientData, frame: Frame, labels: list[str]) -> list[
     if not passing.any() or not sketch["widths"].any():
         return []
     width = _WIDTHS[np.flatnonzero(sketch["widths"])[-1]]
+    names = int(passing[:, 0].sum())
+    if passing.mean(axis=2).max() > _FULLEST:  # many names then share a cell
+        names = min(int(sketch["widths"].sum()), 8 * names)
     for attempt in range(_TRIES):  # in a table of another size, other names share their cells
-        capacity = max(int(passing[:, 0].sum()), 2500 * bool(attempt)) << attempt
+        capacity = max(names, 2500 * bool(attempt)) << attempt
         asked = {"labels": labels, "passing": passing, "capacity": capacity, "width": width}
         table = await LevelTable(frame).ask(clients, **asked)
         entries, undecoded = BloomTable(capacity, width).decode(table)

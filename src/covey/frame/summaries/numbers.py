@@ -32,6 +32,7 @@ class Numbers:
 @dataclass(frozen=True)
 class Sums(Query):
     sends = "For each column, its sum and its counts of values and of missing ones"
+    most_asks = 4
     frame: Frame
 
     def measure(self, rows: Rows, learned: Learned, variables: np.ndarray) -> tuple[Any, ...]:
@@ -54,6 +55,7 @@ def _sums(cases: Cases, variable: str) -> dict[str, Any]:
         "sums": np.concatenate(sums),
         "missing": np.concatenate(missing),
         "beyond_digits": np.count_nonzero((values != np.trunc(values.clip(0, 9))) & known),
+        "fractions": np.count_nonzero((values != np.trunc(values)) & known),
         "unlike_ids": _is_unlike_ids(values[known]),
     }
 
@@ -71,6 +73,7 @@ def _is_unlike_ids(values: np.ndarray) -> bool:
 @dataclass(frozen=True)
 class Deviations(Query):
     sends = "For each column, sums of its distances from the mean"
+    most_asks = 4
     frame: Frame
 
     def is_additive(self, clients: ClientData) -> bool:
@@ -104,11 +107,12 @@ class FirstPass:
     below: list[ranks.Counts]
     are_digits: bool
     looks_like_ids: bool
+    has_fractions: bool
 
     def of_cells(self, cells: np.ndarray) -> "FirstPass":
         by_cell = self.count[cells], self.sums[cells], self.missing[cells]
         below = [self.below[cell] for cell in cells]
-        return FirstPass(*by_cell, below, self.are_digits, self.looks_like_ids)
+        return FirstPass(*by_cell, below, self.are_digits, self.looks_like_ids, self.has_fractions)
 
 
 def requests(frame: Frame) -> list[Request]:
@@ -132,23 +136,33 @@ async def first_pass(model: ModelFrame, names: Sequence[str]) -> dict[str, First
             ranks.Counts.of(below, search, ranks.FIRST_MARKS, below["below"][search, -1])
             for search in (position * len(cells) + cells).tolist()
         ]
-        count, (weight, total) = answer["count"], answer["sums"][0]
-        looks_like_ids = not answer["unlike_ids"] and count.rows[0] >= 50 and total >= 1e5 * weight
-        flags = not answer["beyond_digits"], bool(looks_like_ids)
-        passes[name] = FirstPass(count, answer["sums"], answer["missing"], counts, *flags)
+        flags = not answer["beyond_digits"], looks_like_ids(answer), bool(answer["fractions"])
+        passes[name] = FirstPass(answer["count"], answer["sums"], answer["missing"], counts, *flags)
     return passes
 
 
+def looks_like_ids(sums: dict[str, Any]) -> bool:
+    """Whether a variable with these `Sums` has many long whole numbers that never repeat."""
+    weight, total = sums["sums"][0]
+    return bool(not sums["unlike_ids"] and sums["count"].rows[0] >= 50 and total >= 1e5 * weight)
+
+
 async def summarise(
-    model: ModelFrame, first: dict[str, FirstPass], shares: Sequence[float] = ()
+    model: ModelFrame,
+    first: dict[str, FirstPass],
+    shares: Sequence[float] = (),
+    interpolated: bool = True,
 ) -> dict[str, Numbers]:
     """The summaries of the variables that have had their `first` pass.
 
-    The quantiles are those of R and NumPy by default. With weights, each is the least value up to
-    which that share of the weight lies. The shares 0 and 1 give the extremes.
+    The quantiles are those of R and NumPy by default. With weights, or unless `interpolated`, each
+    is the least value up to which that share of the weight lies. The shares 0 and 1 give the
+    extremes.
     """
     first = {name: each.of_cells(model.kept_cells(len(each.below))) for name, each in first.items()}
-    moments, ranked = await together(_moments(model, first), quantiles(model, first, shares))
+    moments, ranked = await together(
+        _moments(model, first), quantiles(model, first, shares, interpolated)
+    )
     return {
         name: Numbers(
             np.where(model.policy.withholds(each.count), np.nan, each.count.rows),
@@ -212,7 +226,10 @@ def _withheld(count: Count, spreads: Sequence[Spread], policy: Policy) -> np.nda
 
 
 async def quantiles(
-    model: ModelFrame, first: dict[str, FirstPass], shares: Sequence[float]
+    model: ModelFrame,
+    first: dict[str, FirstPass],
+    shares: Sequence[float],
+    interpolated: bool = True,
 ) -> dict[str, np.ndarray]:
     searches: dict[tuple[str, int, int], ranks.Search] = {}
     positions: dict[tuple[str, int, int], float] = {}
@@ -223,7 +240,7 @@ async def quantiles(
             counts = each.below[cell]
             for column, share in enumerate(shares):
                 position = share * (counts.total - 1)
-                if model.frame.weights is not None:
+                if model.frame.weights is not None or not interpolated:
                     position = max(math.ceil(share * counts.total) - 1, 0)
                 positions[name, cell, column] = position
                 for rank in (math.floor(position), math.ceil(position)):

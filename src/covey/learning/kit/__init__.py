@@ -6,7 +6,7 @@ metrics, buffers, aggregators and the screening of bad updates, for a model in a
 
 from covey.learning.kit.algorithm import build_algorithm
 from covey.learning.kit.client import Client, ClientResult, Snapshot, client_computation
-from covey.learning.kit.privacy import private_rows
+from covey.learning.kit.privacy import private_rows, require_original_rows
 from covey.learning.kit.screening import Weighting
 from covey.learning.kit.server import Server
 from covey.learning.models.base import Model
@@ -24,6 +24,7 @@ __all__ = [
     "client_computation",
     "optimizer_for_round",
     "private_rows",
+    "require_original_rows",
 ]
 __all__ += [
     "Amount",

@@ -18,7 +18,6 @@ from covey.core import structs
 from covey.core.computation import Computation
 from covey.core.errors import CoveyError, Refusal
 from covey.core.types import STRING, SequenceType, StructType, Type, unplaced, varies_by_client
-from covey.data.remote import MIN_ROWS
 from covey.formats import PathLike
 from covey.frame.options import Format, with_keywords
 from covey.learning import LearningProcess
@@ -64,13 +63,11 @@ def rehearse(
     found = read_study(study) if approve is None else read_study(study).approved(approve)
     own, results = found.key_of(key, coordinator=False), []
     with (
-        contextlib.ExitStack() as afterwards,
         tempfile.TemporaryDirectory() as state,
         working(found, own, data, state, min_rows, form, rehearsing=True) as work,
         warnings.catch_warnings(action="ignore"),
     ):
         work.state.ledger.set_budget(epsilon, delta, unprotected)
-        afterwards.callback(MIN_ROWS.set, MIN_ROWS.get())  # or later simulations would withhold
         shown = OwnPart(work.catalog)
         runtime = SiteRuntime(work.catalog, functools.partial(_Alone, work, shown))  # type: ignore[arg-type]
         runtime.rules = found.rules._replace(quorum=1)

@@ -97,6 +97,21 @@ class Codebook:
             raise InputError(f"{source}: {error}.") from None
         return cls(stored, variables, sites, client, site)
 
+    @classmethod
+    def completed(
+        cls, schema: SchemaLike, agreed: Mapping[str, Any] | None, unused: Collection[str] = ()
+    ) -> Self:
+        """Like `of`. A site's own file, which has only its entries, adds to the `agreed` schema.
+        Its entries for `unused` variables are passed over."""
+        given = content(schema)
+        sites = given.get("sites")
+        if not agreed or "variables" in given or not isinstance(sites, dict) or len(sites) != 1:
+            return cls.of(schema)
+        ((site, entries),) = sites.items()
+        if isinstance(entries, dict):
+            entries = {name: entries[name] for name in entries if name not in unused}
+        return cls.of(at_site(agreed, given | {"sites": {site: entries}}, site))
+
 
 def content(schema: SchemaLike) -> dict[str, Any]:
     """What a schema's file holds. Only its version is checked."""

@@ -1,1 +1,0 @@
-"""Answers for real sites, from sums of a fixed shape, which the sites mask."""

@@ -1,0 +1,1 @@
+"""The split, the rounds and the kinds of model."""
