@@ -7,6 +7,7 @@ import importlib
 import inspect
 import posixpath
 import re
+import typing
 from pathlib import Path
 
 import typer.main
@@ -72,14 +73,15 @@ def reference_pages(path):
                 parts += entry("###", f"{name}.{member}", getattr(value, member))
     yield f"reference/{path}.md", "\n\n".join(parts)
     for name, value in public.items():
-        if inspect.ismodule(value):
+        if inspect.ismodule(value) and hasattr(value, "__all__"):
             yield from reference_pages(name)
 
 
 def entry(level, name, value):
     short = name.rpartition(".")[2]
     parts = [f"{level} `{short}`"]
-    if has_constructor(value) if inspect.isclass(value) else callable(value):
+    is_called = has_constructor(value) if inspect.isclass(value) else callable(value)
+    if is_called and typing.get_origin(value) is None:  # an alias of a type has no signature
         signature = inspect.signature(value)
         plain = [
             each.replace(annotation=each.empty)
