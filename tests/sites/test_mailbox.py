@@ -299,3 +299,51 @@ def test_a_plan_is_not_run_by_connect(tmp_path, data):
     network = Network(tmp_path, data, trial.VARIABLES + trial.RATES)
     with pytest.raises(Refusal, match=r'(?s)\[analyses.glm\].*formula = "visits ~ age"'):
         network.repeat(lambda sites: covey.stats.glm(sites, "visits ~ age"))
+
+
+MODELS = """
+[analyses.columns]
+method = "inspect"
+[analyses.summary]
+method = "stats"
+select = ["age", "grade"]
+[analyses.linear]
+method = "train"
+label = "relapsed"
+select = ["age", "arm"]
+rounds = 2
+[analyses.trees]
+method = "train"
+label = "relapsed"
+select = ["age", "arm"]
+model = "trees"
+rounds = 2
+[analyses.private]
+method = "train"
+label = "arm"
+select = ["age", "grade"]
+rounds = 2
+epsilon = 3
+protect = "rows"
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*(baseline|one by one)")
+def test_a_plan_can_describe_columns_and_train_models(tmp_path, data, need):
+    need("dp_accounting")
+    network = Network(tmp_path, data, trial.VARIABLES + MODELS)
+    progress = network.finish()
+    simulated = covey.plans.run(tmp_path / "plan.toml", data)
+    assert not progress.failed and not simulated.failed
+    for name in ("linear", "trees"):
+        found, expected = (each.analyses[name]["overall"] for each in (progress, simulated))
+        assert found["loss"] == pytest.approx(expected["loss"], 1e-5)
+        assert (
+            len(covey.tabular.load(tmp_path / "results" / name).predict(data / "east.csv")) == 200
+        )
+    assert progress.analyses["private"]["privacy"]["epsilon"] <= 3
+    assert covey.sites.read_audit(network.state("north")).private_steps
+    page = (tmp_path / "results/report.html").read_text("utf-8")
+    assert network.run().analyses.keys() == progress.analyses.keys()
+    assert (tmp_path / "results/report.html").read_text("utf-8") == page

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,6 +149,16 @@ def test_an_amendment_shows_what_differs_and_keeps_what_is_finished(network):
     assert estimates(second.analyses["relapse"]) == estimates(first.analyses["relapse"])
     assert second.analyses["incidence"]["flow"]["analysed"] == first.analyses["relapse"]["nobs"]
     assert "Step" not in str(audit(network.study, "north", "request")[before:])
+
+
+def test_a_trial_run_does_not_pass_for_the_results(network, tmp_path):
+    covey.plans.mock(tmp_path / "plan.toml", tmp_path / "mock")
+    page = Path(
+        covey.plans.run(tmp_path / "plan.toml", tmp_path / "mock", out=tmp_path / "results").report
+    )
+    assert "made-up rows" in page.read_text("utf-8")
+    network.advance()
+    assert list(page.parent.iterdir()) == [page] and "odds" not in page.read_text("utf-8")
 
 
 def test_sites_answer_nothing_after_the_last_day(network, monkeypatch):

@@ -147,7 +147,11 @@ class Work:
         return lambda weighting: self._handed_on.update({name: weighting})
 
     def _write(self, out: Path, results: dict[str, Any]) -> str | None:
-        if not results and not self.failed:
+        """What an earlier run has left there, perhaps of made-up rows, must not pass for a
+        result."""
+        for name in self.plan.analyses.keys() - results.keys():
+            (out / f"{name}.json").unlink(missing_ok=True)
+        if not results and not self.failed and not (out / "report.html").exists():
             return None
         out.mkdir(parents=True, exist_ok=True)
         for name, result in results.items():
@@ -202,12 +206,19 @@ def run(
     clients = plan.agreed(_read(plan, data, client, form))
     if check_integer(option("min_rows"), min_rows):
         clients = with_policy(clients, Policy(min_rows, by_site or bool(plan.by_site)))
-    work = Work(plan, out)
+    work = Work(
+        dataclasses.replace(plan, title=f"{plan.title} (made-up rows)") if _is_mock(data) else plan,
+        out,
+    )
     work.run(clients, work.unfinished)
     too_many = (
         f"Sites would stop after {plan.most_rounds} rounds. Give the plan a higher `most_rounds`."
     )
     return work.progress(notes=[too_many] if work.rounds > plan.most_rounds else [])
+
+
+def _is_mock(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike) and Path(data, MOCK).exists()
 
 
 def _read(plan: Plan, data: Any, client: str | None, form: Format) -> ClientData:
@@ -216,7 +227,7 @@ def _read(plan: Plan, data: Any, client: str | None, form: Format) -> ClientData
             "A plan reads the tables by its own variables. Pass their path, or a data frame."
         )
     given = {name: value for name, value in vars(form).items() if value != getattr(Format, name)}
-    is_mock = isinstance(data, str | os.PathLike) and Path(data, MOCK).exists()
+    is_mock = _is_mock(data)
     if plan.sql is None or is_mock:
         return read_table(
             data, None if is_mock else client or plan.codebook.client, schema=plan.schema, **given
