@@ -80,7 +80,9 @@ def _what_runs(study: Study) -> Iterator[Block]:
     main = study.settings["program"]
     if main:
         yield Paragraph(
-            f"The program {main}, with the rights of the site's user. Read all its files."
+            f"The program {main}, with the rights of the site's user. Read all its files. "
+            "The coordinator can run its computations any number of times, and ask the built-in "
+            "queries that it lists as QUERIES, about any of the table's columns."
         )
     if study.rules.questions:
         yield Paragraph(
