@@ -37,7 +37,7 @@ def data(tmp_path):
         ("age >= 35", "weight >= 35", ["where", "weight"]),
         ("days / 365.25", "day / 365.25", ["[derived] years", "'day'"]),
         ('title = "A', 'tilte = "A', ["tilte", "Write 'title'"]),
-        ("[analyses.death]", '[analyses."../death"]', ["Its name is that of a file"]),
+        ("[analyses.death]", '[analyses."../death"]', ["that of its result's file"]),
         ("[analyses.death]", "[analyses.death", ["line"]),
     ],
 )

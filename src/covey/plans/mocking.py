@@ -28,6 +28,7 @@ from covey.plans.running import MOCK
 _DRAWN = 12  # rows for each that is kept
 _VISITS = 4  # of a person, where the analyses expect several
 _FIRST_DAY, _DAYS = 14_610, 3650  # from 2010
+_OUTCOMES = {"binary", "count", "measured"}  # the roles of an outcome
 
 
 def mock(
@@ -116,13 +117,12 @@ class _Hints:
             names = [cells.find_column(self._names, name) for name in node.columns()]
             numbers = set(_numbers_in(node.parts[1:] if node.calls("ns") else node.parts))
             if len(names) == 1 and names[0] and not (node.calls("ns") and len(numbers) < 2):
-                (self.codes if node.kind in ("==", "!=", "in") else self.thresholds)[names[0]] |= (
-                    numbers
-                )
+                hints = self.codes if node.kind in ("==", "!=", "in") else self.thresholds
+                hints[names[0]] |= numbers
 
 
 def _numbers_in(parts: tuple[Node, ...]) -> Iterator[float]:
-    """Those that are written out, alone or in a list."""
+    """The numbers that are written out, alone or in a list."""
     for part in (each.bare for each in parts):
         if part.kind in ("list", "="):
             yield from _numbers_in(part.parts)
@@ -160,12 +160,10 @@ class _Site:
         return pa.table(written)
 
     def _turn(self, name: str, definition: Definition) -> int:
-        """Outcomes follow from the others, and the time between dates from those."""
-        return (
-            2
-            if definition.between
-            else int(bool(self._hints.roles[name] & {"binary", "count", "measured"}))
-        )
+        """When a variable is drawn: outcomes after the others, and times between dates last."""
+        if definition.between:
+            return 2
+        return 1 if self._hints.roles[name] & _OUTCOMES else 0
 
     def _by_person(self, spread: float) -> np.ndarray:
         return self._rng.normal(0, spread, self._size)[self._person] * self._hints.has_visits
@@ -189,7 +187,7 @@ class _Site:
         roles = self._hints.roles[name]
         if "person" in roles:
             return self._person % count
-        if roles & {"binary", "count", "measured"} and count == 2:
+        if roles & _OUTCOMES and count == 2:
             return (self._risk + self._rng.logistic(size=self._size) > 0).astype(np.intp)
         levels = self._rng.integers(count, size=self._size)
         self._add_slope(name, levels / max(count - 1, 1))

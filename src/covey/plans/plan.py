@@ -88,7 +88,7 @@ class Plan:
 
     @functools.cached_property
     def row_type(self) -> StructType:
-        """That of every site's rows, so that no site need tell its own."""
+        """The type of every site's rows, so that no site need tell its own."""
         variables = self.codebook.variables.items()
         return StructType(
             {n: TensorType(np.float64 if v.type == "number" else STRING) for n, v in variables}
@@ -119,7 +119,7 @@ class Plan:
         return clients
 
     def cohort(self, clients: ClientData, name: str) -> Cohort:
-        """That of an analysis, from clients that are `agreed`."""
+        """An analysis's cohort, from clients that are `agreed`."""
         planned = self.analyses[name]
         for view in (Identified(planned.person), *self.derived):
             clients = view.of(clients)
@@ -154,7 +154,7 @@ class Plan:
         ]
 
     def frames(self, name: str) -> Iterator[Frame]:
-        """Those of an analysis's requests."""
+        """The model frames in an analysis's requests."""
         for asked in self.asked(name):
             frame = getattr(getattr(asked.request, "likelihood", asked.request), "frame", None)
             if isinstance(frame, Frame):
@@ -174,7 +174,7 @@ class Plan:
 
     @functools.cached_property
     def most_rounds(self) -> int:
-        """That a site answers. Training adds all that it may ask to the default."""
+        """The most rounds that a site answers. Training adds all that it may ask to the default."""
         if "most_rounds" in self.content:
             return self.content["most_rounds"]
         trained = (name for name, each in self.analyses.items() if each.method == "train")
@@ -208,7 +208,7 @@ class Plan:
         )
 
     def _definitions(self, name: str) -> dict[str, Any]:
-        """Those of the variables that an analysis reads, however indirectly."""
+        """The definitions of the variables that an analysis reads, however indirectly."""
         analysis, cohort = self.blank(name)
         variables, derived = self.schema["variables"], self.content.get("derived", {})
         texts = analysis.uses()

@@ -79,7 +79,7 @@ def of_content(content: dict[str, Any], source: str) -> Plan:
     with spelling_keywords(), _in(source):
         _only(content, _KEYS, "A plan")
         schema = {key: content[key] for key in _SCHEMA if key in content}
-        variables = codebook.Codebook.of(schema).variables
+        codebook.Codebook.of(schema)  # it refuses mistakes in the variables
         sql, sql_options = _sql(content.get("sql"))
         plan = Plan(
             content=content,
@@ -107,7 +107,7 @@ def of_content(content: dict[str, Any], source: str) -> Plan:
         for name, entry in entries.items():
             with _in(f"[analyses.{name}]"):
                 plan.analyses[name] = _planned(
-                    plan, name, _table(entry, "It"), person, [*variables, *entries]
+                    plan, name, _table(entry, "It"), person, list(entries)
                 )
                 _check(plan, name)
     return plan
@@ -156,10 +156,11 @@ def _check_cohort(plan: Plan, person: str | None) -> None:
 def _planned(
     plan: Plan, name: str, entry: dict[str, Any], person: str | None, names: list[str]
 ) -> Planned:
-    """`names` has those of the variables and of all analyses."""
+    """`names` are those of all the plan's analyses, the later ones too."""
     if not _NAME.fullmatch(name) or name.lower() in (other.lower() for other in plan.analyses):
         raise InputError(
-            "Its name is that of a file too. Use letters, digits, _ and -, and none twice."
+            "The name is also that of its result's file. Use only letters, digits, _ and -, and no "
+            "name twice."
         )
     method = _text(entry.get("method"), "method").replace("-", "_")
     if method not in methods.METHODS:
@@ -180,7 +181,7 @@ def _planned(
     settings = {field.name: entry[field.name] for field in fields if field.name in entry}
     earlier = {}
     for key in settings.keys() & _EARLIER.keys():
-        if key == "fit" or settings[key] in names[len(plan.codebook.variables) :]:
+        if key == "fit" or settings[key] in names:
             with _in(key):
                 earlier[key] = _earlier(plan, key, settings.pop(key))
     return Planned(

@@ -35,9 +35,9 @@ class Query(Request):
     - "values": an array of floats. The answer has the different ones of all clients, in order. This
       too is only for such a simulation.
 
-    `sends` says in words what leaves a site. A plan lets it be asked `most_asks` times. If it is
-    `additive`, its result for two clients' rows together is the sum of its results for each, and a
-    simulation may call it once for many clients.
+    `sends` says in words what leaves a site. A plan lets it be asked `most_asks` times. If it
+    `is_additive`, its result for two clients' rows together is the sum of its results for each, and
+    a simulation may call it once for many clients.
     """
 
     sends: ClassVar[str] = "Sums that the study's program defines"

@@ -31,8 +31,8 @@ class Inclusion:
 
 @dataclass(frozen=True)
 class Disclosure:
-    """What left the sites, in words: only in `totals` of all sites, or `from_each_site`.
-    `at_sites` is false for a simulation, and `by_site_allowed` if the study forbids that."""
+    """What left the sites, in words: only in `totals` of all sites, or `from_each_site`. `at_sites`
+    is false for a simulation. `by_site_allowed` is false if the study forbids results by site."""
 
     at_sites: bool
     totals: Sequence[str] = ()

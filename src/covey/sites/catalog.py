@@ -137,10 +137,10 @@ class Catalog:
         return Reference(request.name, json.dumps(request.settings()))
 
     def require_open_questions(self, method: str, keywords: Mapping[str, Any]) -> None:
-        """See `PlanCatalog`."""
+        """Refuses an analysis that is called directly, if the sites answer only a plan."""
 
     def analyses_of(self, request: Request) -> list[str]:
-        """Those of the study's plan that ask this."""
+        """The analyses of the study's plan that make this request."""
         return []
 
     def view(self, reference: Reference) -> View:

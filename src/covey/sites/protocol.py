@@ -1,4 +1,4 @@
-"""A plan as a protocol: what each stage sends to a site, and what leaves it, masked or clear.
+"""What each stage of a computation sends to a site, and what leaves it, masked or clear.
 
 The coordinator and each site work this out for themselves, and so both enforce the study's rules.
 """
@@ -171,7 +171,7 @@ class Protocol:
                 cure = f"Make the study with --clear {clear}" if clear else "Use a simulation"
                 raise Refusal(
                     f"{title} needs uploads in the clear, for {' and '.join(used)}, since only "
-                    f"sums can be masked. The study gives no leave for that. {cure}."
+                    f"sums can be masked. The study does not allow that. {cure}."
                 )
 
 
@@ -191,7 +191,7 @@ def check_finite(what: str, value: RuntimeValue, *, infinities: bool = False) ->
 
 
 def _digest(plan: Plan, trips: list[Trip]) -> str:
-    """It tells versions of covey apart that compile another plan. It is no identity of the code."""
+    """It differs where two versions of covey compile other stages. It does not cover the code."""
 
     def outline(trip: Trip) -> list[object]:
         stage = trip.stage

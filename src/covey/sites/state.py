@@ -1,12 +1,13 @@
 """A site's state folder.
 
-site.json     its version, and whose it is secret.json   the key of the hashes that show whether its
-rows have changed audit.jsonl   each request, refusal, failure and upload; audit.last says where it
-ends masked.txt    each request for which it has uploaded, and a hash of the cohort ledger.json
-the privacy budget, and what has been spent of it outbox/       the latest request's uploads as they
-were sent, to send them again clients/      what algorithms such as SCAFFOLD keep at the site
-studies/      for each study with a plan or a mailbox: its snapshot, what was asked, and its next
-key
+- site.json: its version, and whose it is
+- secret.json: the key of the hashes that show whether its rows have changed
+- audit.jsonl: each request, refusal, failure and upload; audit.last says where it ends
+- masked.txt: each request for which it has uploaded, and a hash of the cohort
+- ledger.json: the privacy budget, and what has been spent of it
+- outbox/: the latest request's uploads as they were sent, to send them again
+- clients/: what algorithms such as SCAFFOLD keep at the site
+- studies/: for each study with a plan or a mailbox, its snapshot, what was asked and its next key
 """
 
 import contextlib

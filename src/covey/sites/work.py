@@ -183,7 +183,7 @@ class Work:
         return Clients(protocol.plan, columns, range(position, position + 1))
 
     def mark_of(self, rows: dict[str, Any]) -> str:
-        """That of the data from which these rows derive."""
+        """The keyed hash of the data from which these rows derive."""
         return self._mark(self._as_read(rows))
 
     def _check_built_in(self, protocol: Protocol, rows: dict[str, Any]) -> None:

@@ -139,7 +139,7 @@ def read_result(path: Path) -> Stored:
     with STORED.reading(path):
         kind = pkgutil.resolve_name(f"covey.stats.methods.{KINDS[content['kind']]}")
         result = kind.from_json(content)
-        repr(result)
+        repr(result)  # content that cannot be shown is damaged too
     return result
 
 

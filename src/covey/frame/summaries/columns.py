@@ -161,8 +161,8 @@ async def find_groups(
     hidden[has_value] = policy.withholds_cells(count[has_value])
     if listed is None and count.rows[hidden | (np.arange(len(hidden)) == len(names))].any():
         warn(
-            f"Groups that rest on {policy.limits} are left out, and so is any that subtraction "
-            "would give them away by."
+            f"Groups that rest on {policy.limits} are left out, and so are others from "
+            "which their sizes would follow by subtraction."
         )
     sizes = {
         name: count[position]

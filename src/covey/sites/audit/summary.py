@@ -52,7 +52,7 @@ class Sent:
 @dataclass
 class Audit(Result):
     """What `read_audit` gives. The log is `intact` unless it has `problems`. `last_hash` is that of
-    its last line, on which all earlier ones bear."""
+    its last line, which depends on all earlier lines."""
 
     folder: str
     intact: bool
@@ -80,8 +80,8 @@ class Audit(Result):
             verdict = Paragraph("The log is not as the site wrote it.", "error")
         facts = [
             ("lines", self.lines),
-            ("from", _day(self.first)),
-            ("to", _day(self.last)),
+            ("from", _to_the_minute(self.first)),
+            ("to", _to_the_minute(self.last)),
             ("studies", listed(self.studies)),
             ("software", listed(self.versions) or "not recorded"),
             ("last hash", self.last_hash),
@@ -110,8 +110,8 @@ class Audit(Result):
             [
                 name,
                 sum(each.times for each in group),
-                _day(min(each.first for each in group)),
-                _day(max(each.last for each in group)),
+                _to_the_minute(min(each.first for each in group)),
+                _to_the_minute(max(each.last for each in group)),
             ]
             for name, group in by_name.items()
         ]
@@ -291,5 +291,5 @@ def _in_brackets(value: Any) -> str:
     return f"({_in_words(value)})" if isinstance(value, dict | list) else str(value)
 
 
-def _day(time: str | None) -> str:
+def _to_the_minute(time: str | None) -> str:
     return f"{time[:16].replace('T', ' ')} UTC" if time else "-"

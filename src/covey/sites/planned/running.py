@@ -48,7 +48,7 @@ def run_study(
     approved = read_study(study)
     if approved.plan is None:
         raise InputError(
-            f"The study has no plan. `covey study new {option('plan')}` makes one that has."
+            f"The study has no plan. `covey study new {option('plan')}` makes a study with one."
         )
     hub = approved.key_of(key, coordinator=True)
     with state_folder(approved, hub, state) as folder:
@@ -90,7 +90,7 @@ def _by_mailbox(study: Study, key: Key, work: Work, folder: Path, mailbox: Mailb
     notes = [
         *rounds.notes,
         *(rounds.missing() if waiting else []),
-        *_way_on(study, declined, rounds.is_overdue),
+        *_how_to_go_on(study, declined, rounds.is_overdue),
     ]
     return work.progress(
         rounds=rounds.finished, waiting_for=waiting, declined=declined, notes=notes
@@ -109,12 +109,12 @@ def _over_https(study: Study, work: Work, folder: Path, connection: dict[str, An
             return work.progress(
                 rounds=sites._link.requests,
                 waiting_for=list(reasons),
-                notes=_way_on(study, reasons, True),
+                notes=_how_to_go_on(study, reasons, True),
             )
         return work.progress(rounds=sites._link.requests)
 
 
-def _way_on(study: Study, reasons: dict[str, str], some_are_late: bool) -> list[str]:
+def _how_to_go_on(study: Study, reasons: dict[str, str], some_are_late: bool) -> list[str]:
     if not reasons and not some_are_late:
         return []
     name = next(iter(reasons), "NAME")

@@ -22,7 +22,7 @@ _ASKED = Format("covey asked", 1, dict[str, list[str]])
 
 class PlannedWork(Work):
     catalog: PlanCatalog
-    is_counting = True  # a rehearsal is not
+    is_counting = True  # whether orders count against the plan's bounds: not in a rehearsal
 
     def check_data(self) -> None:
         self.describe({"part": None, "steps": []})

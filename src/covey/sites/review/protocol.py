@@ -125,7 +125,7 @@ def _of_plan(study: Study, plan: Plan) -> Iterator[Block]:
     common = [what for what in first if others and all(what in each for each in others)]
     opening = (
         "A site answers these, with the formulas and settings of its own copy of the plan, and "
-        "nothing else. They share their rounds, and most take five. A site answers at most "
+        "nothing else. They share their rounds, and most need five rounds. A site answers at most "
         f"{counted(plan.most_rounds, 'round')}, and each question at most as often as is said here."
     )
     for_each = [(what, max(each[what] for each in sent.values())) for what in common]
@@ -207,7 +207,9 @@ def _what_leaves(study: Study) -> Iterator[Block]:
     has_built_ins = rules.questions or study.plan is not None
     for name in rules.clear:
         meaning = CLEAR.get(name) if has_built_ins else None
-        yield Paragraph(f"In the clear, {name}: {meaning or 'uploads that are no sums'}", "warning")
+        yield Paragraph(
+            f"In the clear, {name}: {meaning or 'uploads that are not sums'}", "warning"
+        )
     if not (rules.by_site or rules.clear):
         yield Paragraph("There are no results by site, and no uploads in the clear.")
     if has_built_ins:

@@ -59,8 +59,8 @@ class HazardModel(Statistic[Fit]):
         self._set("subgroups", subgroups.checked(self.subgroups))
 
     def roles(self, cohort: Cohort | None) -> dict[str, Any]:
-        """Those of its frame that are its own. Without a `cohort`, any that read the same
-        columns."""
+        """The roles of its frame that differ between the two models. Without a `cohort`, any that
+        read the same columns."""
         raise NotImplementedError
 
     async def outcome(

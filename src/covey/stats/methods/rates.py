@@ -200,7 +200,8 @@ class Rates(Statistic[RateTable]):
             check_instance(option("standard"), self.standard, Mapping, "a size for each level")  # type: ignore[type-abstract]
             if not self.standardise:
                 raise InputError(
-                    f"{option('standard')} has the levels of the variable {option('standardise')}."
+                    f"{option('standard')} needs {option('standardise')}, the variable whose "
+                    "levels it lists."
                 )
             sizes = {
                 cells.level_name(k): check_number(option("standard"), v)

@@ -36,7 +36,7 @@ class Variances:
 
 
 def settings(frame: Frame, family: str, terms: RandomTerms, variables: Any) -> tuple[Any, ...]:
-    """Those of the queries of `random_effects`."""
+    """The settings that the queries of `random_effects` share."""
     is_column = cells.find_column(variables, terms.group) is not None
     if not is_column and not cells.find_column(
         ["site", "client", frame.client or "site"], terms.group

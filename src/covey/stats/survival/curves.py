@@ -256,7 +256,7 @@ class FollowUp:
         return self.times[in_each >= self.model.policy.min_rows].tolist()
 
     def end(self, group: int) -> float:
-        """Of its curve."""
+        """The time at which a group's curve ends."""
         with_events = self.times[self.groups[group]["event_rows"] > 0]
         if self.withheld[group] or not len(with_events):
             return self.ends[group]

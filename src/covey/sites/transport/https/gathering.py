@@ -24,8 +24,8 @@ _INLINE = 1 << 16  # bytes of a broadcast that goes with the order
 
 
 class Gathering:
-    """Gives `sites` an order. After `answers`, `cohort` has those that are ready, and `absent` why
-    the others are not."""
+    """Gives `sites` an order. Once they have answered, `cohort` has those that are ready, and
+    `absent` why the others are not."""
 
     def __init__(self, exchange: Exchange, order: dict[str, Any], sites: Sequence[str]) -> None:
         self._exchange, self.cohort = exchange, list(sites)

@@ -53,8 +53,8 @@ class Answers:
         self.shown = OwnPart(work.catalog)
 
     def uploads(self, own: bytes) -> list[Upload]:
-        """A request that is refused costs only its own analysis. Any other failure may pass, and is
-        raised."""
+        """A request that is refused costs only its own analysis. Any other failure may be
+        temporary, and is raised."""
         values, uploads = messages.parse(own, [(protocol.OWN, None)]), []
         if len(values) != len(self._order.requests):
             raise Refusal("The order does not have the site's values for each request.")

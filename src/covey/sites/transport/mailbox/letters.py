@@ -23,9 +23,8 @@ from covey.sites.transport.mailbox.folder import Mailbox
 Content = TypeVar("Content")
 
 LARGEST = 512 << 20  # bytes of a file
-OFFER = (
-    "mailbox"  # what a key is offered for, since the request that it will serve is not known yet
-)
+# What a key is offered for, since the request that it will serve is not known yet.
+OFFER = "mailbox"
 ORDER, ANSWER, NEW_KEY, DECLINE = "order", "answer", "key", "decline"  # the kinds of letter
 
 _DIGITS = 12  # of the digest, in a name

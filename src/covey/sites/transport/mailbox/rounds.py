@@ -103,12 +103,12 @@ class Rounds:
         if not 0 < len(absent) < len(self.study.sites):
             return []
         names = (f"{self._post.pattern(self._state.round, site)} from {site}" for site in absent)
-        note = "If a site never answers, `covey study change --remove` is the way on."
+        note = "To go on without a site that never answers, use `covey study change --remove`."
         return [f"Not yet there, or not whole: {', '.join(names)}. {note}"]
 
     def collect(self) -> None:
-        """Finishes the open round if all its replies are there, and any that it has posted and
-        forgotten."""
+        """Finishes the open round if all its replies are there, and then any later round that is in
+        the mailbox but not in the state folder."""
         while self._state.is_open or self._adopt():
             order = self._open_order()
             if not self._finish(order) and not (self._state.round == 0 and self._adopt()):
