@@ -23,6 +23,11 @@ def of_json(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
+def fingerprint(value: Any) -> str:
+    """32 digits that name some settings, whatever the order of their keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
 def of_dataset(dataset: Dataset) -> str:
     """Covers the rows and how they are batched. Of a lazy dataset it reads the first elements."""
     if isinstance(dataset, OpaqueDataset):

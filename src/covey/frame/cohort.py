@@ -154,12 +154,10 @@ class Cohort:
         for text, rows in zip(checked.conditions, answer["near_misses"].rows, strict=True):
             if rows:
                 raise near_miss(text)
-        if not checked.shared and self.policy.few_people(answer["sides"].people).any():
-            raise Refusal(
-                f"{option('where', list(checked.conditions))} sets fewer than "
-                f"{self.policy.min_rows} people apart, whose values a comparison with all rows "
-                "would show. Change the condition, or leave it out."
-            )
+        if not checked.shared:
+            what = option("where", list(checked.conditions))
+            cure = "Change the condition, or leave it out."
+            self.policy.require_unnoticed(answer["sides"].people, what, cure)
 
 
 def near_miss(text: str) -> InputError:

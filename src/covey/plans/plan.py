@@ -1,8 +1,6 @@
 """A plan that has been read: its cohort, its analyses, and all that they may ask of a site."""
 
 import functools
-import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ import numpy as np
 from covey.core.datasets.table import Table
 from covey.core.types import STRING, StructType, TensorType
 from covey.data import ClientData, with_columns
+from covey.data.digest import fingerprint
 from covey.data.in_memory import InMemory
 from covey.data.readers.tables.codebook import Codebook
 from covey.frame import (
@@ -184,7 +183,7 @@ class Plan:
     @property
     def rows_digest(self) -> str:
         """It changes when a site's rows would: with the variables, or the SQL."""
-        return _digest([self.schema, self.sql, self.sql_options])
+        return fingerprint([self.schema, self.sql, self.sql_options])
 
     def digest_of(self, name: str) -> str:
         """It changes when the analysis's result would. Its title and the others' do not count."""
@@ -195,7 +194,7 @@ class Plan:
             if key not in ("title", *planned.earlier)
         }
         earlier = {keyword: self.digest_of(other) for keyword, other in planned.earlier.items()}
-        return _digest(
+        return fingerprint(
             [
                 self._definitions(name),
                 self.sql,
@@ -251,7 +250,3 @@ class Plan:
 def _columns_in(text: str, variables: Mapping[str, Any]) -> list[str]:
     names = Expression.of(text, variables).node.columns()
     return [column for column in (cells.find_column(variables, name) for name in names) if column]
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -75,9 +75,7 @@ class Entry(NamedTuple):
     @property
     def is_built_in(self) -> bool:
         """Whether it asks any of covey's own queries or routines."""
-        request = getattr(self.computation, "_request", None)
-        asked = [part.query for part in request.parts] if isinstance(request, Round) else [request]
-        return any(type(each).__module__.startswith("covey.") for each in asked)
+        return any(type(each).__module__.startswith("covey.") for each in self.requests)
 
     @property
     def requests(self) -> list[Query | Routine]:

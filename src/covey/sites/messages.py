@@ -10,11 +10,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from cryptography.hazmat.primitives import hashes
-
 from covey.core.codec import Buffer
 from covey.core.errors import Refusal
-from covey.sites.keys import Key, Party
+from covey.sites.keys import Key, Party, sha256
 
 VERSION = 2
 CHUNK = 4 << 20  # the largest body, in bytes
@@ -72,10 +70,7 @@ class Body(NamedTuple):
     @classmethod
     def of(cls, *pieces: Buffer) -> "Body":
         views = [memoryview(piece) for piece in pieces]  # type: ignore[arg-type]
-        hasher = hashes.Hash(hashes.SHA256())
-        for view in views:
-            hasher.update(view)
-        return cls(views, hasher.finalize().hex())
+        return cls(views, sha256(*views))
 
     @classmethod
     def json(cls, value: object) -> "Body":

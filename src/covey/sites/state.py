@@ -27,6 +27,7 @@ from covey.core import codec
 from covey.core.errors import InputError, Refusal
 from covey.core.types import Type
 from covey.core.values import RuntimeValue
+from covey.data.digest import fingerprint
 from covey.formats import Format, PathLike, files
 from covey.sites.audit.log import AuditLog
 from covey.sites.keys import Key, sha256
@@ -113,7 +114,7 @@ class State(contextlib.ExitStack):
 
     def bind(self, request: str, cohort: object) -> None:
         """Remembers for good that this request's values go to this cohort, and refuses another."""
-        digest = sha256(json.dumps(cohort, sort_keys=True).encode())[:32]
+        digest = fingerprint(cohort)
         if request not in self.cohorts:
             # It begins a line, since a crash or a full disk may have cut the last.
             files.append(self._masked, f"\n{request} {digest}".encode())

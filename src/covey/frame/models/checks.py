@@ -37,11 +37,9 @@ def check_cases(draft: ModelFrame) -> None:
             f"No rows remain{known}." + (f" Missing: {gaps}." if gaps and known else "")
         )
     policy.require(census["cases"], "The analysis", "Use variables and conditions that more have.")
-    if policy.few_people(census["weightless"].people):
-        raise Refusal(
-            f"A weight of 0 sets fewer than {policy.min_rows} people apart, whose values a "
-            "comparison with all rows would show. Change the weights, or their trimming."
-        )
+    policy.require_unnoticed(
+        census["weightless"].people, "A weight of 0", "Change the weights, or their trimming."
+    )
     counts = dict(zip(draft.frame.categories, census["levels"], strict=True))
     if design.grouping and not draft.frame.missing_group:
         counts[str(draft.frame.groups)] = census["groups"]

@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from covey.core.errors import Refusal
+from covey.data.digest import fingerprint
 from covey.plans.methods import lines_for
 from covey.plans.plan import Asked, Plan
 from covey.queries import Request, View
 from covey.sites.catalog import Catalog, Kind, Reference
-from covey.sites.keys import sha256
 from covey.sites.messages import parse, quoted
 
 _NOT_PLANNED = ("client", "out", "csv", "min_rows")
@@ -25,7 +25,7 @@ def identity(request: Request) -> str:
     settings = {
         name: value for name, value in request.settings().items() if name not in request.learned
     }
-    return sha256(json.dumps([request.name, settings], sort_keys=True).encode())[:32]
+    return fingerprint([request.name, settings])
 
 
 class PlanCatalog(Catalog):

@@ -1,15 +1,14 @@
 """What a site with a plan computes: only the plan's requests, each only so often, on its
 snapshot."""
 
-import json
 from typing import Any
 
 from covey.core.datasets.table import Table
 from covey.core.errors import Refusal
 from covey.data import ClientData, cohort_from_sql, read_table
+from covey.data.digest import fingerprint
 from covey.formats import Format
 from covey.queries.rounds import Round
-from covey.sites.keys import sha256
 from covey.sites.planned.catalog import PlanCatalog, identity
 from covey.sites.planned.snapshot import snapshot
 from covey.sites.protocol import Protocol
@@ -55,7 +54,9 @@ class PlannedWork(Work):
         noise = order["call"] if protocol.costs else None
         for position, (each, datasets) in enumerate(pairs):
             key, most = self._allowance(each, datasets, order["stage"])
-            ask = _hash([order["broadcast"]["hash"], datasets, position, each.settings(), noise])
+            ask = fingerprint(
+                [order["broadcast"]["hash"], datasets, position, each.settings(), noise]
+            )
             if ask not in asked.setdefault(key, []):
                 asked[key].append(ask)
             if len(asked[key]) > most:
@@ -80,7 +81,7 @@ class PlannedWork(Work):
         study = self.catalog.study
         rows = [sorted(study.sites), self.catalog.plan.rows_digest, study.settings["restarts"]]
         about = [identity(request), steps, stage, rows]
-        return _hash(about), most
+        return fingerprint(about), most
 
     def _parts(self) -> dict[str | None, Any]:
         plan, folder = self.catalog.plan, self.state.folder_of(self.catalog.study.origin)
@@ -99,7 +100,3 @@ class PlannedWork(Work):
                 return Table.empty(plan.row_type)
             clients = read_table({self._name: cohort}, schema=schema)
         return plan.agreed(clients).pooled()._table
-
-
-def _hash(value: Any) -> str:
-    return sha256(json.dumps(value, sort_keys=True).encode())[:32]

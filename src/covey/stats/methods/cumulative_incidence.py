@@ -10,7 +10,6 @@ import numpy as np
 
 from covey import frame as frames
 from covey import report
-from covey.core.errors import InputError, option
 from covey.frame import Cohort, Frame, ModelFrame
 from covey.queries import Request, together
 from covey.report import Block, Note, Table
@@ -20,7 +19,7 @@ from covey.stats.base import Statistic, Stored, Weights, name_for
 from covey.stats.survival import competing, curves, timeline
 from covey.stats.survival.curves import FollowUp, ratio
 from covey.stats.survival.timeline import Grid
-from covey.stats.survival.wording import intervals_in_words
+from covey.stats.survival.wording import drawn_curve, intervals_in_words, points_table
 
 
 @dataclass(frozen=True)
@@ -72,18 +71,12 @@ class Incidence(Stored):
         )
 
     def body(self) -> list[Block | None]:
-        keys = ("time", "at_risk", "died", "incidence", "se", "low", "high")
-        names = [key.replace("died", "events") for key in keys]
-        points = [
-            {"group": name, **dict(zip(names, point, strict=True))}
-            for name, curve in self.groups.items()
-            for point in zip(*(getattr(curve, key) for key in keys), strict=True)
-        ]
+
         remark = f"Event: {self.outcome}. Competing events: {count(self.competing_events)}."
         remark += f" Weights: {self.weights}." if self.weights else ""
         notes = map(Note, [remark, *intervals_in_words(self.grid, None)])
         return [
-            Table([], [], records=points, only="csv"),
+            points_table(self.groups, "incidence"),
             self._figure(),
             self._totals(),
             *self._moments(),
@@ -101,17 +94,7 @@ class Incidence(Stored):
     def _figure(self) -> report.Survival:
         by = f"{self.label(self.by)}: " if self.by else ""
         drawn = [
-            report.Curve(
-                by + name,
-                curve.time,
-                curve.incidence,
-                end=curve.end,
-                low=curve.low,
-                high=curve.high,
-                at_risk=curve.marked,
-                withheld=math.isnan(curve.events),
-            )
-            for name, curve in self.groups.items()
+            drawn_curve(by + name, curve, curve.incidence) for name, curve in self.groups.items()
         ]
         time = self.label(self.time)
         return report.Survival(
@@ -169,9 +152,7 @@ class CumulativeIncidence(Statistic[Incidence]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(competing.as_levels(self.cause)) != 1:
-            raise InputError(f"{option('cause')} is one value of {self.event!r}.")
-        self._set("cause", competing.as_levels(self.cause)[0])
+        self._set("cause", competing.checked_cause(self.cause, self.event))
         self._set("censored", competing.as_levels(self.censored))
         self._set("grid", timeline.checked_grid(self.grid))
         self._set("at", timeline.checked_times(self.at))

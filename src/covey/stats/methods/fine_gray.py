@@ -35,9 +35,7 @@ class FineGray(HazardModel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(competing.as_levels(self.cause)) != 1:
-            raise InputError(f"{option('cause')} is one value of {self.event!r}.")
-        self._set("cause", competing.as_levels(self.cause)[0])
+        self._set("cause", competing.checked_cause(self.cause, self.event))
         self._set("censored", competing.as_levels(self.censored))
 
     def roles(self, cohort: Cohort | None) -> dict[str, Any]:

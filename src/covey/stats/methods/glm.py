@@ -28,7 +28,7 @@ from covey.stats.regression import (
 from covey.stats.regression.families import FAMILIES, NegativeBinomial
 from covey.stats.regression.fit import Fit
 from covey.stats.regression.fitting import Estimates, Fitter
-from covey.stats.regression.likelihood import NO_MEAT, Likelihood, Scaling
+from covey.stats.regression.likelihood import NO_MEAT, Likelihood, Queries, Scaling
 from covey.stats.regression.newton import NoEstimate, Point
 
 FamilyName = Literal["gaussian", "binomial", "poisson", "quasipoisson", "negative_binomial"]
@@ -45,8 +45,8 @@ class GlmLikelihood(Likelihood):
     def is_quadratic(self) -> bool:  # type: ignore[override]
         return self.family == "gaussian"
 
-    def requests(self) -> tuple[Any, ...]:  # type: ignore[override]
-        return GlmStart, GlmStep, GlmOwnFit, GlmSiteScores
+    def queries(self) -> Queries:
+        return Queries(GlmStart(self), GlmStep(self), GlmOwnFit(self), GlmSiteScores(self))
 
     def intercept(self, cases: Cases) -> float:
         weight, family = cases.weight, FAMILIES[self.family]
@@ -169,7 +169,9 @@ class Glm(Statistic[Fit]):
             *frames.frame_requests(weighted, model.frame),
             *outcomes.requests(weighted, model.frame),
         ]
-        asked += [query(model) for query in model.requests()[: 4 if self.by_site else 2]]
+        queries = model.queries()
+        asked += [queries.start, queries.step]
+        asked += [queries.own_fit, queries.site_scores] if self.by_site else []
         if self.random_terms is not None:
             asked += mixed.requests(
                 *mixed.settings(model.frame, self.family, self.random_terms, cohort.variables)

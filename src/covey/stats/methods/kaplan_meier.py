@@ -23,7 +23,7 @@ from covey.stats.regression.inference import Test, critical, quadratic_form
 from covey.stats.survival import curves, timeline
 from covey.stats.survival.curves import FollowUp, ratio
 from covey.stats.survival.timeline import Grid, Timeline
-from covey.stats.survival.wording import intervals_in_words
+from covey.stats.survival.wording import drawn_curve, intervals_in_words, points_table
 
 
 @dataclass(frozen=True)
@@ -81,15 +81,9 @@ class Curves(Stored):
         return f"Survival by {self.label(self.by)}" if self.by else "Survival"
 
     def body(self) -> list[Block | None]:
-        keys = ("time", "at_risk", "died", "survival", "se", "low", "high")
-        names = [key.replace("died", "events") for key in keys]
-        points = [
-            {"group": name, **dict(zip(names, point, strict=True))}
-            for name, curve in self.groups.items()
-            for point in zip(*(getattr(curve, key) for key in keys), strict=True)
-        ]
+
         blocks = [
-            Table([], [], records=points, only="csv"),
+            points_table(self.groups, "survival"),
             self._figure(),
             self._medians(),
             *self._moments(),
@@ -113,17 +107,7 @@ class Curves(Stored):
     def _figure(self) -> report.Survival:
         by = f"{self.label(self.by)}: " if self.by else ""
         drawn = [
-            report.Curve(
-                by + name,
-                curve.time,
-                curve.survival,
-                end=curve.end,
-                low=curve.low,
-                high=curve.high,
-                at_risk=curve.marked,
-                withheld=math.isnan(curve.events),
-            )
-            for name, curve in self.groups.items()
+            drawn_curve(by + name, curve, curve.survival) for name, curve in self.groups.items()
         ]
         return report.Survival(
             "Share without the event", drawn, time_label=self.label(self.time), marks=self.marks

@@ -215,9 +215,7 @@ class TableOne(Statistic[Baseline]):
         cohort, left_out = model.cohort, dict(left_out)
         digits, numbers = [], {}
         for name, opening in first.items():
-            is_declared = cohort.variables[name].from_schema or cells.find_column(
-                cohort.columns.numeric or (), name
-            )
+            is_declared = _is_declared(cohort, name)
             if not opening.count.rows[0]:
                 left_out[name] = "empty"
             elif opening.looks_like_ids and not is_declared and not cohort.names(name):
@@ -261,11 +259,14 @@ class TableOne(Statistic[Baseline]):
         )
 
 
+def _is_declared(cohort: Cohort, name: str) -> bool:
+    """Whether a schema or the user has said that the column holds numbers."""
+    is_named = cells.find_column(cohort.columns.numeric or (), name) is not None
+    return cohort.variables[name].from_schema or is_named
+
+
 def _is_code(cohort: Cohort, name: str) -> bool:
-    is_declared = cohort.variables[name].from_schema or cells.find_column(
-        cohort.columns.numeric or (), name
-    )
-    return roles.is_code(name) and not is_declared
+    return roles.is_code(name) and not _is_declared(cohort, name)
 
 
 def _has_all_levels(variable: Any) -> bool:

@@ -193,7 +193,7 @@ def _summary(fixed: np.ndarray, random: np.ndarray, one_step: bool | None = None
 
 
 async def own_fits(fitter: Fitter, start: np.ndarray) -> dict[str, Site]:
-    query = fitter.likelihood.requests()[2](fitter.likelihood)  # type: ignore[call-arg]
+    query = fitter.likelihood.queries().own_fit
     clusters = "" if fitter.clusters == "clients" else fitter.clusters
     answers = await fitter.model.ask(query, **vars(fitter.scaling), beta=start, clusters=clusters)
     sites = {}
@@ -220,7 +220,7 @@ async def summaries(
 
 
 async def _of_one_step(fitter: Fitter, estimates: Estimates) -> dict[str, Summary]:
-    query = fitter.likelihood.requests()[3](fitter.likelihood)  # type: ignore[call-arg]
+    query = fitter.likelihood.queries().site_scores
     point, width = estimates.point, len(fitter.names)
     bread = newton.inverse(point.information)
     inflation = np.full(width, estimates.scale)

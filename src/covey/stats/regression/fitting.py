@@ -80,7 +80,7 @@ class Fitter:
         self.fixed: dict[str, Any] = {}  # the likelihood's other parameters, once they are fitted
 
     def evaluate(self, beta: np.ndarray, is_last: bool, **more: Any) -> Awaitable[Point]:
-        step = self.likelihood.requests()[1](self.likelihood)
+        step = self.likelihood.queries().step
         clusters = self.clusters if is_last else ""
         return self.model.ask(step, **vars(self.scaling), beta=beta, clusters=clusters, **more)
 

@@ -6,7 +6,7 @@ and scaled columns, so that the size of their values costs no digits.
 
 import abc
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,15 @@ class Scaling:
         return matrix
 
 
+class Queries(NamedTuple):
+    """A likelihood's own `Start`, `Step`, `OwnFit` and `SiteScores`."""
+
+    start: Query
+    step: Query
+    own_fit: Query
+    site_scores: Query
+
+
 @dataclass(frozen=True)
 class Likelihood(abc.ABC):
     """Its errors may be clustered `by_client` only if that is one of its settings."""
@@ -61,8 +70,7 @@ class Likelihood(abc.ABC):
         """One client's part. It has the meat for these `clusters`."""
 
     @abc.abstractmethod
-    def requests(self) -> tuple[type["Start"], type["Step"], type[Query], type[Query]]:
-        """Its subclasses of `Start`, `Step`, `OwnFit` and `SiteScores`."""
+    def queries(self) -> Queries: ...
 
     def intercept(self, cases: Cases) -> float:
         """A rough one for a model without other terms."""

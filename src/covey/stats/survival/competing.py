@@ -18,6 +18,13 @@ def as_levels(codes: Codes) -> tuple[str, ...]:
     return () if codes is None else tuple(map(cells.level_name, frames.as_names(codes)))
 
 
+def checked_cause(cause: Code, column: str) -> str:
+    levels = as_levels(cause)
+    if len(levels) != 1:
+        raise InputError(f"{option('cause')} is one value of {column!r}.")
+    return levels[0]
+
+
 def roles(
     cohort: Cohort | None, column: str, cause: str, censored: Sequence[str]
 ) -> dict[str, str]:

@@ -18,7 +18,7 @@ import numpy as np
 from covey.frame import Cases, Learned
 from covey.queries import Query, Rows, check_size
 from covey.stats.regression import by_site, likelihood, newton
-from covey.stats.regression.likelihood import NO_MEAT, Likelihood, Scaling
+from covey.stats.regression.likelihood import NO_MEAT, Likelihood, Queries, Scaling
 from covey.stats.regression.newton import Point
 from covey.stats.survival.intervals import Exposure, Intervals, Lingering
 
@@ -137,8 +137,8 @@ class PartialLikelihood(Likelihood):
 
     efron: bool
 
-    def requests(self) -> tuple[Any, ...]:  # type: ignore[override]
-        return CoxStart, CoxStep, CoxOwnFit, CoxSiteScores
+    def queries(self) -> Queries:
+        return Queries(CoxStart(self), CoxStep(self), CoxOwnFit(self), CoxSiteScores(self))
 
     def at(
         self,
