@@ -100,10 +100,8 @@ def _command(method: str, flags: str, help: str, example: str) -> Command:
     vars(command)["__signature__"] = inspect.Signature(
         [*parameters, Parameter("given", Parameter.VAR_KEYWORD)]
     )
-    command.__name__, command.__doc__ = (
-        method,
-        f"{help}\n\nExample: `covey {method.replace('_', '-')} {example}`",
-    )
+    command.__name__ = method
+    command.__doc__ = f"{help}\n\nExample: `covey {method.replace('_', '-')} {example}`"
     return also_at_sites(with_flags(People, Rules, Format, Columns)(command))
 
 

@@ -130,10 +130,8 @@ class Work:
                 f.name for f in dataclasses.fields(analysis_class(planned.method))
             }
             folder = {"out": self.out / name} if has_folder and self.out else {}
-            analysis, cohort = (
-                planned.analysis(self._handed_on, **folder),
-                self.plan.cohort(clients, name),
-            )
+            analysis = planned.analysis(self._handed_on, **folder)
+            cohort = self.plan.cohort(clients, name)
             cohort = dataclasses.replace(cohort, absent=self._absent)
             early = {"ready": self._hand_on(name)} if planned.method == "propensity" else {}
             self.results[name] = await analysis.reported(cohort, planned.title, **early)

@@ -199,11 +199,9 @@ class Call:
         return structs.build(leaves, self.result), self.absent
 
     def _stage(self, stage: Stage, server: Names) -> list[Any]:
-        protocol, runtime, number = (
-            self.protocol,
-            self.runtime,
-            self.protocol.plan.stages.index(stage),
-        )
+        protocol = self.protocol
+        runtime = self.runtime
+        number = self.protocol.plan.stages.index(stage)
         trip, rows = protocol.trips[number], list(map(runtime.rows, self.sources))
         sent = trip.with_hashes(tuple(server[reference.name] for reference in trip.sent))
         check_finite("What would be broadcast", sent, infinities=True)

@@ -271,10 +271,8 @@ async def check_one_vs_rest(cohort: Cohort, classes: Classes) -> None:
     label = await profile.of_label(cohort, classes.name)
     if label.distinct > 10 and label.kind != "text":
         return
-    names, query = (
-        np.array(list(label.categories)[:_MOST_LEVELS], object),
-        spellings_query(label.name, value),
-    )
+    names = np.array(list(label.categories)[:_MOST_LEVELS], object)
+    query = spellings_query(label.name, value)
     about = {"names": names, "is_few": len(clients) <= _MOST_CLIENTS}
     is_usual = (await query.ask(clients, usual=np.zeros((0, len(names)), bool), **about))[1:] > 0
     answer = await query.ask(clients, usual=is_usual[None], **about)

@@ -268,10 +268,8 @@ def _auc(no: np.ndarray, yes: np.ndarray) -> list[float]:
     """With the variance of DeLong, DeLong and Clarke-Pearson (1988), on the scale of log odds."""
     if not (no.any() and yes.any()):
         return [math.nan] * 3
-    beaten, beating = (
-        (np.cumsum(no) - no / 2) / no.sum(),
-        1 - (np.cumsum(yes) - yes / 2) / yes.sum(),
-    )
+    beaten = (np.cumsum(no) - no / 2) / no.sum()
+    beating = 1 - (np.cumsum(yes) - yes / 2) / yes.sum()
     auc = yes @ beaten / yes.sum()
     pairs = ((yes, beaten), (no, beating))
     variance = sum(n @ (shares - auc) ** 2 / (n.sum() - 1) / n.sum() for n, shares in pairs)

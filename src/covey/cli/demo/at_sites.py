@@ -30,10 +30,8 @@ class Demo(Result):
             f"{self.digest[:12]}, and visited a shared folder {self.visits} times, one after "
             "another."
         )
-        effect, header = (
-            self.analyses["effect"],
-            ["site", "masked uploads", "bytes", "in the clear"],
-        )
+        effect = self.analyses["effect"]
+        header = ["site", "masked uploads", "bytes", "in the clear"]
         sent = Table(header, [[name, *each.values()] for name, each in self.sent.items()])
         return [
             Paragraph(opening),

@@ -24,10 +24,8 @@ def snapshot(plan: Plan, folder: Path, read: Callable[[], Table]) -> Table:
     the variables gets a new one."""
     path = folder / f"snapshot-{plan.rows_digest}.arrow"
     if not path.exists():
-        table, sink = (
-            pa.table(list(read().columns), list(plan.codebook.variables)),
-            pa.BufferOutputStream(),
-        )
+        table = pa.table(list(read().columns), list(plan.codebook.variables))
+        sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
         rows = sink.getvalue().to_pybytes()

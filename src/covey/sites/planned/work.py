@@ -38,10 +38,8 @@ class PlannedWork(Work):
             raise Refusal("A plan's totals are over all its sites.")
         path = self.state.folder_of(study.origin) / "asked.json"
         asked = _ASKED.read(path) if path.exists() else {}
-        rounds, most_rounds = (
-            {*asked.get(study.digest, ()), self.round},
-            self.catalog.plan.most_rounds,
-        )
+        rounds = {*asked.get(study.digest, ()), self.round}
+        most_rounds = self.catalog.plan.most_rounds
         if len(rounds) > most_rounds:
             raise Refusal(
                 f"The plan allows {most_rounds} rounds. To go on, amend it with a higher "

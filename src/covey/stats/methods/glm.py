@@ -323,10 +323,8 @@ async def _negative_binomial(
         at = await fitter.evaluate(both[:-1], is_last, theta=math.exp(min(both[-1], 50)))
         value, slope, bend, squares = at.more["theta"]
         information = np.zeros((width + 1, width + 1))
-        information[:width, :width], information[-1, -1] = (
-            at.information,
-            max(bend, squares / 4, abs(slope)),
-        )
+        information[:width, :width] = at.information
+        information[-1, -1] = max(bend, squares / 4, abs(slope))
         score, more = np.append(at.score, slope), {"of_beta": at}
         return Point(value, score, information, np.diag(information), at.curvature, NO_MEAT, more)
 

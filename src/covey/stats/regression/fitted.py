@@ -215,10 +215,8 @@ class Fitted(Stored):
         for position, level in enumerate(category.levels):
             levels[level] = {}
             for factors in main:
-                name, in_level = (
-                    by_factors[factors],
-                    by_factors.get(factors | {(modifier, position)}),
-                )
+                name = by_factors[factors]
+                in_level = by_factors.get(factors | {(modifier, position)})
                 multiples = dict.fromkeys(filter(None, (name, in_level)), 1)
                 levels[level][name] = self.contrast(multiples, self.terms[name].title)
         return Subgroups(levels, self._test_of(crossed))
@@ -305,10 +303,8 @@ class Fitted(Stored):
     def _spline(self, model: ModelFrame, label: str) -> Spline:
         term, positions = model.design.terms[label], model.products[label]
         assert isinstance(term, NaturalSpline)
-        reference, x = (
-            float(np.median(term.knots)),
-            np.linspace(term.knots[0], term.knots[-1], _POINTS),
-        )
+        reference = float(np.median(term.knots))
+        x = np.linspace(term.knots[0], term.knots[-1], _POINTS)
         basis = (term.prepared(x) - term.prepared(np.array([reference]))).T
         estimate = basis @ np.array(list(self.params.values()))[positions]
         variance = np.sum(

@@ -102,11 +102,9 @@ def _model(described: str) -> learning.FunctionalModel:
     layers = initial_layers(network["kind"], inputs, outputs, network["seed"])
     metrics: dict[str, Any]
     if isinstance(label, Classes):
-        loss, metrics, y = (
-            _cross_entropy,
-            {"accuracy": _is_right} if network["with_accuracy"] else {},
-            "int32",
-        )
+        loss = _cross_entropy
+        metrics = {"accuracy": _is_right} if network["with_accuracy"] else {}
+        y = "int32"
     else:
         loss, metrics, y = _half_square, {"rmse": _rmse(label)}, "float32"
     return learning.FunctionalModel(

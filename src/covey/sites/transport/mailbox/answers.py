@@ -39,13 +39,11 @@ class Answers:
     def __init__(
         self, work: Work, key: Key, masks: Masks, letter: str, order: Order, folder: Path
     ) -> None:
-        self._work, self._key, self._masks, self._letter, self._order = (
-            work,
-            key,
-            masks,
-            letter,
-            order,
-        )
+        self._work = work
+        self._key = key
+        self._masks = masks
+        self._letter = letter
+        self._order = order
         self._calls = folder / "calls"
         self._room = LARGEST - (1 << 20)
         self._tokens: set[str] = set()
@@ -99,10 +97,8 @@ class Answers:
             )
         if trip.sums:
             mask = self._masks.among(self._order.offers, name)
-            upload.types, upload.masked = (
-                list(map(str, layout.types)),
-                b"".join(map(bytes, layout.encode(terms, [], mask))),
-            )
+            upload.types = list(map(str, layout.types))
+            upload.masked = b"".join(map(bytes, layout.encode(terms, [], mask)))
         self.shown.add_uploads(uploads)
         about = {"request": name, "name": title, "sends": sends, "cohort": list(self._order.offers)}
         self._record(

@@ -66,10 +66,8 @@ class Visit(Result):
 class Visitor:
     def __init__(self, work: Work, key: Key, mailbox: Mailbox) -> None:
         self._work, self._key, self._study = work, key, work.catalog.study
-        self._post, self._folder = (
-            Post(self._study, key, mailbox),
-            work.state.folder_of(self._study.origin),
-        )
+        self._post = Post(self._study, key, mailbox)
+        self._folder = work.state.folder_of(self._study.origin)
         self._path, self._page = self._folder / "mailbox.json", self._folder / "held.html"
         self._state = _STATE.read(self._path) if self._path.exists() else _State("", b"")
         if self._state.digest != self._study.digest:
