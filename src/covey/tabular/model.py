@@ -33,7 +33,7 @@ class Model:
         label: The name of the column that it predicts.
         features: The names of the columns that it needs.
         classes: An array of the label's own values, or None if it predicts numbers.
-        results: What `train` ranges, with the scores on held-out rows. None after `load`.
+        results: What `train` reports, with the scores on held-out rows. None after `load`.
         run: The `program.Run`, with the weights and each round's metrics.
     """
 

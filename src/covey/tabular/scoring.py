@@ -148,7 +148,7 @@ def positive_of(label: Label, rule: Decision) -> int:
 
 
 def coefficients(layers: networks.Layers, steps: Preprocessing, positive: int) -> list[Json]:
-    """A linear model's terms in the columns' weights units: for a number, or against the first
+    """A linear model's terms in the columns' own units: for a number, or against the first
     level. Those of classes are log odds, of the `positive` one or else of each against the
     first."""
     label, w, b = steps.label, *(np.asarray(layers[0][name], np.float64) for name in "wb")

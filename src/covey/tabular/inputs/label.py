@@ -185,9 +185,8 @@ def in_order(column: Profile) -> list[str]:
 def _against_rest(column: Profile, value: str) -> Classes:
     if value not in column.categories and column.withheld:
         raise InputError(
-            f"{option('one_vs_rest')} names {value!r}, which the label {column.name!r} is for too "
-            f"few people or at too few sites. If sites write it differently, give a "
-            f"{option('schema')}."
+            f"{option('one_vs_rest')} names {value!r}, which too few people or sites have as the "
+            f"label {column.name!r}. If sites write it differently, give a {option('schema')}."
         )
     if value not in column.categories:
         raise InputError(

@@ -31,7 +31,7 @@ IN_THE_CLEAR = ("median", "trimmed-mean", "krum")
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """None depends on the number of rounds, so that a run can be extended."""
+    """None of them depends on the number of rounds, so that a run can be extended."""
 
     clients: int
     clients_per_round: int

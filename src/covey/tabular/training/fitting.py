@@ -40,7 +40,7 @@ from covey.tabular.training.rounds import Rounds, Routines
 
 Group = TypeVar("Group")
 
-# These flags are no options. A run keeps them as it began.
+# The user does not choose these flags. A run keeps them as it began.
 _FIXED = ("by_person", "without_accuracy")
 
 

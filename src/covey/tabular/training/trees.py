@@ -113,7 +113,7 @@ def _histograms(element: str, classes: int, nodes: int, bins: int) -> covey.Comp
 
     @covey.python_computation(returns=gives, additive=True)
     def histograms(trees: Trees, rows: covey.Dataset) -> dict[str, np.ndarray]:
-        # Each round would else go through all earlier ones. Popping keeps it to one thread.
+        # Otherwise each round would go through all earlier ones. Popping keeps it to one thread.
         memo, cells = rows.memo(), rows.columns()
         descent = memo.pop("trees", None)
         if descent is None or not descent.leads_to(trees):
