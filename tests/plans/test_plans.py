@@ -3,6 +3,7 @@
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 from cli.conftest import covey as command  # noqa: F401
@@ -95,6 +96,50 @@ def test_the_commands(command, tmp_path, monkeypatch):  # noqa: F811
     command("run plan.toml").refuses("covey mock plan.toml")
     command("run plan.toml mock --mailbox box").refuses("--mailbox is for a study")
     command("mock plan.toml --out results").refuses("has other files")
+
+
+def test_a_derived_value_that_cannot_be_computed_is_no_gap(data):
+    plan = tomllib.loads(trial.VARIABLES)
+    plan["derived"] |= {"logged": "log(visits)", "often": "logged > 1", "gap": "days / visits"}
+    model = {"method": "glm", "formula": "age ~ logged"}
+    plan["analyses"] = {
+        "term": model,
+        "indirect": model | {"formula": "age ~ often"},
+        "condition": model | {"formula": "age ~ arm", "where": "logged < 1"},
+        "table": {"method": "table_one", "ignore": ["logged", "often"]},
+        "guarded": model | {"where": ["visits > 0", "logged < 2"]},
+        "unused": {"method": "table_one", "select": ["age"]},
+    }
+    progress = run(plan, data)
+    assert list(progress.analyses) == ["guarded", "unused"]
+    assert "days / visits is not finite" in progress.failed.pop("table")
+    assert all("log(visits) is not finite" in why for why in progress.failed.values())
+    rows = trial.rows().query("age >= 35 and 0 < visits < 8")
+    pooled = smf.ols("age ~ logged", rows.assign(logged=np.log(rows.visits))).fit()
+    assert progress.analyses["guarded"].params == pytest.approx(dict(pooled.params))
+
+
+def test_a_later_report_has_all_of_the_plan_and_nothing_of_an_earlier_one(tmp_path):
+    plan = tomllib.loads(trial.VARIABLES + trial.LOGISTIC + trial.RATES)
+    plan["analyses"]["earlier"] = plan["analyses"]["incidence"] | {"title": "Dropped since"}
+    mock(plan, tmp_path / "mock")
+    run(plan, tmp_path / "mock", out=(out := tmp_path / "results"))
+    assert "Paper (made-up rows)" in covey.stats.report(out, title="Paper").read_text("utf-8")
+    del plan["analyses"]["earlier"]
+    plan["analyses"]["nobody"] = plan["analyses"]["incidence"] | {"where": "age > 200"}
+    plan["analyses"]["numbers"] = {"method": "stats", "select": ["age"]}
+    page = Path(run(plan, trial.write(trial.rows(), tmp_path / "data"), out=out).report)
+    first = page.read_text("utf-8")
+    assert "nobody: No rows" in first and "Dropped since" not in first and "made-up" not in first
+    assert (out / "numbers.json").exists() and not (out / "earlier.json").exists()
+    assert covey.stats.report(out).read_text("utf-8") == first
+
+
+def test_a_rare_third_value_of_an_outcome_is_named_as_the_cause(tmp_path):
+    rows = trial.rows().query("age >= 35").reset_index(drop=True)
+    rows.loc[0, "relapsed"] = 9
+    progress = run(tomllib.loads(trial.VARIABLES + trial.LOGISTIC), rows, client="site")
+    assert "'0', '1', and some other value" in progress.failed["relapse"]
 
 
 def test_the_lines_for_a_call_read_back():

@@ -157,6 +157,60 @@ def test_staff_can_look_before_anything_leaves(tmp_path, data):
     assert network.finish().analyses["incidence"]
 
 
+def test_a_release_sends_no_round_that_staff_have_not_seen(tmp_path, data):
+    network = Network(tmp_path, data, trial.VARIABLES + trial.LOGISTIC)
+    network.advance()
+    network.visit("north", hold=True)
+    assert network.visit("north", release=True).sent
+    network.advance()
+    again = network.visit("north", release=True)
+    assert again.round == 2 and again.held and not again.sent
+    assert network.visit("north", release=True).sent
+    network.advance()
+    network.visit("north", decline=True)
+    assert network.visit("north", release=True).sent
+
+
+def test_a_site_that_has_mended_its_fault_is_no_longer_blamed(tmp_path, data, caplog):
+    network = Network(tmp_path, data, trial.VARIABLES + trial.RATES)
+    with pytest.raises(FileNotFoundError):
+        network.visit("north", data=tmp_path / "absent.csv")
+    assert "absent.csv" in caplog.text and "Traceback" not in caplog.text
+    assert list(network.run().declined) == ["north"]
+    progress = network.advance()
+    assert not progress.declined and not progress.notes
+
+
+def test_a_forgotten_flag_does_not_lift_a_sites_limit(tmp_path, data):
+    network = Network(tmp_path, data, trial.VARIABLES + trial.RATES)
+    network.visit("north", min_rows=20)
+    network.advance()
+    assert network.finish().analyses["incidence"]["study"]["min_rows"] == 20
+
+
+def test_sites_count_the_derived_values_that_cannot_be_computed(tmp_path, data):
+    plan = trial.VARIABLES.replace("days / 365.25", "days / visits") + trial.RATES
+    assert (
+        "days / visits is not finite" in Network(tmp_path, data, plan).finish().failed["incidence"]
+    )
+
+
+def test_staff_hear_of_a_variable_that_they_lack_and_can_correct_their_table(tmp_path, data):
+    network = Network(tmp_path, data, trial.VARIABLES + trial.RATES)
+    wrong = trial.write(trial.rows().rename(columns={"arm": "drug"}), tmp_path / "wrong")
+    with pytest.warns(UserWarning, match="no column 'arm'"):
+        covey.sites.rehearse(
+            network.study.path, key=tmp_path / "north.key", data=wrong / "north.csv"
+        )
+    with pytest.warns(UserWarning, match="no column 'arm'"):
+        network.visit("north", data=wrong / "north.csv")
+    assert "fewer than 3 sites" in network.finish().failed["incidence"]
+    next(network.state("north").rglob("snapshot-*.arrow")).unlink()
+    network.amend(restart=True)
+    flow = network.finish().analyses["incidence"].flow
+    assert flow.analysed == len(trial.rows().query("age >= 35"))
+
+
 def test_a_site_that_declines_is_named_with_the_way_on(tmp_path):
     data = trial.write(trial.rows([*trial.SITES, "west"]), tmp_path / "data")
     network = Network(tmp_path, data, trial.VARIABLES + trial.RATES)

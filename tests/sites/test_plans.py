@@ -158,7 +158,9 @@ def test_a_trial_run_does_not_pass_for_the_results(network, tmp_path):
     )
     assert "made-up rows" in page.read_text("utf-8")
     network.advance()
-    assert list(page.parent.iterdir()) == [page] and "odds" not in page.read_text("utf-8")
+    assert {path.name for path in page.parent.iterdir()} == {page.name, "_plan.json"}
+    assert "odds" not in page.read_text("utf-8")
+    assert "odds" not in covey.stats.report(page.parent).read_text("utf-8")
 
 
 def test_sites_answer_nothing_after_the_last_day(network, monkeypatch):

@@ -31,10 +31,11 @@ def report(
     Example: `covey report results run --csv tables --word report.docx`
     """
     from covey import program, stats
+    from covey.plans.results import contents_of
     from covey.stats.base import stored
 
     also = {"figures": figures, "word": word, "latex": latex}
-    if csv is None and not any(map(stored, run)):
+    if csv is None and not any(contents_of(each) or stored(each) for each in run):
         path = program.report(run, out, title=title, **also)
     else:
         path = stats.report(*run, out=out, title=title, csv=csv, **also)

@@ -1,13 +1,14 @@
 """A plan that has been read: its cohort, its analyses, and all that they may ask of a site."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from covey.core.datasets.table import Table
+from covey.core.errors import warn
 from covey.core.types import STRING, StructType, TensorType
 from covey.data import ClientData, with_columns
 from covey.data.digest import fingerprint
@@ -24,7 +25,7 @@ from covey.frame import (
     Where,
     cells,
 )
-from covey.frame.cohort import Selection
+from covey.frame.cohort import Selection, Uncomputed
 from covey.plans.methods import analysis_class
 from covey.queries import Policy, Request, View, with_policy
 from covey.stats.methods.validate import Validated
@@ -96,6 +97,12 @@ class Plan:
     def agreed(self, clients: ClientData) -> ClientData:
         """Clients that were read by its schema, with the `row_type`. A variable that they lack is
         missing."""
+        absent = [n for n in self.codebook.variables if not cells.find_column(clients.variables, n)]
+        if absent:
+            warn(
+                f"The table has no column {cells.listed(absent, 10)}, so those cells are missing. "
+                "If it has another name there, rename it, or give that as its `column`."
+            )
 
         def change(columns: dict[str, Any]) -> dict[str, Any]:
             size, agreed = len(next(iter(columns.values()))), {}
@@ -138,19 +145,34 @@ class Plan:
         would show the difference."""
         analysis, cohort = self.blank(name, by_site)
         views: tuple[View, ...] = (Identified(self.analyses[name].person), *self.derived)
+        checks = [Asked(query, views, ()) for query in self.checks(name)]
         before: dict[tuple[str, ...], tuple[View, ...]] = {}
         for each in cohort.filters:
             before.setdefault(each.conditions, views)
             views = (*views, Where(each.conditions))
         requests = analysis.requests(cohort)
         optional = tuple(each for each in requests if isinstance(each, View) and each not in views)
-        return [
+        return checks + [
             Asked(each, before[each.conditions], ())
             if isinstance(each, Selection)
             else Asked(each, views, optional)
             for each in requests
             if not isinstance(each, View)
         ]
+
+    def checks(self, name: str) -> list[Uncomputed]:
+        """Of the derived variables that an analysis or its conditions read. A value that cannot be
+        computed would else pass for a gap."""
+        if not any(Expression.of(v.expression, self._names).can_be_undefined for v in self.derived):
+            return []
+        planned = self.analyses[name]
+        conditions = (*self.where, *planned.where)
+        ignored = [cells.find_column(self._names, each) for each in planned.columns.ignore or ()]
+        columns = (c for text in self._texts(name) for c in _columns_in(text, self._names))
+        read = [(text, conditions[:position]) for position, text in enumerate(conditions)]
+        read += [(column, conditions) for column in dict.fromkeys(columns) if column not in ignored]
+        checks = (Uncomputed(text, self._fallible(text), before) for text, before in read)
+        return [check for check in checks if check.expressions]
 
     def frames(self, name: str) -> Iterator[Frame]:
         """The model frames in an analysis's requests."""
@@ -208,16 +230,9 @@ class Plan:
 
     def _definitions(self, name: str) -> dict[str, Any]:
         """The definitions of the variables that an analysis reads, however indirectly."""
-        analysis, cohort = self.blank(name)
+        cohort = self.blank(name)[1]
         variables, derived = self.schema["variables"], self.content.get("derived", {})
-        texts = analysis.uses()
-        if texts is None and self.analyses[name].columns.select:
-            texts = [*analysis.needs(), *(self.analyses[name].columns.select or ())]
-        wanted = (
-            list(cohort.variables)
-            if texts is None
-            else [*texts, *self.where, *self.analyses[name].where]
-        )
+        wanted = [*self._texts(name), *self.where, *self.analyses[name].where]
         wanted += [each for each, variable in cohort.variables.items() if variable.type == "id"]
         expressions, definitions = {view.column: view.expression for view in self.derived}, {}
         while wanted:
@@ -235,6 +250,28 @@ class Plan:
                     )
         return definitions
 
+    def _texts(self, name: str) -> list[str]:
+        """The formulas, expressions and columns that an analysis reads, but for its conditions."""
+        analysis, cohort = self.blank(name)
+        texts, selected = analysis.uses(), self.analyses[name].columns.select
+        if texts is not None:
+            return texts
+        return [*analysis.needs(), *selected] if selected else list(cohort.variables)
+
+    def _fallible(self, text: str) -> tuple[str, ...]:
+        """Of the derived variables behind a text, the expressions that can be undefined."""
+        wanted, expressions = set(_columns_in(text, self._names)), []
+        for view in reversed(self.derived):
+            if view.column in wanted:
+                wanted.update(_columns_in(view.expression, self._names))
+                if Expression.of(view.expression, self._names).can_be_undefined:
+                    expressions.append(view.expression)
+        return tuple(expressions)
+
+    @property
+    def _names(self) -> list[str]:
+        return [*self.codebook.variables, *(view.column for view in self.derived)]
+
     @property
     def _variables(self) -> dict[str, Any]:
         return {name: definition.variable for name, definition in self.codebook.variables.items()}
@@ -247,6 +284,6 @@ class Plan:
         return Validated(Predictions(next(self.frames(name))), getattr(analysis, "family", None))
 
 
-def _columns_in(text: str, variables: Mapping[str, Any]) -> list[str]:
+def _columns_in(text: str, variables: Collection[str]) -> list[str]:
     names = Expression.of(text, variables).node.columns()
     return [column for column in (cells.find_column(variables, name) for name in names) if column]

@@ -7,6 +7,7 @@ from typing import Any
 from covey import program, tabular
 from covey.core.errors import InputError, InputTypeError, option
 from covey.formats import PathLike, records
+from covey.plans.results import contents_of, read_results
 from covey.program.comparison import runs_in
 from covey.program.report import model_sections
 from covey.program.report.page import StoredRuns
@@ -31,7 +32,8 @@ def report(
     """Writes a study as one HTML file that needs no scripts and no network, and returns its path.
 
     `results` are any results and trained models, or the folders of analyses, runs and sweeps. `out`
-    is report.html in the first folder unless given.
+    is report.html in the first folder unless given. A plan's folder gives its title, its order and
+    the analyses that have no result.
     The other keywords are as for `covey.report.write`.
     """
     folders = [Path(each) for each in results if isinstance(each, str | os.PathLike)]
@@ -39,10 +41,16 @@ def report(
         raise InputError(f"Give some results, and the file to write as {option('out')}.")
     path = folders[0] / "report.html" if out is None else Path(out)
     contents = [part for each in results for part in _contents(each)]
-    analyses = [each for each in contents if isinstance(each, Stored)]
-    analyses.sort(key=lambda each: list(KINDS).index(each.kind))
-    reported = [*analyses, *(each for each in contents if not isinstance(each, Stored))]
-    return write(*reported, out=path, title=title, csv=csv, figures=figures, word=word, latex=latex)
+    planned = [each for each in map(contents_of, folders) if each]
+    if planned:
+        title = max(planned, key=lambda each: each.is_made_up).heading(title)
+    else:
+        contents.sort(key=_place)
+    return write(*contents, out=path, title=title, csv=csv, figures=figures, word=word, latex=latex)
+
+
+def _place(result: Reportable) -> int:
+    return list(KINDS).index(result.kind) if isinstance(result, Stored) else len(KINDS)
 
 
 def _contents(given: Any) -> list[Reportable]:
@@ -55,7 +63,9 @@ def _contents(given: Any) -> list[Reportable]:
             "A report takes the results of covey.stats or of tabular.train, or their folders, "
             f"not this {type(given).__name__}."
         )
-    contents: list[Reportable] = [*stored(folder := Path(given))]
+    folder = Path(given)
+    planned = contents_of(folder)
+    contents: list[Reportable] = read_results(folder, planned) if planned else [*stored(folder)]
     is_run = (folder / "run.json").exists()
     is_model = is_run and MODEL.claims(Folder(folder).settings().get("custom"))
     is_sweep = not contents and runs_in(folder)

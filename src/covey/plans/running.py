@@ -17,8 +17,9 @@ from covey.frame import Format, with_keywords
 from covey.plans.methods import analysis_class
 from covey.plans.plan import Plan
 from covey.plans.reading import PlanLike, read_plan
+from covey.plans.results import Contents, write_results
 from covey.queries import Journal, Policy, Question, with_policy
-from covey.report import Block, Bullets, Paragraph, Reportable, Result
+from covey.report import Block, Bullets, Paragraph, Result
 from covey.report.wording import counted, listed
 from covey.stats.base import Stored
 
@@ -57,7 +58,7 @@ class Progress(Result):
 
 class Work:
     """The analyses of a plan as they advance. `results` may have some that were finished earlier.
-    The `absent` sites have left the study."""
+    The `absent` sites have left the study. The rows may be `made_up`."""
 
     def __init__(
         self,
@@ -65,12 +66,13 @@ class Work:
         out: PathLike | None,
         results: Mapping[str, Any] | None = None,
         absent: Sequence[str] = (),
+        made_up: bool = False,
     ) -> None:
         self.plan, self.out = plan, None if out is None else Path(out)
         self.results: dict[str, Any] = dict(results or {})
         self.failed: dict[str, str] = {}
         self.refused: set[str] = set()  # those of the failed that a site would not answer
-        self.rounds, self._absent = 0, tuple(absent)
+        self.rounds, self._absent, self._made_up = 0, tuple(absent), made_up
         self._handed_on = dict(self.results)  # a propensity model's weights come before its result
 
     @property
@@ -132,7 +134,9 @@ class Work:
             folder = {"out": self.out / name} if has_folder and self.out else {}
             analysis = planned.analysis(self._handed_on, **folder)
             cohort = self.plan.cohort(clients, name)
-            cohort = dataclasses.replace(cohort, absent=self._absent)
+            all_rows = cohort.filters[0].before if cohort.filters else cohort.clients
+            checks = tuple(query.ask(all_rows) for query in self.plan.checks(name))
+            cohort = dataclasses.replace(cohort, absent=self._absent, checks=checks)
             early = {"ready": self._hand_on(name)} if planned.method == "propensity" else {}
             self.results[name] = await analysis.reported(cohort, planned.title, **early)
             self._handed_on[name] = self.results[name]
@@ -145,34 +149,16 @@ class Work:
         return lambda weighting: self._handed_on.update({name: weighting})
 
     def _write(self, out: Path, results: dict[str, Any]) -> str | None:
-        """What an earlier run has left there, perhaps of made-up rows, must not pass for a
-        result."""
-        for name in self.plan.analyses.keys() - results.keys():
-            (out / f"{name}.json").unlink(missing_ok=True)
         if not results and not self.failed and not (out / "report.html").exists():
             return None
-        out.mkdir(parents=True, exist_ok=True)
         for name, result in results.items():
             if isinstance(result, Stored):
                 result.heading = self.plan.analyses[name].title
-                result.save(out, name)
-        parts: list[Reportable] = [*results.values()]
-        if self.failed or self.unfinished:
-            parts.append(_Lacking(self.failed, self.unfinished))
-        return str(report.write(*parts, out=out / "report.html", title=self.plan.title))
-
-
-@dataclass
-class _Lacking(Reportable):
-    """A reader must see all that the plan has, and not only what worked."""
-
-    failed: dict[str, str]
-    unfinished: list[str]
-    title = "Planned analyses without a result"  # type: ignore[assignment]
-
-    def blocks(self) -> list[Block]:
-        reasons = self.failed | dict.fromkeys(self.unfinished, "It is not finished yet.")
-        return [Bullets([f"{name}: {why}" for name, why in reasons.items()])]
+        lacking = self.failed | dict.fromkeys(self.unfinished, "It is not finished yet.")
+        contents = Contents(self.plan.title, self._made_up, list(results), lacking)
+        write_results(out, contents, results)
+        parts = contents.reported(results)
+        return str(report.write(*parts, out=out / "report.html", title=contents.heading()))
 
 
 @types.coroutine
@@ -204,10 +190,7 @@ def run(
     clients = plan.agreed(_read(plan, data, client, form))
     if check_integer(option("min_rows"), min_rows):
         clients = with_policy(clients, Policy(min_rows, by_site or bool(plan.by_site)))
-    work = Work(
-        dataclasses.replace(plan, title=f"{plan.title} (made-up rows)") if _is_mock(data) else plan,
-        out,
-    )
+    work = Work(plan, out, made_up=_is_mock(data))
     work.run(clients, work.unfinished)
     too_many = (
         f"Sites would stop after {plan.most_rounds} rounds. Give the plan a higher `most_rounds`."

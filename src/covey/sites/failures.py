@@ -5,7 +5,7 @@ import logging
 import secrets
 import traceback
 
-from covey.core.errors import EmptyTableError, EncodingError, Refusal, SchemaError
+from covey.core.errors import CoveyError, EmptyTableError, EncodingError, Refusal, SchemaError
 from covey.sites import messages
 from covey.sites.state import State
 
@@ -45,9 +45,8 @@ def declined(state: State, request: str, error: BaseException) -> str:
     if not refused or error.__cause__:
         facts["details"] = "".join(traceback.format_exception(error))
     state.audit("refusal" if refused else "failure", **facts)
-    lines = [
-        f"Declined, reference {reference}: {reason}",
-        *facts.get("details", "").split("\n"),
-    ]
+    is_explained = isinstance(error, CoveyError) and not refused and not error.__cause__
+    details = str(error) if is_explained else facts.get("details", "")
+    lines = [f"Declined, reference {reference}: {reason}", *details.split("\n")]
     LOG.warning("\n".join(map(messages.printable, filter(None, lines))))
     return f"{reason} (reference {reference} in its audit log)"

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 
+from covey import formats
 from covey.core.checks import check_integer
 from covey.core.errors import InputError, option, spelling_options
 from covey.formats import PathLike
@@ -20,6 +21,10 @@ from covey.sites.transport import require_https
 from covey.sites.transport.mailbox.folder import Mailbox
 from covey.sites.transport.mailbox.visits import Visit, Visitor
 from covey.sites.work import SiteData, Work
+
+_LIMIT = formats.Format(
+    "covey site limit", 1, dict[str, int], cure="Delete it, and give --min-rows again."
+)
 
 
 @with_keywords
@@ -47,7 +52,7 @@ def run_site(
     `data` goes to the program's `load` as text, or as a list if it is several. Or else it is a
     table, or the tables of a plan's SQL, in files or a database, which the other keywords describe
     as for `read_table`. `state` is the folder for the audit log and the clients' state, by default
-    NAME-state. `min_rows` may be stricter than the study's.
+    NAME-state. `min_rows` may be stricter than the study's, and is remembered for that study.
 
     With a `mailbox` it dials nobody, and with `once` it makes one visit and says what it did. With
     `hold` it writes a page of what would leave, and sends nothing until it is run with `release`,
@@ -110,11 +115,12 @@ def working(
     *,
     rehearsing: bool = False,
 ) -> Iterator[Work]:
-    least = study.rules.min_rows
-    least = least if min_rows is None else check_integer(option("min_rows"), min_rows, least)
+    if min_rows is not None:
+        min_rows = check_integer(option("min_rows"), min_rows, study.rules.min_rows)
     copies = [] if rehearsing else copies_for(key)
     analysts_names = spelling_options(text="categorical", numbers="numeric")  # in its messages
     with analysts_names, State(state, key.party.name, copies) as folder, Program(study) as program:
+        least = _remembered(folder, study, min_rows)
         if study.plan is None:
             yield Work(Catalog(study, program, least), key, folder, data, vars(form))
         else:
@@ -122,3 +128,11 @@ def working(
             from covey.sites.planned.work import PlannedWork
 
             yield PlannedWork(PlanCatalog(study, program, least), key, folder, data, vars(form))
+
+
+def _remembered(state: State, study: Study, min_rows: int | None) -> int:
+    """The site's limit on small counts. One visit without the flag must not lift it."""
+    path = state.folder_of(study.origin) / "limit.json"
+    if min_rows is not None:
+        _LIMIT.write(path, {"min_rows": min_rows})
+    return _LIMIT.read(path)["min_rows"] if path.exists() else study.rules.min_rows

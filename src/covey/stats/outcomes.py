@@ -184,6 +184,9 @@ async def _of_column(model: ModelFrame, outcome: Expression, codes: dict[str, An
     if outcome.kind(model.cohort.variables) == "text":
         example = repr(example)
     known = cells.listed(values, 10) or "rare values"
+    written_values = {value.casefold() for value in values}
+    if values and any(written_values <= {*events, *others} for events, others in EVENT_CODINGS):
+        known += ", and some other value that is too rare to show"
     raise InputError(
         f"Which value of {name!r} is the event? It has {known}. Say so, as in "
         f'"{written} == {example}". If the sites code it differently, have them agree.'

@@ -89,6 +89,16 @@ class Expression:
             return node.parts[0].bare.kind == "name" and len(list(node.columns())) == 1
         return self.equality is not None
 
+    @property
+    def can_be_undefined(self) -> bool:
+        """Whether it has a function, a power, or a division by anything but a number."""
+        for node in self.node.walk():
+            if node.kind in ("call", "**"):
+                return True
+            if node.kind == "/" and any(node.parts[1].columns()):
+                return True
+        return False
+
     def reads(self, columns: Collection[str]) -> list[str]:
         """The columns that it reads, as the table spells them."""
         return list(dict.fromkeys(cells.spelled(columns, name) for name in self.node.columns()))

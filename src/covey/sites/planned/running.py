@@ -1,14 +1,14 @@
 """`run_study`: runs a study's plan at its sites, as far as their answers allow."""
 
 import contextlib
-import pkgutil
 import time
 from pathlib import Path
 from typing import Any
 
 from covey.core.errors import InputError, option
 from covey.data import digest
-from covey.formats import Format, PathLike
+from covey.formats import PathLike
+from covey.plans.results import read_finished, write_finished
 from covey.plans.running import Progress, Work
 from covey.queries import Journal
 from covey.sites.coordinator import Sites, connect, state_folder
@@ -20,10 +20,6 @@ from covey.sites.study import Study, read_study
 from covey.sites.transport.mailbox.folder import Mailbox
 from covey.sites.transport.mailbox.rounds import PAUSE, Rounds
 from covey.sites.transport.mailbox.runtime import MailboxRuntime, Waiting
-
-_FINISHED = Format(
-    "covey finished analysis", 1, dict, cure="Delete it, and it is worked out again."
-)
 
 
 def run_study(
@@ -137,19 +133,9 @@ class _Finished:
         }
 
     def results(self) -> dict[str, Any]:
-        results = {}
-        for name, path in self._paths.items():
-            if path.exists():
-                stored = _FINISHED.read(path)
-                with _FINISHED.reading(path):
-                    kind = pkgutil.resolve_name(f"covey.{stored['class']}")
-                    results[name] = kind.from_json(stored["result"])
-        return results
+        return {name: read_finished(path) for name, path in self._paths.items() if path.exists()}
 
     def keep(self, results: dict[str, Any]) -> None:
         for name, result in results.items():
             if not self._paths[name].exists():
-                kind = f"{type(result).__module__.removeprefix('covey.')}:{type(result).__name__}"
-                _FINISHED.write(
-                    self._paths[name], {"class": kind, "result": dict(result)}, private=True
-                )
+                write_finished(self._paths[name], result, private=True)

@@ -65,8 +65,12 @@ def rehearse(
     with (
         tempfile.TemporaryDirectory() as state,
         working(found, own, data, state, min_rows, form, rehearsing=True) as work,
-        warnings.catch_warnings(action="ignore"),
+        warnings.catch_warnings(),
     ):
+        if isinstance(work, PlannedWork):
+            with contextlib.suppress(Exception):  # the first trial will say why
+                work.parts()
+        warnings.simplefilter("ignore")  # those of the analyses, which have only this site's rows
         work.state.ledger.set_budget(epsilon, delta, unprotected)
         shown = OwnPart(work.catalog)
         runtime = SiteRuntime(work.catalog, functools.partial(_Alone, work, shown))  # type: ignore[arg-type]

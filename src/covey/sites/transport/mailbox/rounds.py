@@ -179,6 +179,7 @@ class Rounds:
             except (CoveyError, OSError) as error:
                 self._post.note(letter.name, str(error), letter.header.sender)
         self._absent = [site for site in self.study.sites if site not in latest]
+        self.declined = {site: why for site, why in self.declined.items() if site not in latest}
         self.waiting_for = [
             site
             for site in self.study.sites

@@ -97,11 +97,13 @@ class Visitor:
         due = orders[-1].round if orders else max(self._state.round, 0)
         if decline:
             return self._decline_by_staff(due)
-        if self._state.declined == due and self._state.reason == _BY_STAFF and not release:
+        has_declined = self._state.declined == due and self._state.reason == _BY_STAFF
+        if has_declined and not release:
             return self._visit(
                 due, f"This site has declined round {due}. {option('release')} takes that back."
             )
         if due > self._state.round:
+            hold = hold or (release and not has_declined)  # nobody has seen this round yet
             try:
                 self._reply(due, [order for order in orders if order.round == due], hold)
             except _NoOrder:
