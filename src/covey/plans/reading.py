@@ -227,8 +227,12 @@ def _check(plan: Plan, name: str) -> None:
         plan.digest_of(name)
     except (CoveyError, TypeError, AttributeError) as error:
         key = _faulty_key(plan, name, str(error))
-        message = str(error) if isinstance(error, CoveyError) else "A value is of the wrong kind."
-        raise InputError(f"{key}: {message}" if key else message) from None
+        message = (
+            str(error)
+            if isinstance(error, CoveyError)
+            else f"A value is of the wrong kind ({error})."
+        )
+        raise InputError(f"{key}: {message}" if key else message) from error
 
 
 def _check_event(plan: Plan, frame: Frame) -> None:

@@ -270,7 +270,8 @@ def _parties(study: Study) -> dict[str, str]:
 def _settings(study: Study) -> dict[str, Any]:
     settings = study.settings
     named = {"address": "url", "last day": "until", "restarts": "restarts"}
-    return {name: settings[key] for name, key in named.items()} | settings["rules"]
+    given = {name: settings[key] for name, key in named.items()} | settings["rules"]
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _code(study: Study) -> dict[str, str]:

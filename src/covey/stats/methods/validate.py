@@ -137,10 +137,10 @@ class Validation(Stored):
     def body(self) -> list[Block | None]:
         rows, records = [], []
         for name, measure in self.measures.items():
-            estimate, reach = measure.estimate, critical() * (measure.se or math.nan)
+            estimate = measure.estimate
             shown = (
-                interval(estimate, estimate - reach, estimate + reach)
-                if measure.se
+                interval(estimate, *_ends(name, measure))
+                if (measure.se or 0) > 1e-12
                 else f"{estimate:.3f}"
             )
             rows.append([name.replace("_", " "), shown])
@@ -308,6 +308,15 @@ class Validate(Statistic[Validation]):
                 )
             }
         return measures, _bins(model, sums, family != "gaussian")
+
+
+def _ends(name: str, measure: Measure) -> tuple[float, float]:
+    """Of its 95% interval. That of the AUC is taken on the log odds, and so stays below 1."""
+    estimate, reach = measure.estimate, critical() * (measure.se or math.nan)
+    if name != "auc":
+        return estimate - reach, estimate + reach
+    odds, factor = estimate / (1 - estimate), math.exp(reach / (estimate * (1 - estimate)))
+    return odds / (odds + factor), odds * factor / (1 + odds * factor)
 
 
 def _auc(without: np.ndarray, with_event: np.ndarray) -> Measure:

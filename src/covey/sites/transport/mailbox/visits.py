@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from covey.core.errors import CoveyError, Refusal, option, warn
 from covey.formats import Format, files
 from covey.report import Block, Paragraph, Result, save
-from covey.sites.failures import LOG, declined
+from covey.sites.failures import LOG, declined, kind_of_failure
 from covey.sites.keys import Key
 from covey.sites.masks import Masks, check_cohort
 from covey.sites.transport.mailbox import letters
@@ -111,7 +111,7 @@ class Visitor:
                     due, f"The order for round {due} cannot be read yet. Nothing was sent."
                 )
             except Exception as error:
-                self._decline(due, declined(self._work.state, "", error))
+                self._decline(due, declined(self._work.state, "", error), kind_of_failure(error))
                 raise
         elif release:
             self._state.held = False
@@ -212,12 +212,12 @@ class Visitor:
             )
         self._work.state.audit("refusal", reason=_BY_STAFF, round=round_)
         return self._visit(
-            round_, f"Declined round {round_}.", sent=self._decline(round_, _BY_STAFF)
+            round_, f"Declined round {round_}.", sent=self._decline(round_, _BY_STAFF, _BY_STAFF)
         )
 
-    def _decline(self, round_: int, reason: str) -> str | None:
-        """It keeps its key, so it can still answer. The same reason is told once."""
-        state, cause = self._state, reason.partition(" (reference")[0]
+    def _decline(self, round_: int, reason: str, cause: str) -> str | None:
+        """It keeps its key, so it can still answer. The same `cause` is told once."""
+        state = self._state
         if (state.declined, state.reason) == (round_, cause):
             return None
         name, file = self._written(
