@@ -135,6 +135,25 @@ def test_a_later_report_has_all_of_the_plan_and_nothing_of_an_earlier_one(tmp_pa
     assert covey.stats.report(out).read_text("utf-8") == first
 
 
+def test_curves_do_not_give_away_the_few_events_of_a_group():
+    rows = trial.rows().query("age >= 35").reset_index(drop=True)
+    rows.loc[rows.query("grade == 'low' and died == 1").index[3:], "died"] = 0
+    plan = tomllib.loads(trial.VARIABLES)
+    curves = {"time": "years", "event": "died", "by": "grade"}
+    plan["analyses"] = {
+        "survival": curves | {"method": "kaplan_meier"},
+        "incidence": curves | {"method": "cumulative_incidence", "cause": 1},
+    }
+    results = run(plan, rows, client="site").analyses
+    events = rows.groupby("grade").died.sum()
+    for name in plan["analyses"]:
+        shown = {
+            group: sum(curve.died) for group, curve in results[name].groups.items() if curve.died
+        }
+        assert shown == {events.idxmax(): events.max()}
+        assert sum(np.isnan(curve.events) for curve in results[name].groups.values()) == 2
+
+
 def test_a_rare_third_value_of_an_outcome_is_named_as_the_cause(tmp_path):
     rows = trial.rows().query("age >= 35").reset_index(drop=True)
     rows.loc[0, "relapsed"] = 9

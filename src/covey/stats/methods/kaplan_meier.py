@@ -167,7 +167,8 @@ class Curves(Stored):
         if self.min_rows > 1:
             remarks.append(
                 f"Each point of a curve rests on at least {self.min_rows} more events, so a median "
-                f"may lie between two. {WITHHELD} is a smaller count, which is withheld."
+                f"may lie between two. {WITHHELD} is withheld: it rests on too little, or "
+                "subtraction would give such a count."
             )
         return remarks
 

@@ -1,6 +1,7 @@
 """What survival curves and curves of cumulative incidence share: the counts in each interval, the
 influence of each person on an estimate, and which points may be shown."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -213,11 +214,12 @@ class FollowUp:
         )
         return bool(model.census["fractional_weights"] or overlap)
 
-    @property
+    @functools.cached_property
     def withheld(self) -> np.ndarray:
-        """Which groups have too few events for a curve."""
-        people = np.array([group["with_event"].people for group in self.groups])
-        return self.model.policy.few_people(people)
+        """Which groups have too few events for a curve, or would give those away: other analyses
+        show the events of all groups together."""
+        events = Count.joined([group["with_event"] for group in self.groups])
+        return self.model.policy.withholds_cells(events)
 
     def points(self, group: int, at: Sequence[float]) -> tuple[np.ndarray, list[int | None]]:
         """The intervals at whose ends the curve is shown: enough events lie between each two. And
