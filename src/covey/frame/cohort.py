@@ -13,7 +13,7 @@ from covey.core.errors import InputError, Refusal, option, warn
 from covey.data import ClientData, Variable
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key
-from covey.frame import cells, missing_codes, reading
+from covey.frame import cells, codings, missing_codes, reading
 from covey.frame.design import SITE
 from covey.frame.formulas.expressions import Expression
 from covey.frame.formulas.syntax import parse
@@ -68,7 +68,7 @@ class Selection(Query):
     conditions: tuple[str, ...]
 
     def measure(self, rows: Rows) -> dict[str, Any]:
-        left_out, sides, near_misses = [], [], []
+        left_out, sides, near_misses, coded = [], [], [], []
         for text in self.conditions:
             condition = Expression.of(text, rows.columns)
             near_misses.append(rows.count_where(condition.near_misses(rows.columns)))
@@ -79,6 +79,8 @@ class Selection(Query):
             sides.append(rows.count_where(condition.undefined(rows.columns)))
             meets = condition.numbers(rows.columns)
             left_out.append(rows.count_where(meets != 1))
+            shifted = codings.zeros_and_twos(rows.columns, condition.reads(rows.columns))
+            coded.append({"shifted": shifted, "sides": codings.sides(meets)})
             if any(condition.steps()) or condition.name:
                 sides.append(rows.count_where(meets == 0))
             rows = rows.take(meets == 1)
@@ -86,6 +88,7 @@ class Selection(Query):
             "left_out": Count.joined(left_out),
             "sides": Count.joined([*sides, rows.count()]),
             "near_misses": Count.joined(near_misses),
+            "coded": tuple(coded),
         }
 
 
@@ -186,7 +189,7 @@ class Cohort:
         left_out = Count.joined([answer["left_out"] for answer in answers], np.concatenate)
         return _steps(conditions, left_out, int(answers[-1]["sides"].rows[-1]), self.policy)
 
-    def _check(self, checked: Filter, answer: dict[str, Count]) -> None:
+    def _check(self, checked: Filter, answer: dict[str, Any]) -> None:
         for text, rows in zip(checked.conditions, answer["near_misses"].rows, strict=True):
             if rows:
                 raise near_miss(text)
@@ -194,6 +197,13 @@ class Cohort:
             what = option("where", list(checked.conditions))
             cure = "Change the condition, or leave it out."
             self.policy.require_unnoticed(answer["sides"].people, what, cure)
+        variables = variables_of(checked.before)
+        for text, coded in zip(checked.conditions, answer["coded"], strict=True):
+            condition = Expression.of(text, variables)
+            names = condition.reads(variables)
+            codings.refuse_shifted(names, coded["shifted"], variables, self.policy)
+            if condition.tests_one_code and not variables[names[0]].from_schema:
+                codings.warn_of_one_sided(text, coded["sides"], self.policy)
 
 
 def _uncomputed(query: Any) -> InputError:

@@ -101,10 +101,14 @@ class Policy:
         limit = np.minimum(self.min_rows - 0.5, people / 6)
         return (spread.distance > 0) & (spread.effective_people < limit)
 
+    def stands_for_sites(self, spread: Spread) -> np.ndarray:
+        """For each side of a mean, whether only one or two sites have values there, and all other
+        rows have one value. The variable's quantiles are then those sites' too."""
+        return self.few_sites(spread.count.sites) & spread.others_are_equal
+
     def withholds_spread(self, spread: Spread) -> np.ndarray:
         """Where a variable rests on too few people or sites in effect, however many rows it has."""
-        stands_for_sites = self.few_sites(spread.count.sites) & spread.others_are_equal
-        too_little = self.sets_apart(spread) | self.outweigh(spread) | stands_for_sites
+        too_little = self.sets_apart(spread) | self.outweigh(spread) | self.stands_for_sites(spread)
         return (spread.count.rows > 0).all(axis=-1) & too_little.any(axis=-1)
 
     def withholds_direction(self, people: Any, share: Any) -> np.ndarray:

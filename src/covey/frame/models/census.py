@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from covey.data import ClientData
-from covey.frame import cells
-from covey.frame.design import Cases, Frame, Learned
+from covey.frame import cells, codings
+from covey.frame.design import Cases, Design, Frame, Learned
 from covey.frame.terms import Category
 from covey.queries import Count, Query, Rows, check_size
 
@@ -47,12 +47,20 @@ class Census(Query):
             "near_misses": np.array(
                 [x.near_misses(rows.columns).sum() for x in design.expressions], int
             ),
+            "shifted": codings.zeros_and_twos(rows.columns, coded_columns(design)),
             "fractional_weights": np.count_nonzero(weight != np.trunc(weight)),
             "weight_powers": _weight_powers(cases),
             "levels": tuple(levels.values()),
             "groups": groups,
             "together": tuple(_together(count) for count in (*levels.values(), groups)),
         }
+
+
+def coded_columns(design: Design) -> list[str]:
+    """Those that its terms and groups read. An outcome's codes have checks of their own."""
+    variables = [x for x in (*design.factors.values(), *design.grouping) if not design.is_site(x)]
+    read = (variable.reads(design.reads) for variable in variables)
+    return sorted({name for names in read for name in names})
 
 
 def _weight_powers(cases: Cases) -> np.ndarray:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from covey.core.errors import InputError, Refusal, option
-from covey.frame import cells
+from covey.frame import cells, codings
 from covey.frame.cohort import MISSING, WEIGHTLESS, Flow, Step, near_miss
+from covey.frame.models.census import coded_columns
 from covey.frame.models.model import ModelFrame
 from covey.frame.terms import Category
 
@@ -40,6 +41,7 @@ def check_cases(draft: ModelFrame) -> None:
     policy.require_unnoticed(
         census["weightless"].people, "A weight of 0", "Change the weights, or their trimming."
     )
+    codings.refuse_shifted(coded_columns(design), census["shifted"], draft.cohort.variables, policy)
     counts = dict(zip(draft.frame.categories, census["levels"], strict=True))
     if design.grouping and not draft.frame.missing_group:
         counts[str(draft.frame.groups)] = census["groups"]
@@ -48,7 +50,10 @@ def check_cases(draft: ModelFrame) -> None:
         if label in design.factors and design.is_site(design.factors[label]):
             cure = "Write (1 | site), or stratify by site, which small sites can take part in."
         if count.rows[-1]:
-            raise Refusal(f"A level of {label} rests on {policy.limits}. {cure}")
+            raise Refusal(
+                f"A level of {label} rests on {policy.limits}. {cure} If sites spell a level "
+                "differently, give a schema with each one's `codes`."
+            )
         policy.require(count, f"A level of {label}", cure)
 
 

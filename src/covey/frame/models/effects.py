@@ -242,6 +242,9 @@ def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ..
         has_few_events = policy.few_people(cell["events"].people).any()
         if design.frame.baseline and cell is not groups and has_few_events:
             raise _too_few(policy, f"The event in {name}", "" if cell is everyone else _MERGE)
+    events = everyone["events"]
+    if design.frame.time is not None and not policy.few_people(events.people).any():
+        policy.require(events, "The event", "See that all sites record it.")
 
 
 def _too_few(policy: Policy, what: str, cure: str) -> Refusal:

@@ -56,18 +56,25 @@ def _sums(cases: Cases, variable: str) -> dict[str, Any]:
         "missing": np.concatenate(missing),
         "beyond_digits": np.count_nonzero((values != np.trunc(values.clip(0, 9))) & known),
         "fractions": np.count_nonzero((values != np.trunc(values)) & known),
-        "unlike_ids": _is_unlike_ids(values[known]),
+        **_marks_of_ids(values[known]),
     }
 
 
+def _marks_of_ids(values: np.ndarray) -> dict[str, Any]:
+    if _is_unlike_ids(values):
+        return {"unlike_ids": True, "repeats": False, "round": 0}
+    repeats = len(np.unique(values)) < len(values)
+    return {"unlike_ids": False, "repeats": repeats, "round": np.count_nonzero(values % 10 == 0)}
+
+
 def _is_unlike_ids(values: np.ndarray) -> bool:
-    """Whether they are anything but different whole numbers of one length."""
+    """Whether they are anything but whole numbers of one length."""
     if not len(values):
         return False
     if values.min() < 1e4 or (values != np.trunc(values)).any():
         return True
     lengths = {len(f"{end:.0f}") for end in (values.min(), values.max())}
-    return len(lengths) > 1 or len(np.unique(values)) < len(values)
+    return len(lengths) > 1
 
 
 @dataclass(frozen=True)
@@ -142,9 +149,16 @@ async def first_pass(model: ModelFrame, names: Sequence[str]) -> dict[str, First
 
 
 def looks_like_ids(sums: dict[str, Any]) -> bool:
-    """Whether a variable with these `Sums` has many long whole numbers that never repeat."""
-    weight, total = sums["sums"][0]
-    return bool(not sums["unlike_ids"] and sums["count"].rows[0] >= 50 and total >= 1e5 * weight)
+    """Whether a variable with these `Sums` has long whole numbers of one length. Ids repeat where
+    people have several rows, but unlike large measurements they are seldom round. From nine digits
+    on, a few rows are enough to tell."""
+    (weight, total), rows = sums["sums"][0], sums["count"].rows[0]
+    is_round = 2 * sums["round"] >= rows
+    if sums["unlike_ids"] or (sums["repeats"] and is_round):
+        return False
+    if rows < 50:
+        return bool(rows >= 5 and total >= 1e8 * weight and not is_round)
+    return bool(total >= 1e5 * weight)
 
 
 async def summarise(
@@ -167,9 +181,9 @@ async def summarise(
         name: Numbers(
             np.where(model.policy.withholds(each.count), np.nan, each.count.rows),
             each.missing,
-            moments[name][0],
-            moments[name][1],
-            ranked[name],
+            moments[name].mean,
+            moments[name].variance,
+            np.where(moments[name].of_few_sites[:, None], np.nan, ranked[name]),
         )
         for name, each in first.items()
     }
@@ -189,9 +203,16 @@ async def outermost(model: ModelFrame, name: str, first: FirstPass) -> list[floa
     return [float(search.value or 0) for search in searches]
 
 
-async def _moments(
-    model: ModelFrame, first: dict[str, FirstPass]
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+@dataclass(frozen=True)
+class _Moments:
+    """By cell. In those `of_few_sites`, the variable varies at only one or two."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+    of_few_sites: np.ndarray
+
+
+async def _moments(model: ModelFrame, first: dict[str, FirstPass]) -> dict[str, _Moments]:
     if not first:
         return {}
     variables = np.array([model.frame.described.index(name) for name in first])
@@ -207,8 +228,20 @@ async def _moments(
             variance = np.where(square - error**2 < 1e-9 * square, 0, square - error**2)
             mean = np.where(np.isfinite(error) & (variance == 0), mean + error, mean)
         hidden = _withheld(first[name].count, answer["spreads"], model.policy)
-        moments[name] = np.where(hidden, np.nan, mean), np.where(hidden, np.nan, variance)
+        of_few_sites = _of_few_sites(len(mean), answer["spreads"], model.policy)
+        mean, variance = np.where(hidden, np.nan, [mean, variance])
+        moments[name] = _Moments(mean, variance, of_few_sites)
     return moments
+
+
+def _of_few_sites(cells: int, spreads: Sequence[Spread], policy: Policy) -> np.ndarray:
+    """The cells whose quantiles would be those of one or two sites. The rule for ranks sees to
+    those in which only a few people differ."""
+    if not spreads:
+        return np.zeros(cells, bool)
+    sides = [policy.stands_for_sites(each) & ~policy.sets_apart(each) for each in spreads]
+    by_cell = np.asarray(np.concatenate(sides).any(axis=-1))
+    return by_cell | by_cell[0]
 
 
 def _withheld(count: Count, spreads: Sequence[Spread], policy: Policy) -> np.ndarray:
