@@ -142,7 +142,7 @@ def test_a_site_is_killed_in_a_round(world, sites, step, arrives):
     assert_trained(world, covey.program.train(sites.program.process, sites, rounds=6).weights)
     request = killed[0]["request"]
     uploads = [e for e in audit(world.study, "south", "upload") if e["request"] == request]
-    assert len(uploads) == (step == "sums")  # or else the call began anew
+    assert len(uploads) == (not arrives)  # if the key that it offered is lost, the call begins anew
     if step == "sums":  # after the restart it sent the very same bytes
         sent = [h for h in map(header_of, world.proxy.sent) if h["request"] == request]
         hashes = [h["hash"] for h in sent if (h["sender"], h["step"]) == ("south", "sums")]
