@@ -82,11 +82,7 @@ def run(
 
     Example: `covey run trial --key hub.key --mailbox box --out results`
     """
-    simulated = _given(
-        client=client,
-        min_rows=min_rows,
-        **{name: value for name, value in form.items() if value != getattr(Format, name)},
-    )
+    simulated = _given(client=client, min_rows=min_rows, **Format(**form).given())
     at_sites = _given(
         key=key,
         mailbox=mailbox,

@@ -41,6 +41,10 @@ class Format(Options):
     sheet: str | None = None
     schema: Path | None = None  # in the library, also its content as a dict
 
+    def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Format, name)}
+
 
 @dataclass
 class Columns(Options):

@@ -140,7 +140,7 @@ def _check_needed(needed: Collection[str], ignore: Collection[str], client: str 
 
 
 def _refuse_options_for_files(clients: ClientData, client: str | None, form: Format) -> None:
-    given = [name for name, value in vars(form).items() if value != getattr(Format, name)]
+    given = list(form.given())
     if client is not None:
         given.insert(0, "client")
     options = " and ".join(map(option, given))

@@ -207,7 +207,7 @@ def _read(plan: Plan, data: Any, client: str | None, form: Format) -> ClientData
         raise InputError(
             "A plan reads the tables by its own variables. Pass their path, or a data frame."
         )
-    given = {name: value for name, value in vars(form).items() if value != getattr(Format, name)}
+    given = form.given()
     is_mock = _is_mock(data)
     if plan.sql is None or is_mock:
         return read_table(
