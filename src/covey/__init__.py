@@ -39,9 +39,9 @@ from covey.core.operators import (
     sequence_reduce,
     sequence_sum,
 )
-from covey.core.structs import build as from_leaves
-from covey.core.structs import leaves_of
-from covey.core.structs import paths as leaf_names
+from covey.core.representation.structs import build as from_leaves
+from covey.core.representation.structs import leaves_of
+from covey.core.representation.structs import paths as leaf_names
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import (
     CLIENTS,

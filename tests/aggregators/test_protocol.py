@@ -12,8 +12,8 @@ import covey
 from covey import aggregators as agg
 from covey.aggregators import common
 from covey.compiler import fusion
-from covey.compiler.staging import plan_of
-from covey.core.values import type_of
+from covey.compiler.staging import to_stages
+from covey.core.representation.values import type_of
 from covey.templates import MeasuredProcessOutput
 
 HOLDING = ("median", "trimmed", "krum")
@@ -70,7 +70,7 @@ def test_an_empty_value(name):
 @pytest.mark.parametrize("name", ALL)
 def test_one_stage_in_32_bits_and_explain_tells_the_path(name):
     process = ALL[name].create("float32[3]")
-    (stage,) = plan_of(process.next).stages
+    (stage,) = to_stages(process.next).stages
     assert not fusion.needs_x64(stage.work, *(a.accumulate for a in stage.aggregations))
     text = covey.explain(process.next)
     assert "fast path" in text

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import covey
-from covey.core import codec, structs
+from covey.core.representation import codec, structs
 from covey.core.types import DTYPES, STRING
 
 

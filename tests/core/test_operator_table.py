@@ -5,7 +5,7 @@ import pytest
 
 import covey
 from covey.compiler import Operation, transform
-from covey.compiler.staging import plan_of
+from covey.compiler.staging import to_stages
 from covey.core import folds
 from covey.core.operator_table import OPERATORS, Kind, Operator
 from covey.core.traversal import postorder
@@ -62,7 +62,7 @@ def test_the_public_operators_are_those_of_the_table():
 def test_a_row_describes_its_operator(name):
     program = covey.federated_computation(USES[name], *TYPES)
     assert name in {node.name for node in postorder(program.node) if isinstance(node, Operation)}
-    uploads = [each.operator for stage in plan_of(program).stages for each in stage.aggregations]
+    uploads = [each.operator for stage in to_stages(program).stages for each in stage.aggregations]
     assert uploads == [name] * (OPERATORS[name].kind is Kind.AGGREGATE)
     if OPERATORS[name].kind in (Kind.AGGREGATE, Kind.SELECT):
         assert name in covey.explain(program)

@@ -10,7 +10,7 @@ import optax
 
 import covey
 from covey import learning, program
-from covey.core import structs
+from covey.core.representation import structs
 from covey.learning.process import LearningProcess
 
 

@@ -14,9 +14,8 @@ from covey.program import (
     DatasetDataSource,
     DatasetDataSourceIterator,
     FederatedDataSource,
-    randomness,
-    source_bytes,
 )
+from covey.program.cohorts import randomness, source_bytes
 
 IDS = ["a", "bb", "é"]
 

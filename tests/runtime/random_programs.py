@@ -13,7 +13,7 @@ import pytest
 
 import covey
 from covey import CLIENTS, SERVER, FederatedType, SequenceType, StructType, TensorType
-from covey.core import structs
+from covey.core.representation import structs
 from covey.core.types import is_at, unplaced
 
 PRIME = 97

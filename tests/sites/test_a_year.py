@@ -14,7 +14,7 @@ from sites.helpers import audit, connect, free_port, make_study, threads, until
 import covey
 from covey.core.errors import spelling_options
 from covey.formats import files
-from covey.frame.options import Format
+from covey.frame.options import FileOptions
 from covey.sites import SiteError, keys, messages
 from covey.sites.failures import kind_of_failure
 from covey.sites.site import working
@@ -161,7 +161,7 @@ def test_the_kind_of_a_failure_is_told(tmp_path, content, kind):
     key = keys.Key.read(tmp_path / "a.key")
     with (
         spelling_options(as_flags=True),
-        working(study, key, path, tmp_path / "state", None, Format()) as work,
+        working(study, key, path, tmp_path / "state", None, FileOptions()) as work,
         pytest.raises(covey.CoveyError) as raised,
     ):
         work.describe({"part": None, "steps": []})

@@ -127,7 +127,7 @@ def test_sites_refuse_what_the_rules_forbid(world, sites):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"plan": "0" * 64}, "another plan"),
+        ({"plan": "0" * 64}, "other stages"),
         ({"name": '{"type": "program", "program": "load"}'}, "has no 'load'"),
         (
             {

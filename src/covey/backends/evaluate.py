@@ -1,4 +1,4 @@
-"""Evaluates the placement-free nodes of a plan: on values, or on JAX tracers to compile them."""
+"""Evaluates the placement-free nodes of stages: on values, or on JAX tracers to compile them."""
 
 import operator
 import weakref
@@ -6,13 +6,14 @@ from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any
 
-from covey.compiler.plan import Bindings
-from covey.core import ir, structs
+from covey.compiler.stages import Bindings
+from covey.core import ir
 from covey.core.datasets.dataset import Dataset
 from covey.core.kernel import Kernel
+from covey.core.representation import structs
+from covey.core.representation.values import RuntimeValue
 from covey.core.traversal import free_variables
 from covey.core.types import Type
-from covey.core.values import RuntimeValue
 
 Names = MutableMapping[str, RuntimeValue]
 Caller = Callable[[Kernel, RuntimeValue], RuntimeValue]
@@ -69,7 +70,7 @@ def _code(node: ir.Node, call: Caller) -> Callable[[Names], Any]:
             return lambda names: map_sequence(parts[0](names), parts[1](names), element)
         case ir.Operation("sequence_reduce"):
             return lambda names: reduce_sequence(*(part(names) for part in parts))
-    raise AssertionError(f"A plan has no node such as {node}.")
+    raise AssertionError(f"A stage has no node such as {node}.")
 
 
 def _close(parameter: str, body: Callable[[Names], Any], node: ir.Node, names: Names) -> Any:

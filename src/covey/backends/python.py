@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import structs
 from covey.core.computation import Function, Python
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError, PlacementError, add_context
 from covey.core.kernel import Kernel
+from covey.core.representation import structs
+from covey.core.representation.values import RuntimeValue, borrowed, from_python, to_python
 from covey.core.types import FederatedType, FunctionType, StructType, Type, TypeSpec, to_type
-from covey.core.values import RuntimeValue, borrowed, from_python, to_python
 
 Returns = TypeSpec | Callable[..., Any]  # a type, or a function from the arguments' types to one
 

@@ -11,28 +11,31 @@ from functools import partial
 
 from covey.backends.evaluate import Names, bind, prepared, trace_kernel
 from covey.compiler.fusion import needs_x64
-from covey.compiler.plan import Bindings, Plan
+from covey.compiler.stages import Bindings, StagedProgram
 from covey.core import ir
 from covey.core.folds import Builtin
 from covey.core.traversal import free_variables, kernels, postorder
 
-Step = Callable[[Names], object]  # adds its results to the names
+Evaluator = Callable[[Names], object]  # adds its results to the names
 
 MAX_RUN = 16  # steps in one call. XLA's time grows faster than their number.
 
-_steps: weakref.WeakKeyDictionary[Plan, dict[int, list[Step]]] = weakref.WeakKeyDictionary()
+_evaluators: weakref.WeakKeyDictionary[StagedProgram, dict[int, list[Evaluator]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def run_server(plan: Plan, bindings: Bindings, names: Names) -> None:
-    """Adds the values of some of a plan's `server` bindings to `names`."""
-    if plan not in _steps:
-        parts = [*(stage.server for stage in plan.stages), plan.server]
+def run_server(staged: StagedProgram, bindings: Bindings, names: Names) -> None:
+    """Adds the values of some of a program's `server` bindings to `names`."""
+    if staged not in _evaluators:
+        parts = [*(stage.server for stage in staged.stages), staged.server]
         uses = Counter(k for part in parts for _, node in part for k in kernels(node))
         once = {k for k, n in uses.items() if n == 1 and not (k.obstacle or isinstance(k, Builtin))}
-        _steps[plan] = {
-            id(part): [_step(plan, run) for run in _runs(part, once.issuperset)] for part in parts
+        _evaluators[staged] = {
+            id(part): [_evaluator(staged, run) for run in _runs(part, once.issuperset)]
+            for part in parts
         }
-    for step in _steps[plan][id(bindings)]:
+    for step in _evaluators[staged][id(bindings)]:
         step(names)
 
 
@@ -54,9 +57,9 @@ def _runs(bindings: Bindings, may_join: Callable[..., bool]) -> Iterator[Binding
         yield tuple(run.items())
 
 
-def _step(plan: Plan, run: Bindings) -> Step:
+def _evaluator(staged: StagedProgram, run: Bindings) -> Evaluator:
     if len(run) == 1:
-        (code,) = prepared(plan, run[0][1])
+        (code,) = prepared(staged, run[0][1])
         return partial(_assign, run[0][0], code)
     from covey.backends.jax.values import on_cpu
     from covey.backends.jax.xla import tuned_jit

@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from covey.backends.python import FunctionKernel, detach
-from covey.core import operator_table, structs
+from covey.core import operator_table
 from covey.core.checks import require
 from covey.core.computation import Computation, Context, Function, use_context
 from covey.core.errors import FederatedTypeError
+from covey.core.representation import structs
+from covey.core.representation.values import RuntimeValue, from_python, type_of
 from covey.core.types import STRING, FunctionType, SequenceType, StructType, TensorType, Type
 from covey.core.user_code.freezing import frozen
-from covey.core.values import RuntimeValue, from_python, type_of
 
 tf = require("tensorflow", extra="tensorflow")
 

@@ -10,7 +10,7 @@ from covey import tabular
 from covey.cli import output, plan_commands, report_command, stats_commands, study_commands
 from covey.cli.flags import Json, flag, names, switch, with_flags
 from covey.cli.study_commands import also_at_sites
-from covey.frame.options import Columns, Format, People, Rules
+from covey.frame.options import Columns, FileOptions, People, Rules
 from covey.report.terminal import Terminal
 from covey.tabular.options import Budget, Decision, Protection, Recipe, Target
 
@@ -86,7 +86,7 @@ def demo(
 
 @app.command()
 @also_at_sites
-@with_flags(Target, Format, Columns, People, Rules)
+@with_flags(Target, FileOptions, Columns, People, Rules)
 def inspect(
     path: Data,
     client: Client = None,
@@ -106,7 +106,7 @@ def inspect(
 
 @app.command()
 @also_at_sites
-@with_flags(Format, Columns, People, Rules)
+@with_flags(FileOptions, Columns, People, Rules)
 def stats(
     path: Data,
     client: Client = None,
@@ -126,7 +126,7 @@ def stats(
 
 @app.command()
 @also_at_sites
-@with_flags(Budget, Format, People, Rules)
+@with_flags(Budget, FileOptions, People, Rules)
 def top_words(
     path: Data,
     text: Annotated[str, flag("The column of text.", "COLUMN")],
@@ -144,7 +144,7 @@ def top_words(
 
 @app.command()
 @also_at_sites
-@with_flags(Recipe, Target, Decision, Protection, Format, Columns, People, Rules)
+@with_flags(Recipe, Target, Decision, Protection, FileOptions, Columns, People, Rules)
 def train(
     path: Data,
     out: Annotated[Path, flag("A new folder for the run, or a run to resume.", "RUN")],
@@ -172,7 +172,7 @@ def train(
 
 @app.command()
 @also_at_sites
-@with_flags(Decision, Format, People, Rules)
+@with_flags(Decision, FileOptions, People, Rules)
 def evaluate(
     run: Trained,
     path: Data,
@@ -197,7 +197,7 @@ def evaluate(
 
 
 @app.command()
-@with_flags(Format)
+@with_flags(FileOptions)
 def predict(
     run: Trained,
     path: Table,

@@ -10,7 +10,7 @@ from covey.cli import output
 from covey.cli.flags import Json, flag, with_flags
 from covey.cli.study_commands import MAILBOX
 from covey.core.errors import InputError, option
-from covey.frame.options import Format
+from covey.frame.options import FileOptions
 from covey.report.terminal import Terminal
 
 _SIMULATION, _SITES = "With a plan, in simulation", "With a study"
@@ -37,7 +37,7 @@ def mock(
         )
 
 
-@with_flags(Format)
+@with_flags(FileOptions)
 def run(
     path: Annotated[
         Path, typer.Argument(metavar="PLAN|STUDY", help="A plan's TOML file, or a study's folder.")
@@ -82,7 +82,7 @@ def run(
 
     Example: `covey run trial --key hub.key --mailbox box --out results`
     """
-    simulated = _given(client=client, min_rows=min_rows, **Format(**form).given())
+    simulated = _given(client=client, min_rows=min_rows, **FileOptions(**form).given())
     at_sites = _given(
         key=key,
         mailbox=mailbox,

@@ -11,7 +11,7 @@ from covey.cli import output
 from covey.cli.flags import Command, Json, flag, names, switch, with_flags
 from covey.cli.study_commands import also_at_sites
 from covey.core.errors import InputError, option
-from covey.frame.options import Columns, Format, People, Rules
+from covey.frame.options import Columns, FileOptions, People, Rules
 
 _REQUIRED = inspect.Parameter.empty
 Family = Literal["gaussian", "binomial", "poisson", "quasipoisson", "negative_binomial"]
@@ -102,7 +102,7 @@ def _command(method: str, flags: str, help: str, example: str) -> Command:
     )
     command.__name__ = method
     command.__doc__ = f"{help}\n\nExample: `covey {method.replace('_', '-')} {example}`"
-    return also_at_sites(with_flags(People, Rules, Format, Columns)(command))
+    return also_at_sites(with_flags(People, Rules, FileOptions, Columns)(command))
 
 
 def _keywords(given: dict[str, Any]) -> dict[str, Any]:

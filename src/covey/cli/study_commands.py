@@ -16,7 +16,7 @@ from covey import sites
 from covey.cli import output
 from covey.cli.flags import Command, Json, flag, names, switch, with_flags
 from covey.core.errors import InputError
-from covey.frame.options import Format
+from covey.frame.options import FileOptions
 from covey.report.terminal import Terminal
 
 study = typer.Typer(help="Make, show or change a study of real sites.", no_args_is_help=True)
@@ -24,7 +24,7 @@ study = typer.Typer(help="Make, show or change a study of real sites.", no_args_
 Study = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's folder.")]
 HubKey = Annotated[Path, flag("The coordinator's private key.", "FILE")]
 Quorum = Annotated[int | None, flag("The fewest sites in a total.", "N", show_default="all")]
-Plan = Annotated[
+PlanFile = Annotated[
     Path | None, flag("The variables and the analyses: all that sites answer.", "FILE")
 ]
 Until = Annotated[str | None, flag("The last day on which sites answer.", "YYYY-MM-DD")]
@@ -84,7 +84,7 @@ def new(
     path: Study,
     key: HubKey,
     site: Annotated[list[Path], flag("A site's public key. Repeat it for each.", "FILE")],
-    plan: Plan = None,
+    plan: PlanFile = None,
     url: Annotated[
         str | None,
         flag("Where the sites reach the coordinator. A mailbox needs none.", "https://HOST:PORT"),
@@ -143,7 +143,7 @@ def show(
 def change(
     path: Study,
     key: HubKey,
-    plan: Plan = None,
+    plan: PlanFile = None,
     until: Until = None,
     restart: Annotated[
         bool, switch("--restart", "Let unfinished analyses start again, on new snapshots.")
@@ -189,7 +189,7 @@ def audit(
         raise InputError(f"The audit log in {state} is not whole. {summary.problems[0]}")
 
 
-@with_flags(Format)
+@with_flags(FileOptions)
 def site(
     path: Study,
     key: Annotated[Path, flag("This site's private key.", "FILE")],

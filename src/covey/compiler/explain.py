@@ -1,10 +1,10 @@
-"""Describes a computation's plan in words."""
+"""Describes a computation's stages in words."""
 
 from collections.abc import Iterable, Iterator
 
 from covey.compiler import fusion
-from covey.compiler.plan import Bindings, Stage
-from covey.compiler.staging import plan_of
+from covey.compiler.stages import Bindings, Stage
+from covey.compiler.staging import to_stages
 from covey.core import ir
 from covey.core.checks import check_instance
 from covey.core.computation import TYPED, Computation
@@ -19,13 +19,13 @@ def explain(computation: Computation) -> str:
     mask it, what a client retains, and what the caller gets. Also, what is off the fast path."""
     wanted = f"{TYPED} (for a process, its `next`)"
     check_instance("The argument of explain", computation, Computation, wanted)
-    plan = plan_of(computation)
+    staged = to_stages(computation)
     lines = [f"{computation.__name__}: {computation.type_signature}"]
-    for number, stage in enumerate(plan.stages, 1):
-        lines.append(f"stage {number} of {len(plan.stages)}")
+    for number, stage in enumerate(staged.stages, 1):
+        lines.append(f"stage {number} of {len(staged.stages)}")
         lines += [f"  {label:<10} {text}" for label, text in _describe(stage)]
-    if final := _server_work(plan.server):
-        lines += ["finally" if plan.stages else "no stages", f"  {'server':<10} {final}"]
+    if final := _server_work(staged.server):
+        lines += ["finally" if staged.stages else "no stages", f"  {'server':<10} {final}"]
     leaves = computation.type_signature.result.leaves
     if gets := [unplaced(leaf) for leaf in leaves if not varies_by_client(leaf)]:
         type_ = gets[0] if len(gets) == 1 else StructType(gets)

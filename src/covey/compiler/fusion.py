@@ -5,7 +5,7 @@ An obstacle is the reason, in words for `explain`, why something cannot.
 
 import dataclasses
 
-from covey.compiler.plan import Aggregation, Stage
+from covey.compiler.stages import Aggregation, Stage
 from covey.core import ir
 from covey.core.datasets.table import row_type_of
 from covey.core.folds import Builtin

@@ -1,4 +1,4 @@
-"""Lowering: rewrites a program with the few operators that a plan has, and the same results.
+"""Lowering: rewrites a program with the few operators that stages have, and the same results.
 
 Every aggregation becomes a `federated_aggregate`, a sequence's sum a `sequence_reduce`, and a
 selection a broadcast and a map. The table of operators says which is which.
@@ -10,7 +10,7 @@ from covey.core import folds, ir
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError
 from covey.core.operator_table import INT32, OPERATORS, Kind, element_of
-from covey.core.tensors import Tensor
+from covey.core.representation.tensors import Tensor
 from covey.core.traversal import transform
 from covey.core.types import CLIENTS, FunctionType, SequenceType, StructType, Type, is_at, unplaced
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from covey.compiler.plan import INDEX, Bindings, Stage
 from covey.compiler.simplify import simplify
-from covey.compiler.staging import assemble, leaves_of, plan_of
+from covey.compiler.stages import INDEX, Bindings, Stage
+from covey.compiler.staging import assemble, leaves_of, to_stages
 from covey.core import ir
 from covey.core.checks import check_instance
 from covey.core.computation import TYPED, Computation
@@ -42,19 +42,19 @@ def to_map_reduce_form(computation: Computation) -> MapReduceForm:
     """
     check_instance("A round", computation, Computation, TYPED)
     state_type, data_type, result_type = _round_types(computation)
-    plan = plan_of(computation)
-    if len(plan.stages) > 1:
-        first = ", ".join(sorted({each.operator for each in plan.stages[0].aggregations}))
+    staged = to_stages(computation)
+    if len(staged.stages) > 1:
+        first = ", ".join(sorted({each.operator for each in staged.stages[0].aggregations}))
         raise InputError(
-            f"{computation.__name__} needs {len(plan.stages)} stages, and a MapReduce round has "
+            f"{computation.__name__} needs {len(staged.stages)} stages, and a MapReduce round has "
             f"one: the clients use the result of {first} within the round. Keep that result in "
             "the server's state, and broadcast it in the next round."
         )
     nothing = ir.Lambda(ir.Reference("data", StructType([])), ir.Struct([ir.Struct([])] * 2))
-    stage = plan.stages[0] if plan.stages else Stage((), (), (), nothing, (), ())
+    stage = staged.stages[0] if staged.stages else Stage((), (), (), nothing, (), ())
     if any(reference.name == INDEX for reference in stage.data):
         raise InputError("A MapReduce round cannot use federated_index: its clients have no order.")
-    names = [reference.name for reference in plan.inputs]
+    names = [reference.name for reference in staged.inputs]
     state_names, data_names = names[: len(state_type.leaves)], names[len(state_type.leaves) :]
     each = stage.aggregations
 
@@ -68,7 +68,7 @@ def to_map_reduce_form(computation: Computation) -> MapReduceForm:
         own = zip(data_names, leaves_of(data, data_type), strict=True)
         received = zip((r.name for r in stage.broadcast), _items(sent), strict=True)
         uploads = ir.select(ir.Call(stage.work, ir.Struct(stage.data)), 0)
-        return ir.Block((*own, *plan.reads, *received), uploads)
+        return ir.Block((*own, *staged.reads, *received), uploads)
 
     def constant(nodes: Iterable[ir.Node]) -> ir.Node:
         """Folds can refer only to values that have no placement, and so need no state."""
@@ -77,7 +77,7 @@ def to_map_reduce_form(computation: Computation) -> MapReduceForm:
     def pairwise(functions: list[ir.Node], a: ir.Node, b: ir.Node) -> ir.Node:
         return constant(map(ir.Call, functions, map(ir.Struct, zip(_items(a), _items(b)))))  # noqa: B905
 
-    reports = [(n, v) for n, v in plan.server if v.children[-1:] in [(a.state,) for a in each]]
+    reports = [(n, v) for n, v in staged.server if v.children[-1:] in [(a.state,) for a in each]]
 
     def report(total: ir.Node) -> ir.Node:
         states = zip((a.state.name for a in each), _items(total), strict=True)
@@ -85,8 +85,8 @@ def to_map_reduce_form(computation: Computation) -> MapReduceForm:
 
     def update(state: ir.Node, reported: ir.Node) -> ir.Node:
         given = dict(zip((name for name, _ in reports), _items(reported), strict=True))
-        rest = [(name, given.get(name, value)) for name, value in plan.server]
-        return ir.Block((*with_state(state), *rest), assemble(plan.outputs, result_type))
+        rest = [(name, given.get(name, value)) for name, value in staged.server]
+        return ir.Block((*with_state(state), *rest), assemble(staged.outputs, result_type))
 
     total = StructType(a.state.type_signature for a in each)
     sent = StructType(reference.type_signature for reference in stage.broadcast)

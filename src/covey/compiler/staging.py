@@ -1,4 +1,4 @@
-"""Cuts a program into the stages of a plan.
+"""Cuts a program into stages.
 
 A value's level is the number of aggregations in a row that it waits for. The server's work and
 the aggregations run as early as their level allows, which gives the fewest stages. A client's
@@ -11,29 +11,29 @@ from collections.abc import Collection, Iterable
 
 from covey.compiler.lowering import lower, unresolved
 from covey.compiler.placement import erase, strip_placement
-from covey.compiler.plan import INDEX, Aggregation, Plan, Stage
 from covey.compiler.simplify import simplify
+from covey.compiler.stages import INDEX, Aggregation, Stage, StagedProgram
 from covey.core import folds, ir
 from covey.core.computation import Computation
 from covey.core.errors import InputTypeError
 from covey.core.traversal import free_variables, rebuild
 from covey.core.types import FunctionType, StructType, Type, unplaced, varies_by_client
 
-_plans: weakref.WeakKeyDictionary[Computation, Plan] = weakref.WeakKeyDictionary()
+_staged: weakref.WeakKeyDictionary[Computation, StagedProgram] = weakref.WeakKeyDictionary()
 
 
-def plan_of(computation: Computation) -> Plan:
-    """The plan of a computation, made once."""
-    if computation not in _plans:
-        _plans[computation] = _compile(computation)
-    return _plans[computation]
+def to_stages(computation: Computation) -> StagedProgram:
+    """A computation as stages, which are made once."""
+    if computation not in _staged:
+        _staged[computation] = _compile(computation)
+    return _staged[computation]
 
 
-def _compile(computation: Computation) -> Plan:
+def _compile(computation: Computation) -> StagedProgram:
     node, type_ = computation.node, computation.type_signature
     if type_.is_higher_order:
         raise InputTypeError(
-            f"A computation of type {type_} takes or returns functions, so it has no plan of its "
+            f"A computation of type {type_} takes or returns functions, so it has no stages of its "
             "own. Call it in a computation that supplies them."
         )
     for reference in free_variables(node).values():
@@ -45,16 +45,16 @@ def _compile(computation: Computation) -> Plan:
     flat = simplify(ir.Block([(result.name, call)], ir.Struct(leaves_of(result))))
     bindings, outputs = (flat.bindings, flat.result) if isinstance(flat, ir.Block) else ((), flat)
     keeps = computation._client_state is not None and computation._client_state.advances
-    plan = _Cutter(inputs, dict(bindings)).cut(outputs.children, type_.result.leaves, keeps)
+    staged = _Cutter(inputs, dict(bindings)).cut(outputs.children, type_.result.leaves, keeps)
     if computation._resident:
-        _mark_resident(plan, computation._resident)
-    return plan
+        _mark_resident(staged, computation._resident)
+    return staged
 
 
-def _mark_resident(plan: Plan, positions: Collection[int]) -> None:
+def _mark_resident(staged: StagedProgram, positions: Collection[int]) -> None:
     """Follows those tensors of the first input through the server's groupings and selections."""
-    count = len(plan.inputs[0].type_signature.tensors)
-    known = {plan.inputs[0].name: [position in positions for position in range(count)]}
+    count = len(staged.inputs[0].type_signature.tensors)
+    known = {staged.inputs[0].name: [position in positions for position in range(count)]}
 
     def marks(node: ir.Node) -> list[bool]:
         match node:
@@ -67,7 +67,7 @@ def _mark_resident(plan: Plan, positions: Collection[int]) -> None:
                 return marks(source)[start : start + len(node.type_signature.tensors)]
         return [False] * len(node.type_signature.tensors)
 
-    for stage in plan.stages:
+    for stage in staged.stages:
         for name, node in stage.server:
             known[name] = marks(node)
         stage.resident.update(known)
@@ -115,7 +115,9 @@ class _Cutter:
     def level(self, node: ir.Node) -> int:
         return max((self.levels[name] for name in free_variables(node)), default=0)
 
-    def cut(self, outputs: Iterable[ir.Node], types: Iterable[Type], keeps_state: bool) -> Plan:
+    def cut(
+        self, outputs: Iterable[ir.Node], types: Iterable[Type], keeps_state: bool
+    ) -> StagedProgram:
         typed = list(zip(outputs, types, strict=True))
         self.schedule([node for node, type_ in typed if varies_by_client(type_)])
         for name, node in self.bindings.items():
@@ -132,7 +134,7 @@ class _Cutter:
         count = max([*self.kept, *self.uploads], default=-1) + 1
         stages = tuple(self.stage(index, count) for index in range(count))
         reads, final = tuple(self.reads.items()), tuple(self.server[count])
-        return Plan(tuple(self.inputs), reads, stages, final, tuple(results))
+        return StagedProgram(tuple(self.inputs), reads, stages, final, tuple(results))
 
     def schedule(self, outputs: list[ir.Node]) -> None:
         """Gives the clients' work the stage of its first use."""

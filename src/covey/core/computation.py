@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, Protocol, overload
 from covey.core import ir
 from covey.core.errors import FederatedTypeError, InputTypeError, add_user_line
 from covey.core.kernel import Kernel
+from covey.core.representation.values import type_of
 from covey.core.traversal import kernels
 from covey.core.types import FunctionType, StructType, Type, TypeSpec, to_type
 from covey.core.user_code.edits import Edits
 from covey.core.user_code.freezing import frozen
-from covey.core.values import type_of
 
 Python = Callable[..., Any]  # a user's function
 

@@ -12,12 +12,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from covey.core import structs
 from covey.core.errors import InputError, RangeError
 from covey.core.kernel import Kernel
-from covey.core.tensors import Tensor, is_tracer, kind_of
+from covey.core.representation import structs
+from covey.core.representation.tensors import Tensor, is_tracer, kind_of
+from covey.core.representation.values import RuntimeValue
 from covey.core.types import FunctionType, StructType, TensorType, Type, TypeSpec, map_leaves
-from covey.core.values import RuntimeValue
 
 State = tuple[Tensor, ...]
 Code = Callable[[ModuleType, RuntimeValue], RuntimeValue]  # takes `numpy` or `jax.numpy` first

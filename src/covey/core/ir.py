@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import resident
 from covey.core.checks import check_choice
-from covey.core.containers import Container
 from covey.core.datasets.table import read_only
 from covey.core.errors import FederatedTypeError, InputTypeError
 from covey.core.kernel import Kernel
 from covey.core.operator_table import OPERATORS, require
+from covey.core.representation import resident
+from covey.core.representation.containers import Container
+from covey.core.representation.values import RuntimeValue, from_python, type_of
 from covey.core.types import (
     FederatedType,
     FunctionType,
@@ -31,7 +32,6 @@ from covey.core.types import (
     label,
     to_type,
 )
-from covey.core.values import RuntimeValue, from_python, type_of
 
 
 class Node:

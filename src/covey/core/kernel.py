@@ -4,15 +4,16 @@ import abc
 from collections.abc import Callable
 from contextvars import ContextVar
 
+from covey.core.representation.values import RuntimeValue
 from covey.core.types import FunctionType
-from covey.core.values import RuntimeValue
 
 # The device of the runtime whose clients this thread is running: "cpu" or "gpu".
 PLATFORM = ContextVar("covey_platform", default="cpu")
 
 
 class Kernel(abc.ABC):
-    """A function that runs in one place. It takes and returns values as `core.values` holds them.
+    """A function that runs in one place. It takes and returns values as `core.representation` holds
+    them.
 
     `obstacle` is None if the kernel can be traced into a larger JAX program, else the reason.
     `caveat` names data on which it would be slow all the same, and `engine` says which of several

@@ -2,7 +2,7 @@
 
 A type rule takes the operator's name and its operands' types. It returns the type of the result,
 or raises the reason why there is none. The compiler knows operators only by their rows, apart from
-the few that remain in a plan.
+the few that remain in stages.
 """
 
 import enum
@@ -12,7 +12,7 @@ from functools import partial
 
 from covey.core import folds
 from covey.core.errors import FederatedTypeError, PlacementError
-from covey.core.tensors import kind_of
+from covey.core.representation.tensors import kind_of
 from covey.core.types import (
     CLIENTS,
     SERVER,

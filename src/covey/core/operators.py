@@ -11,9 +11,9 @@ import numpy as np
 
 from covey.core import ir
 from covey.core.computation import Computation, Python
-from covey.core.containers import holds
 from covey.core.errors import FederatedTypeError
 from covey.core.operator_table import INT32, element_of, member_at
+from covey.core.representation.containers import holds
 from covey.core.tracing import Value, conform, current_trace, to_function, to_node, traced
 from covey.core.types import (
     CLIENTS,

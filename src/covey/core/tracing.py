@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from covey.core import ir, operator_table, structs
+from covey.core import ir, operator_table
 from covey.core.computation import (
     Computation,
     Context,
@@ -18,8 +18,9 @@ from covey.core.computation import (
     typed_decorator,
     use_context,
 )
-from covey.core.containers import holds, split
 from covey.core.errors import FederatedTypeError, add_context
+from covey.core.representation import structs
+from covey.core.representation.containers import holds, split
 from covey.core.types import (
     FederatedType,
     FunctionType,

@@ -19,8 +19,8 @@ import ml_dtypes
 import numpy as np
 
 from covey.core.checks import check_instance
-from covey.core.containers import TUPLE, Container, split
 from covey.core.errors import FederatedTypeError, InputError, UnknownIndexError, UnknownKeyError
+from covey.core.representation.containers import TUPLE, Container, split
 
 STRING = np.dtype(np.str_)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

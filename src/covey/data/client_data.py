@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from covey.core import structs
 from covey.core.checks import check_integer, require
 from covey.core.datasets import elements
 from covey.core.datasets.cohort import Cohort, Lasting
@@ -21,11 +20,12 @@ from covey.core.datasets.opaque import OpaqueDataset
 from covey.core.datasets.table import Table
 from covey.core.datasets.views import Views
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError, add_context
+from covey.core.representation import structs
+from covey.core.representation.values import to_dataset
 from covey.core.types import STRING, SequenceType, Type
 from covey.core.user_code.draws import TURNS, may_use_pytorchs_generator
 from covey.core.user_code.edits import Edits
 from covey.core.user_code.freezing import frozen
-from covey.core.values import to_dataset
 from covey.data import digest
 from covey.data.ids import ClientIds
 from covey.data.variables import Variable, variables_of

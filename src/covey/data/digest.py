@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import resident
-from covey.core.containers import split
 from covey.core.datasets import from_pytorch
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.opaque import OpaqueDataset
+from covey.core.representation import resident
+from covey.core.representation.containers import split
 from covey.core.user_code.draws import SeededDraws, pytorchs_generator
 
 _WHOLE_FILE = 256 * 2**20  # bytes; of a larger file, 64 evenly spaced megabytes are read

@@ -14,8 +14,8 @@ from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Column, Table, aligned
 from covey.core.datasets.views import Views
 from covey.core.errors import InputError, InputTypeError, add_context
+from covey.core.representation.values import to_dataset
 from covey.core.types import Type
-from covey.core.values import to_dataset
 from covey.data import digest
 from covey.data.client_data import ClientData, require_type
 from covey.data.ids import ClientIds

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import structs
 from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.datasets import from_pytorch
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError
+from covey.core.representation import structs
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory, rows_of
 

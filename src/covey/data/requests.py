@@ -13,7 +13,7 @@ from covey.core.errors import Refusal
 from covey.data.client_data import ClientData
 from covey.data.in_memory import InMemory
 
-Step = tuple[str, dict[str, Any]]  # a view's name and settings
+ViewSpec = tuple[str, dict[str, Any]]  # a view's name and settings
 
 
 class Request(abc.ABC):
@@ -68,7 +68,7 @@ class View(Request):
         empty._read_with = clients._read_with
         return self.derive(empty)
 
-    def recipe(self, earlier: list[Step]) -> list[Step]:
+    def recipe(self, earlier: list[ViewSpec]) -> list[ViewSpec]:
         """What decides its rows, given what decides those that it derives from. Stored runs have
         hashes of this, so it must stay the same between releases."""
         return [*earlier, (self.name, self.settings())]
@@ -76,7 +76,7 @@ class View(Request):
 
 def recipe_of(views: Iterable[View]) -> list[tuple[str, str]]:
     """How these views derive their rows, in the form that is hashed."""
-    steps: list[Step] = []
+    steps: list[ViewSpec] = []
     for view in views:
         steps = view.recipe(steps)
     return [(name, json.dumps(settings, sort_keys=True)) for name, settings in steps]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.containers import split
-from covey.core.tensors import kind_of
+from covey.core.representation.containers import split
+from covey.core.representation.tensors import kind_of
 
 Record = dict[str, Any]
 

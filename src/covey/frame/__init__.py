@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from covey.frame import cells, roles, summaries
     from covey.frame.analysis import Analysis
-    from covey.frame.cohort import Cohort, Flow, Step, read
+    from covey.frame.cohort import Cohort, Exclusion, Flow, read
     from covey.frame.design import Cases, Column, Design, Frame, Learned
     from covey.frame.events import EVENT_CODINGS
     from covey.frame.formulas.expressions import BOOLEAN_LEVELS, Expression
@@ -20,7 +20,15 @@ if TYPE_CHECKING:
     from covey.frame.models.effects import passes_alone
     from covey.frame.models.model import ModelFrame
     from covey.frame.models.settling import MODEL_QUERIES, analyse, frame_requests, model_frame
-    from covey.frame.options import Columns, Format, Options, People, Rules, as_names, with_keywords
+    from covey.frame.options import (
+        Columns,
+        FileOptions,
+        Options,
+        People,
+        Rules,
+        as_names,
+        with_keywords,
+    )
     from covey.frame.reading import Data, column_types, is_path, is_remote, read_columns
     from covey.frame.results import Findings, Limits
     from covey.frame.site_tables import harmonised
@@ -40,10 +48,11 @@ __all__ = [
     "Data",
     "Derived",
     "Design",
+    "Exclusion",
     "Expression",
+    "FileOptions",
     "Findings",
     "Flow",
-    "Format",
     "Frame",
     "Identified",
     "Learned",
@@ -55,7 +64,6 @@ __all__ = [
     "Options",
     "People",
     "Rules",
-    "Step",
     "Term",
     "Where",
     "analyse",
@@ -82,7 +90,7 @@ __all__ = [
 ]
 _MODULES = {
     "analysis": ["Analysis"],
-    "cohort": ["Cohort", "Flow", "Step", "read"],
+    "cohort": ["Cohort", "Flow", "Exclusion", "read"],
     "design": ["Cases", "Column", "Design", "Frame", "Learned"],
     "models.effects": ["passes_alone"],
     "events": ["EVENT_CODINGS"],
@@ -90,7 +98,15 @@ _MODULES = {
     "formulas.syntax": ["Node", "parse", "quoted", "sides"],
     "models.model": ["ModelFrame"],
     "models.settling": ["MODEL_QUERIES", "analyse", "frame_requests", "model_frame"],
-    "options": ["Columns", "Format", "Options", "People", "Rules", "as_names", "with_keywords"],
+    "options": [
+        "Columns",
+        "FileOptions",
+        "Options",
+        "People",
+        "Rules",
+        "as_names",
+        "with_keywords",
+    ],
     "reading": ["Data", "column_types", "is_path", "is_remote", "read_columns"],
     "results": ["Findings", "Limits"],
     "site_tables": ["harmonised"],

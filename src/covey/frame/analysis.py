@@ -12,7 +12,7 @@ from covey.formats import PathLike
 from covey.frame import cohort as cohorts
 from covey.frame import options, reading
 from covey.frame.cohort import Cohort
-from covey.frame.options import Columns, Format, People, Rules
+from covey.frame.options import Columns, FileOptions, People, Rules
 from covey.frame.results import Findings, Limits
 from covey.queries import Question, Request
 
@@ -98,7 +98,7 @@ class Analysis(abc.ABC, Generic[Found]):
         return call
 
 
-_GROUPS = (People, Rules, Format, Columns)
+_GROUPS = (People, Rules, FileOptions, Columns)
 _READING = {"client", *(field.name for group in _GROUPS for field in dataclasses.fields(group))}
 
 

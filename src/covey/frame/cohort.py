@@ -17,7 +17,7 @@ from covey.frame import cells, codings, missing_codes, reading
 from covey.frame.design import SITE
 from covey.frame.formulas.expressions import Expression
 from covey.frame.formulas.syntax import parse
-from covey.frame.options import Columns, Format, People, Rules, with_keywords
+from covey.frame.options import Columns, FileOptions, People, Rules, with_keywords
 from covey.frame.views import Identified, Where, variables_of, visible_ids
 from covey.queries import (
     Count,
@@ -35,7 +35,7 @@ MISSING, WEIGHTLESS = "a missing value", "a weight of 0"
 
 
 @dataclass(frozen=True)
-class Step:
+class Exclusion:
     """Of the rows `before` a condition, so many were `left_out`. NaN is withheld."""
 
     condition: str
@@ -56,7 +56,7 @@ class Flow:
     clients: int
     contributing: int
     people: int | None = None
-    steps: list[Step] | None = None
+    steps: list[Exclusion] | None = None
     absent: list[str] | None = None
 
 
@@ -172,7 +172,7 @@ class Cohort:
         """What its conditions ask of a site."""
         return [kind(each.conditions) for each in self.filters for kind in (Where, Selection)]
 
-    async def steps(self) -> list[Step]:
+    async def steps(self) -> list[Exclusion]:
         """How many rows each condition left out, as far as the policy shows it. It refuses
         conditions that set a few people apart."""
         selections = [Selection(each.conditions).ask(each.before) for each in self.filters]
@@ -223,9 +223,9 @@ def near_miss(text: str) -> InputError:
 
 def _steps(
     conditions: Sequence[str], left_out: Count, remaining: int, policy: Policy
-) -> list[Step]:
+) -> list[Exclusion]:
     """From the end backwards, a total is shown once enough people lie between it and the next."""
-    steps: list[Step] = []
+    steps: list[Exclusion] = []
     since_shown = Count(*np.zeros(3, int))
     for position in reversed(range(len(conditions))):
         count = left_out[position]
@@ -237,10 +237,12 @@ def _steps(
         )
         remaining += int(count.rows)
         if policy.withholds(since_shown):
-            steps.append(Step(conditions[position], math.nan, math.nan))
+            steps.append(Exclusion(conditions[position], math.nan, math.nan))
         else:
             steps.append(
-                Step(conditions[position], remaining, int(count.rows) if is_alone else math.nan)
+                Exclusion(
+                    conditions[position], remaining, int(count.rows) if is_alone else math.nan
+                )
             )
             since_shown = Count(*np.zeros(3, int))
     return steps[::-1]
@@ -254,7 +256,7 @@ def read(
     uses: Sequence[str] | None = None,
     needs: Sequence[str] = (),
     codes: Codes | None = None,
-    form: Format,
+    form: FileOptions,
     columns: Columns,
     people: People,
     rules: Rules,
@@ -304,7 +306,7 @@ def _columns_in(texts: Iterable[str], client: str | None) -> list[list[str]]:
 def _read(
     data: reading.Data,
     client: str | None,
-    form: Format,
+    form: FileOptions,
     columns: Columns,
     needed: list[list[str]],
     only_needed: bool,

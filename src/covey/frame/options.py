@@ -30,7 +30,7 @@ class Options:
 
 
 @dataclass
-class Format(Options):
+class FileOptions(Options):
     """How a file is written."""
 
     columns: list[str] | None = None
@@ -43,7 +43,9 @@ class Format(Options):
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
-        return {name: value for name, value in vars(self).items() if value != getattr(Format, name)}
+        return {
+            name: value for name, value in vars(self).items() if value != getattr(FileOptions, name)
+        }
 
 
 @dataclass

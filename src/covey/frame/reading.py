@@ -21,8 +21,8 @@ from covey.data.readers.tables.read import TableLike
 from covey.data.remote import RemoteClients
 from covey.data.variables import columns_of, is_id
 from covey.frame import cells, site_tables
-from covey.frame.options import Columns, Format
-from covey.queries import ID_PREFIX, Step, View
+from covey.frame.options import Columns, FileOptions
+from covey.queries import ID_PREFIX, View, ViewSpec
 
 Data = TableLike | ClientData
 
@@ -30,7 +30,7 @@ Data = TableLike | ClientData
 def read_columns(
     data: Data,
     client: str | None,
-    form: Format,
+    form: FileOptions,
     columns: Columns,
     needed: Sequence[str] = (),
     verbatim: Sequence[str] = (),
@@ -85,7 +85,7 @@ class Blanked(View):
         columns = Columns(categorical=list(self.text))
         return _converted(clients, columns, Codes(self.missing), True, blank_all=False)
 
-    def recipe(self, earlier: list[Step]) -> list[Step]:
+    def recipe(self, earlier: list[ViewSpec]) -> list[ViewSpec]:
         return [*earlier, ("tabular.blanked", self.settings())]
 
 
@@ -139,7 +139,7 @@ def _check_needed(needed: Collection[str], ignore: Collection[str], client: str 
         raise InputError(f"The column {client!r} holds the clients' ids, and cannot be used twice.")
 
 
-def _refuse_options_for_files(clients: ClientData, client: str | None, form: Format) -> None:
+def _refuse_options_for_files(clients: ClientData, client: str | None, form: FileOptions) -> None:
     given = list(form.given())
     if client is not None:
         given.insert(0, "client")

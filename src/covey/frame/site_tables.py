@@ -22,7 +22,7 @@ from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import NoColumnError, Spellings, key, listed
 from covey.data.remote import OwnData, RemoteClients, common_type
 from covey.data.variables import columns_of, is_id
-from covey.queries import Query, Rows, Step, View, check_size
+from covey.queries import Query, Rows, View, ViewSpec, check_size
 
 _DTYPES = [
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -164,7 +164,7 @@ class AgreedColumns(View):
         empty._variables = renamed({name: defined[name].variable for name in defined}, types)
         return empty
 
-    def recipe(self, earlier: list[Step]) -> list[Step]:
+    def recipe(self, earlier: list[ViewSpec]) -> list[ViewSpec]:
         """One step with the reading before it. Ids that only tell people apart are no part of
         it."""
         options = {name: value for _, step in earlier[-1:] for name, value in step.items()}

@@ -12,7 +12,7 @@ from covey.data import ClientData, Variable, with_columns, with_rows
 from covey.data.variables import is_id
 from covey.frame import cells
 from covey.frame.formulas.expressions import Expression
-from covey.queries import ID_PREFIX, PERSON_PREFIX, Step, View, policy_of
+from covey.queries import ID_PREFIX, PERSON_PREFIX, View, ViewSpec, policy_of
 
 _HIDDEN = re.compile(f"^({re.escape(PERSON_PREFIX)}|{re.escape(ID_PREFIX)})")
 
@@ -68,7 +68,7 @@ class Identified(View):
         variables = {new_name: clients.variables[name] for name, new_name in hidden.items()}
         return with_columns(clients, change, variables)
 
-    def recipe(self, earlier: list[Step]) -> list[Step]:
+    def recipe(self, earlier: list[ViewSpec]) -> list[ViewSpec]:
         """By itself it changes no row."""
         return earlier if self.person is None else super().recipe(earlier)
 

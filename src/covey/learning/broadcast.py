@@ -5,13 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from covey.core import structs
 from covey.core.checks import check_integer
 from covey.core.errors import InputError
 from covey.core.operators import federated_broadcast, federated_map, federated_value, federated_zip
+from covey.core.representation import structs
+from covey.core.representation.values import type_of
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import SERVER, FederatedType, unplaced
-from covey.core.values import type_of
 from covey.templates import MeasuredProcess, MeasuredProcessOutput
 
 

@@ -15,9 +15,9 @@ from covey.core.datasets.cohort import Cohort
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError, Refusal, warn
 from covey.core.operators import federated_broadcast, federated_map
+from covey.core.representation.values import from_python, type_of
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import CLIENTS, SERVER, FederatedType, StructType, unplaced, varies_by_client
-from covey.core.values import from_python, type_of
 from covey.data.remote import Retained
 from covey.learning.client_states import ClientStates, client_ids
 from covey.learning.evaluation import Evaluation

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from covey.core import structs
+from covey.core.representation import structs
 
 Array: TypeAlias = jax.Array | np.ndarray | np.number
 Tree: TypeAlias = Any  # arrays in containers of the user's choice, which no annotation can list

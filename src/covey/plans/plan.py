@@ -55,7 +55,7 @@ class Planned:
         return analysis_class(self.method)(**self.settings, **given, **more)
 
 
-class Asked(NamedTuple):
+class AllowedRequest(NamedTuple):
     """A `request` of an analysis. It may be put to the plan's variables after these `views`, and
     then after any of the `optional` ones."""
 
@@ -140,12 +140,12 @@ class Plan:
         earlier = {other: self._handed_on(other, by_site) for other in planned.earlier.values()}
         return planned.analysis(earlier), cohort
 
-    def asked(self, name: str, by_site: bool = True) -> list[Asked]:
+    def asked(self, name: str, by_site: bool = True) -> list[AllowedRequest]:
         """All that an analysis may ask. A query that could be put to other rows than its analysis's
         would show the difference."""
         analysis, cohort = self.blank(name, by_site)
         views: tuple[View, ...] = (Identified(self.analyses[name].person), *self.derived)
-        checks = [Asked(query, views, ()) for query in self.checks(name)]
+        checks = [AllowedRequest(query, views, ()) for query in self.checks(name)]
         before: dict[tuple[str, ...], tuple[View, ...]] = {}
         for each in cohort.filters:
             before.setdefault(each.conditions, views)
@@ -153,9 +153,9 @@ class Plan:
         requests = analysis.requests(cohort)
         optional = tuple(each for each in requests if isinstance(each, View) and each not in views)
         return checks + [
-            Asked(each, before[each.conditions], ())
+            AllowedRequest(each, before[each.conditions], ())
             if isinstance(each, Selection)
-            else Asked(each, views, optional)
+            else AllowedRequest(each, views, optional)
             for each in requests
             if not isinstance(each, View)
         ]

@@ -13,7 +13,7 @@ from covey.core.checks import check_integer
 from covey.core.errors import CoveyError, InputError, Refusal, SiteError, option
 from covey.data import ClientData, read_cohorts, read_table
 from covey.formats import PathLike
-from covey.frame import Format, with_keywords
+from covey.frame import FileOptions, with_keywords
 from covey.plans.methods import analysis_class
 from covey.plans.plan import Plan
 from covey.plans.reading import PlanLike, read_plan
@@ -56,7 +56,7 @@ class Progress(Result):
         return [*map(Paragraph, [*lines, *self.notes]), Bullets(failures) if failures else None]
 
 
-class Work:
+class PlanRun:
     """The analyses of a plan as they advance. `results` may have some that were finished earlier.
     The `absent` sites have left the study. The rows may be `made_up`."""
 
@@ -175,7 +175,7 @@ def run(
     client: str | None = None,
     min_rows: int = 5,
     by_site: bool = False,
-    form: Format,
+    form: FileOptions,
 ) -> Progress:
     """Runs a plan in simulation, under the policy of sites, and writes one report.
 
@@ -190,19 +190,19 @@ def run(
     clients = plan.agreed(_read(plan, data, client, form))
     if check_integer(option("min_rows"), min_rows):
         clients = with_policy(clients, Policy(min_rows, by_site or bool(plan.by_site)))
-    work = Work(plan, out, made_up=_is_mock(data))
-    work.run(clients, work.unfinished)
+    plan_run = PlanRun(plan, out, made_up=_is_mock(data))
+    plan_run.run(clients, plan_run.unfinished)
     too_many = (
         f"Sites would stop after {plan.most_rounds} rounds. Give the plan a higher `most_rounds`."
     )
-    return work.progress(notes=[too_many] if work.rounds > plan.most_rounds else [])
+    return plan_run.progress(notes=[too_many] if plan_run.rounds > plan.most_rounds else [])
 
 
 def _is_mock(data: Any) -> bool:
     return isinstance(data, str | os.PathLike) and Path(data, MOCK).exists()
 
 
-def _read(plan: Plan, data: Any, client: str | None, form: Format) -> ClientData:
+def _read(plan: Plan, data: Any, client: str | None, form: FileOptions) -> ClientData:
     if isinstance(data, ClientData):
         raise InputError(
             "A plan reads the tables by its own variables. Pass their path, or a data frame."

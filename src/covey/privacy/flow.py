@@ -4,7 +4,7 @@ A private aggregator marks its place in the IR with a `Release`. The round is th
 sets of origins instead of values. Inside JAX code each result is followed on its own; any other
 local computation is taken to mix all that it is given.
 
-Privacy for each row is checked on the plan: only a kernel with `row_noise` may read a dataset.
+Privacy for each row is checked on the stages: only a kernel with `row_noise` may read a dataset.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from covey.compiler.plan import Plan
-from covey.core import ir, structs
+from covey.compiler.stages import StagedProgram
+from covey.core import ir
 from covey.core.computation import Computation
-from covey.core.containers import split
 from covey.core.kernel import Kernel
 from covey.core.operator_table import OPERATORS, Kind
+from covey.core.representation import structs
+from covey.core.representation.containers import split
 from covey.core.tracing import Value, current_trace, to_node
 from covey.core.traversal import Recursion, free_variables, gather, kernels, recurse
 from covey.core.types import SequenceType, StructType, Type, unplaced, varies_by_client
@@ -112,7 +113,7 @@ def audit(round_: Computation, mechanism: Mechanism) -> Audit:
     )
 
 
-def row_costs(plan: Plan) -> list[list[RowNoise]] | None:
+def row_costs(staged: StagedProgram) -> list[list[RowNoise]] | None:
     """For each stage, the private steps that a client takes in it. None if the rows also reach
     something else that it sends or keeps, or if they are changed before those steps."""
 
@@ -121,11 +122,11 @@ def row_costs(plan: Plan) -> list[list[RowNoise]] | None:
             return tuple(map(given, type_))
         return _Origin.ROWS if isinstance(type_, SequenceType) else frozenset()
 
-    own = (each for each in plan.inputs if varies_by_client(each.type_signature))
+    own = (each for each in staged.inputs if varies_by_client(each.type_signature))
     names = {each.name: given(unplaced(each.type_signature)) for each in own}
-    names |= {name: recurse(_evaluate(path, names)) for name, path in plan.reads}
+    names |= {name: recurse(_evaluate(path, names)) for name, path in staged.reads}
     costs = []
-    for stage in plan.stages:  # all that comes from an earlier one has passed this test
+    for stage in staged.stages:  # all that comes from an earlier one has passed this test
         work = _Closure(stage.work, dict.fromkeys(free_variables(stage.work), frozenset()))
         data = tuple(names.get(each.name, frozenset()) for each in stage.data)
         if (origins := _all(recurse(_call(work, data)))) & _EXACT:
@@ -151,9 +152,9 @@ class _Origin(enum.Enum):
 _EXACT = {_Origin.CLIENT, _Origin.COHORT}
 
 
-def row_noises(plan: Plan) -> list[RowNoise]:
-    """Those of a plan's kernels, whatever else it does with the rows."""
-    found = (kernel for stage in plan.stages for kernel in kernels(stage.work))
+def row_noises(staged: StagedProgram) -> list[RowNoise]:
+    """Those of a program's kernels, whatever else it does with the rows."""
+    found = (kernel for stage in staged.stages for kernel in kernels(stage.work))
     return [noise for kernel in found if (noise := getattr(kernel, "row_noise", None))]
 
 

@@ -3,12 +3,8 @@
 from covey.core.errors import RunError
 from covey.program import attacks
 from covey.program.accounting import method_for as accountant_of
-from covey.program.comparison import Comparison, compare
-from covey.program.devices import Devices
-from covey.program.report import model_sections
-from covey.program.report.page import report
-from covey.program.run import Run, open_run
-from covey.program.sources import (
+from covey.program.cohorts.devices import Devices
+from covey.program.cohorts.sources import (
     ClientIdDataSource,
     ClientIdDataSourceIterator,
     DatasetDataSource,
@@ -16,6 +12,10 @@ from covey.program.sources import (
     FederatedDataSource,
     FederatedDataSourceIterator,
 )
+from covey.program.comparison import Comparison, compare
+from covey.program.report import model_sections
+from covey.program.report.page import report
+from covey.program.run import Run, open_run
 from covey.program.stopping import EarlyStopping
 from covey.program.sweeping import sweep
 from covey.program.table import Table

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from covey.compiler.staging import plan_of
+from covey.compiler.staging import to_stages
 from covey.core.checks import check_number
 from covey.core.computation import Computation
 from covey.core.errors import InputError, RunError, warn
@@ -16,7 +16,7 @@ from covey.formats import PathLike
 from covey.learning import LearningProcess
 from covey.privacy import flow, gaussian, guarantees
 from covey.privacy.mechanisms import Mechanism, RowNoise
-from covey.program.sampling import Sampler
+from covey.program.cohorts.sampling import Sampler
 from covey.program.store.folder import Folder
 
 _PYTHON = "its next is plain Python, through which the clients' data cannot be followed"
@@ -126,7 +126,7 @@ def has_seeded_noise(process: object) -> bool:
     round_ = round_of(process)
     if round_ is None or not _has_private_steps(round_):
         return False
-    return any(noise.seed is not None for noise in flow.row_noises(plan_of(round_)))
+    return any(noise.seed is not None for noise in flow.row_noises(to_stages(round_)))
 
 
 def _mechanism(process: object) -> Any:
@@ -172,7 +172,7 @@ def accountant_for(
 
     if mechanism is None:
         assert round_ is not None
-        if uses := [use for stage in flow.row_costs(plan_of(round_)) or () for use in stage]:
+        if uses := [use for stage in flow.row_costs(to_stages(round_)) or () for use in stage]:
             noise = Mechanism(uses[0].noise_multiplier)
             return RowAccountant(noise, sampler, delta, budget, unprotected, "pld", uses)
         why = "takes private steps, but its round also uses the rows outside them"

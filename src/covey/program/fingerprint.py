@@ -19,10 +19,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from covey.compiler.simplify import simplify
-from covey.core import ir, resident
+from covey.core import ir
 from covey.core.computation import Computation, Polymorphic
 from covey.core.datasets.dataset import Dataset
 from covey.core.kernel import Kernel
+from covey.core.representation import resident
 from covey.core.traversal import postorder
 from covey.core.user_code import summary
 from covey.data import digest

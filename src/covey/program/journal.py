@@ -7,18 +7,18 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from covey.core import resident
 from covey.core.checks import check_integer
 from covey.core.errors import RunError
+from covey.core.representation import resident
 from covey.data.remote import Retained
 from covey.formats import files, records
 from covey.formats.records import Record
 from covey.program.accounting import Accountant
-from covey.program.sampling import Sampler
+from covey.program.cohorts.sampling import Sampler
+from covey.program.cohorts.timeline import Clock
 from covey.program.stopping import Best
 from covey.program.store import checkpoints, layout, logs, tensor_file
 from covey.program.store.folder import Folder
-from covey.program.timeline import Clock
 
 _SECONDS, _WORK_PER_SAVE = 10.0, 20  # by default, saving takes at most a twentieth of the time
 _BEST = "best_state."

@@ -7,22 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import structs
-from covey.core.containers import split
 from covey.core.errors import InputError, InputTypeError
-from covey.core.tensors import kind_of
+from covey.core.representation import structs
+from covey.core.representation.containers import split
+from covey.core.representation.tensors import kind_of
 from covey.data.client_data import ClientData
 from covey.data.remote import RemoteClients
 from covey.formats import records
 from covey.formats.records import Record
 from covey.learning import StateWithClients
-from covey.program import sampling, stopping
+from covey.program import stopping
 from covey.program.accounting import Accountant
 from covey.program.attacks.base import Mounted
+from covey.program.cohorts import sampling
+from covey.program.cohorts.timeline import Timeline
 from covey.program.evaluating import Evaluator, is_personal
 from covey.program.journal import Journal, Progress
 from covey.program.store.logs import Log
-from covey.program.timeline import Timeline
 
 NO_PAIR = "To be trained, a process's next must return the pair (state, metrics)."
 

@@ -12,16 +12,18 @@ from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.computation import Computation
 from covey.core.datasets.opaque import takes_objects
 from covey.core.errors import InputError, InputTypeError, Refusal, UntrainedError
+from covey.core.representation.values import type_of
 from covey.core.types import StructType
-from covey.core.values import type_of
 from covey.data.client_data import ClientData
 from covey.data.remote import RemoteClients
 from covey.formats import PathLike
 from covey.learning import LearningProcess
-from covey.program import edits, evaluating, randomness, sampling
+from covey.program import edits, evaluating
 from covey.program.accounting import accountant_for, claims_privacy, method_for, round_of
 from covey.program.attacks.base import Attack, Mounted
-from covey.program.devices import Devices
+from covey.program.cohorts import randomness, sampling
+from covey.program.cohorts.devices import Devices
+from covey.program.cohorts.timeline import timeline_for
 from covey.program.journal import Journal, Progress, Schedule
 from covey.program.loop import NO_PAIR, Loop
 from covey.program.run import Run
@@ -29,7 +31,6 @@ from covey.program.stopping import Best, EarlyStopping
 from covey.program.store import layout, logs
 from covey.program.store.folder import Folder
 from covey.program.store.settings import as_json
-from covey.program.timeline import timeline_for
 from covey.templates import IterativeProcess
 
 

@@ -16,7 +16,7 @@ totals, and never knows whether its clients are simulated, connected, or will an
 156.0
 """
 
-from covey.data.requests import Request, Routine, Step, View
+from covey.data.requests import Request, Routine, View, ViewSpec
 from covey.queries import keyed
 from covey.queries.counts import Count, Spread, Total
 from covey.queries.driver import explain, recorded, run, together
@@ -41,9 +41,9 @@ __all__ = [
     "Routine",
     "Rows",
     "Spread",
-    "Step",
     "Total",
     "View",
+    "ViewSpec",
     "aggregate_by_key",
     "check_size",
     "explain",

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from covey.core import structs
 from covey.core.checks import check_instance
+from covey.core.representation import structs
+from covey.core.representation.values import type_of
 from covey.core.types import Type, to_type
-from covey.core.values import type_of
 from covey.data import ClientData
 from covey.data.requests import Request
 

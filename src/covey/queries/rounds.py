@@ -14,15 +14,15 @@ import numpy as np
 import threadpoolctl
 
 from covey.backends import python_computation
-from covey.core import structs
 from covey.core.computation import Computation
-from covey.core.containers import split
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputTypeError, Refusal
 from covey.core.operators import federated_broadcast, federated_map, federated_sum
+from covey.core.representation import structs
+from covey.core.representation.containers import split
+from covey.core.representation.values import borrowed, from_python, to_python, type_of
 from covey.core.tracing import federated_computation
 from covey.core.types import CLIENTS, SERVER, FederatedType, SequenceType, StructType, to_type
-from covey.core.values import borrowed, from_python, to_python, type_of
 from covey.data import ClientData
 from covey.queries import keyed
 from covey.queries.counts import Total

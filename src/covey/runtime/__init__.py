@@ -25,7 +25,7 @@ def local(
     lanes: int | None = None,
     memory_budget: int | None = None,
 ) -> Runtime:
-    """Runs the compiled plan on this machine. Results do not depend on `workers`.
+    """Runs the compiled stages on this machine. Results do not depend on `workers`.
 
     `workers` is the number of threads, by default one for each core. `num_clients` applies where
     no argument has a value for each client. With `device="gpu"`, up to `lanes` clients of like
@@ -57,7 +57,7 @@ def ray(
     timeout: float = 120,
     retries: int = 3,
 ) -> Runtime:
-    """Runs the compiled plan on a trusted Ray cluster, with the results of `local`.
+    """Runs the compiled stages on a trusted Ray cluster, with the results of `local`.
 
     `address` is the head's "HOST:PORT", or "auto". Without one it uses the Ray that this process
     has initialised, or else `RAY_ADDRESS`, or else starts Ray on this machine. The workers are

@@ -5,14 +5,15 @@ import threading
 from typing import Any, Self
 
 from covey.compiler.staging import leaves_of
-from covey.core import ir, structs, values
+from covey.core import ir
 from covey.core.checks import check_integer
 from covey.core.computation import Computation, Context, use_context
-from covey.core.containers import split
 from covey.core.datasets.cohort import Cohort
 from covey.core.errors import FederatedTypeError
 from covey.core.operators import federated_value
-from covey.core.tensors import Tensor
+from covey.core.representation import structs, values
+from covey.core.representation.containers import split
+from covey.core.representation.tensors import Tensor
 from covey.core.tracing import Value, current_trace, to_node, traced
 from covey.core.types import (
     CLIENTS,
@@ -64,7 +65,7 @@ class Runtime(Context):
 
     @abc.abstractmethod
     def _execute(self, computation: Computation, argument: Any, count: int | None) -> Any:
-        """Takes and returns values as `core.values` holds them."""
+        """Takes and returns values as `core.representation` holds them."""
 
 
 def _sites_in(argument: object, parameter: Type | None) -> Context | None:

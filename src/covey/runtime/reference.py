@@ -12,11 +12,12 @@ import numpy as np
 
 from covey.backends.evaluate import map_sequence, reduce_sequence
 from covey.compiler.lowering import checked_keys, unresolved
-from covey.core import folds, ir, structs
+from covey.core import folds, ir
 from covey.core.computation import Computation
+from covey.core.representation import structs
+from covey.core.representation.values import require_clients
 from covey.core.traversal import Recursion, free_variables, gather, recurse
 from covey.core.types import CLIENTS, TensorType, Type, is_at, varies_by_client
-from covey.core.values import require_clients
 from covey.runtime.base import Runtime
 
 

@@ -15,12 +15,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from covey.core import resident
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import aligned
 from covey.core.datasets.views import Views
-from covey.core.tensors import is_jax_array
-from covey.core.values import LazyClients, RuntimeValue
+from covey.core.representation import resident
+from covey.core.representation.tensors import is_jax_array
+from covey.core.representation.values import LazyClients, RuntimeValue
 
 T = TypeVar("T")
 Row = tuple[RuntimeValue, ...]  # one value for each of a stage's inputs, or of its aggregations

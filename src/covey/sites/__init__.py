@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from covey.sites.coordinator import Sites, connect
     from covey.sites.keys import keygen
     from covey.sites.ledger import read_ledger
-    from covey.sites.making import change_study, new_study
     from covey.sites.planned.running import run_study
     from covey.sites.review.protocol import protocol_of
     from covey.sites.review.rehearsal import rehearse
     from covey.sites.site import run_site
-    from covey.sites.study import Study, read_study
+    from covey.sites.studies.making import change_study, new_study
+    from covey.sites.studies.study import Study, read_study
 
 __all__ = [
     "Refusal",
@@ -39,8 +39,8 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(["Refusal", "SiteError"], "core.errors"),
     **dict.fromkeys(["Sites", "connect"], "sites.coordinator"),
-    **dict.fromkeys(["Study", "read_study"], "sites.study"),
-    **dict.fromkeys(["change_study", "new_study"], "sites.making"),
+    **dict.fromkeys(["Study", "read_study"], "sites.studies.study"),
+    **dict.fromkeys(["change_study", "new_study"], "sites.studies.making"),
     "run_study": "sites.planned.running",
     "keygen": "sites.keys",
     "read_audit": "sites.audit.summary",

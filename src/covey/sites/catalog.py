@@ -18,8 +18,8 @@ from covey.queries import Policy, Query, Request, Routine, View
 from covey.queries.rounds import Part, Round
 from covey.sites import built_in
 from covey.sites.messages import quoted
-from covey.sites.program import Program
-from covey.sites.study import Study
+from covey.sites.studies.program import Program
+from covey.sites.studies.study import Study
 
 Kind = TypeVar("Kind", bound=Request)
 

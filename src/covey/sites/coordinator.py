@@ -18,9 +18,9 @@ from covey.formats import PathLike
 from covey.sites.catalog import Catalog
 from covey.sites.keys import Key
 from covey.sites.planned.catalog import PlanCatalog
-from covey.sites.program import Program
 from covey.sites.runtime import SiteRuntime
-from covey.sites.study import Study, read_study
+from covey.sites.studies.program import Program
+from covey.sites.studies.study import Study, read_study
 from covey.sites.transport import require_https
 from covey.sites.transport.mailbox.folder import Mailbox
 from covey.sites.transport.mailbox.rounds import Rounds

@@ -17,7 +17,7 @@ from covey.queries.policy import FEWEST_SITES
 from covey.sites.fixed_point import Mask
 from covey.sites.keys import Key, derive
 from covey.sites.messages import checked, quoted
-from covey.sites.study import Study
+from covey.sites.studies.study import Study
 
 OFFER = {"key": str, "signature": str}
 Cohort = Mapping[str, Mapping[str, str]]  # each site's offer

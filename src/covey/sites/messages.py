@@ -10,8 +10,8 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from covey.core.codec import Buffer
 from covey.core.errors import Refusal
+from covey.core.representation.codec import Buffer
 from covey.sites.keys import Key, Party, sha256
 
 VERSION = 2

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from covey.compiler.plan import Plan, Stage
-from covey.compiler.staging import plan_of
-from covey.core import codec, folds, ir, resident, structs
+from covey.compiler.stages import Stage, StagedProgram
+from covey.compiler.staging import to_stages
+from covey.core import folds, ir
 from covey.core.errors import Refusal
-from covey.core.tensors import kind_of
+from covey.core.representation import codec, resident, structs
+from covey.core.representation.tensors import kind_of
+from covey.core.representation.values import RuntimeValue
 from covey.core.traversal import free_variables, kernels
 from covey.core.types import (
     SequenceType,
@@ -26,7 +28,6 @@ from covey.core.types import (
     unplaced,
     varies_by_client,
 )
-from covey.core.values import RuntimeValue
 from covey.data.remote import Rules
 from covey.privacy import flow
 from covey.sites.catalog import Entry
@@ -44,7 +45,7 @@ COMPUTE = {
     "nonce": str,
     "call": str,
     "name": str,
-    "plan": str,
+    "plan": str,  # the digest of the stages
     "stage": int,
     "sites": [str],
     "rows": [ROWS],
@@ -53,7 +54,7 @@ COMPUTE = {
 OWN = {"marks": [(str, None)], "values": str, "state": (str, None), "forget": [str]}
 
 
-class Trip:
+class SiteStage:
     """One stage. A site gets `sent`, and uploads the terms of the `sums` and a value of the type
     `clear`, which has the other aggregations' uploads and the results by site."""
 
@@ -120,14 +121,14 @@ class Trip:
 
 
 class Protocol:
-    """A computation's trips, if the rules allow them. A site's inputs are its `rows`, the `values`
+    """A computation's stages, if the rules allow them. A site's inputs are its `rows`, the `values`
     that the caller gives for it, and perhaps its `state`; these are positions among the inputs.
     `costs` has each stage's private steps, or is None if the rows are also used without noise."""
 
     def __init__(self, entry: Entry, rules: Rules) -> None:
-        self.entry, self.plan = entry, plan_of(entry.computation)
-        self.trips = [Trip(stage) for stage in self.plan.stages]
-        types = [each.type_signature for each in self.plan.inputs]
+        self.entry, self.staged = entry, to_stages(entry.computation)
+        self.stages = [SiteStage(stage) for stage in self.staged.stages]
+        types = [each.type_signature for each in self.staged.inputs]
         own = {i: type_.member for i, type_ in enumerate(types) if varies_by_client(type_)}
         self.types = own
         self.keeps = entry.computation._client_state
@@ -135,15 +136,15 @@ class Protocol:
         self.rows = [i for i in own if isinstance(own[i], SequenceType) and i != self.state]
         self.values = [i for i in own if i not in self.rows and i != self.state]
         self.given = StructType(own[index] for index in self.values)
-        self.digest = _digest(self.plan, self.trips)
-        self.costs = flow.row_costs(self.plan)
+        self.digest = _digest(self.staged, self.stages)
+        self.costs = flow.row_costs(self.staged)
         self._check(rules)
 
     def _check(self, rules: Rules) -> None:
         title, clear = self.entry.title, self.entry.clear
         travelling: list[Type] = [
             self.given,
-            *(t for trip in self.trips for t in (trip.broadcast, trip.clear)),
+            *(t for site_stage in self.stages for t in (site_stage.broadcast, site_stage.clear)),
         ]
         if self.state is not None:
             travelling.append(self.types[self.state])
@@ -152,22 +153,24 @@ class Protocol:
                 f"{title} would move or store a dataset, and at sites rows never travel. Reduce "
                 "them to tensors at the clients."
             )
-        if any(noise.seed is not None for noise in flow.row_noises(self.plan)):
+        if any(noise.seed is not None for noise in flow.row_noises(self.staged)):
             raise Refusal(
                 f"The noise of {title} follows from a seed, so whoever knows that could take it "
                 "off. Leave the seed out, and each site draws its own."
             )
-        for trip in self.trips:
-            sizes = trip.broadcast.nbytes, trip.clear.nbytes, trip.layout.nbytes
+        for site_stage in self.stages:
+            sizes = site_stage.broadcast.nbytes, site_stage.clear.nbytes, site_stage.layout.nbytes
             if max(size or 0 for size in sizes) > MOST_BYTES:
                 raise Refusal(f"A stage of {title} would send more than 4 GiB, which is the limit.")
-            if trip.stage.released and not rules.by_site:
+            if site_stage.stage.released and not rules.by_site:
                 raise Refusal(
                     f"{title} gives a result for each site, in the clear. Aggregate it, or make "
                     "the study with --by-site."
                 )
-            if trip.folds and clear not in rules.clear:
-                used = sorted({trip.stage.aggregations[index].operator for index in trip.folds})
+            if site_stage.folds and clear not in rules.clear:
+                used = sorted(
+                    {site_stage.stage.aggregations[index].operator for index in site_stage.folds}
+                )
                 cure = f"Make the study with --clear {clear}" if clear else "Use a simulation"
                 raise Refusal(
                     f"{title} needs uploads in the clear, for {' and '.join(used)}, since only "
@@ -190,14 +193,19 @@ def check_finite(what: str, value: RuntimeValue, *, infinities: bool = False) ->
                 raise Refusal(f"{what} is not finite.")
 
 
-def _digest(plan: Plan, trips: list[Trip]) -> str:
+def _digest(staged: StagedProgram, stages: list[SiteStage]) -> str:
     """It differs where two versions of covey compile other stages. It does not cover the code."""
 
-    def outline(trip: Trip) -> list[object]:
-        stage = trip.stage
-        types = trip.broadcast, trip.clear, stage.work.type_signature, *trip.layout.types
+    def outline(site_stage: SiteStage) -> list[object]:
+        stage = site_stage.stage
+        types = (
+            site_stage.broadcast,
+            site_stage.clear,
+            stage.work.type_signature,
+            *site_stage.layout.types,
+        )
         names = [kernel.name for kernel in kernels(stage.work)]
         return [[*map(str, types)], [each.operator for each in stage.aggregations], names]
 
-    inputs = [str(each.type_signature) for each in plan.inputs]
-    return sha256(json.dumps([inputs, *map(outline, trips)]).encode())
+    inputs = [str(each.type_signature) for each in staged.inputs]
+    return sha256(json.dumps([inputs, *map(outline, stages)]).encode())

@@ -1,4 +1,4 @@
-"""The runtime for real sites: it does a plan's server work, and has the sites do the rest."""
+"""The runtime for real sites: it does the server's work, and has the sites do the rest."""
 
 import base64
 import dataclasses
@@ -12,18 +12,18 @@ from typing import Any, TypeVar
 import msgspec
 
 from covey.backends.evaluate import Names, prepared
-from covey.compiler.plan import Stage
-from covey.core import codec, structs, values
+from covey.compiler.stages import Stage
 from covey.core.computation import Computation
 from covey.core.datasets.cohort import Cohort
 from covey.core.errors import InputError, Refusal, SiteError, warn
+from covey.core.representation import codec, structs, values
 from covey.core.types import to_type, unplaced
 from covey.data import digest
 from covey.data.remote import Description, RemoteClients, Retained
 from covey.queries import OPEN, Policy
 from covey.runtime.executor import serve
 from covey.sites.catalog import Catalog
-from covey.sites.protocol import Protocol, Trip, check_finite
+from covey.sites.protocol import Protocol, SiteStage, check_finite
 from covey.sites.transport import Gathering, Interrupted, Reasons
 
 T = TypeVar("T")
@@ -180,18 +180,18 @@ class Call:
         self.token, self.cohort, self.least = self.runtime.token_for(self), list(sites), least
         self.absent: Reasons = {}
         self.by_site: dict[str, dict[str, Any]] = defaultdict(dict)
-        plan, keeps = self.protocol.plan, self.protocol.keeps
+        staged, keeps = self.protocol.staged, self.protocol.keeps
         if keeps and keeps.advances:  # made now, so that a failed attempt's states are forgotten
             after = {site: self._tracked(Retained(site, self.token)) for site in sites}
         try:
-            found = serve(plan, self.inputs, self._stage)
+            found = serve(staged, self.inputs, self._stage)
         except Interrupted as error:
             error.reasons = self.absent | error.reasons
             raise
         leaves = []
-        for node, value, type_ in zip(plan.outputs, found, self.result.leaves, strict=True):
+        for node, value, type_ in zip(staged.outputs, found, self.result.leaves, strict=True):
             convert = functools.partial(values.to_python, type_=unplaced(type_))
-            if not plan.is_kept(node):
+            if not staged.is_kept(node):
                 leaves.append(convert(value, tensor=lambda tensor: tensor))
                 continue
             own = {s: convert(x, tensor=values.owned) for s, x in self.by_site[str(node)].items()}
@@ -201,9 +201,11 @@ class Call:
     def _stage(self, stage: Stage, server: Names) -> list[Any]:
         protocol = self.protocol
         runtime = self.runtime
-        number = self.protocol.plan.stages.index(stage)
-        trip, rows = protocol.trips[number], list(map(runtime.rows, self.sources))
-        sent = trip.with_hashes(tuple(server[reference.name] for reference in trip.sent))
+        number = self.protocol.staged.stages.index(stage)
+        site_stage, rows = protocol.stages[number], list(map(runtime.rows, self.sources))
+        sent = site_stage.with_hashes(
+            tuple(server[reference.name] for reference in site_stage.sent)
+        )
         check_finite("What would be broadcast", sent, infinities=True)
         order = {"call": self.token, "name": protocol.entry.name, "plan": protocol.digest}
         order |= {"stage": number, "sites": self.sites, "rows": rows}  # type: ignore[dict-item]
@@ -212,28 +214,32 @@ class Call:
         runtime.requests += 1
         gathering = runtime.gather(order, self.cohort)
         least = len(self.cohort) if number else self.least
-        gathering.begin(least, own, codec.encode(sent, trip.broadcast))
+        gathering.begin(least, own, codec.encode(sent, site_stage.broadcast))
         self.cohort, self.absent = gathering.cohort, self.absent | gathering.absent
         for site in self.cohort if not number else ():
             del runtime.forgotten[site][: len(own[site]["forget"])]
-        totals = iter(gathering.sums(trip.layout) if trip.sums else ())
+        totals = iter(gathering.sums(site_stage.layout) if site_stage.sums else ())
         states = {
             index: tuple(fold.of_total(next(totals)) for fold in parts.folds)
-            for index, parts in trip.sums.items()
+            for index, parts in site_stage.sums.items()
         }
-        states |= self._in_the_clear(gathering, trip, server) if trip.has_clear else {}
+        states |= self._in_the_clear(gathering, site_stage, server) if site_stage.has_clear else {}
         return [states[index] for index in sorted(states)]
 
-    def _in_the_clear(self, gathering: Gathering, trip: Trip, server: Names) -> dict[int, Any]:
-        folds = [trip.stage.aggregations[index] for index in trip.folds]
-        states = [zero(server) for zero in prepared(trip, *(fold.zero for fold in folds))]
-        steps = [step(server) for step in prepared(trip, *(fold.accumulate for fold in folds))]
+    def _in_the_clear(
+        self, gathering: Gathering, site_stage: SiteStage, server: Names
+    ) -> dict[int, Any]:
+        folds = [site_stage.stage.aggregations[index] for index in site_stage.folds]
+        states = [zero(server) for zero in prepared(site_stage, *(fold.zero for fold in folds))]
+        steps = [
+            step(server) for step in prepared(site_stage, *(fold.accumulate for fold in folds))
+        ]
         for site in self.cohort:
-            uploads, released = gathering.clear(site, trip)
+            uploads, released = gathering.clear(site, site_stage)
             states = [step((x, y)) for step, x, y in zip(steps, states, uploads, strict=True)]
-            for reference, value in zip(trip.stage.released, released, strict=True):
+            for reference, value in zip(site_stage.stage.released, released, strict=True):
                 self.by_site[reference.name][site] = value
-        return dict(zip(trip.folds, states, strict=True))
+        return dict(zip(site_stage.folds, states, strict=True))
 
     def _own(self, site: str) -> dict[str, Any]:
         protocol, position = self.protocol, self.sites.index(site)

@@ -8,15 +8,15 @@ from covey import formats
 from covey.core.checks import check_integer
 from covey.core.errors import InputError, option, spelling_options
 from covey.formats import PathLike
-from covey.frame.options import Format, with_keywords
+from covey.frame.options import FileOptions, with_keywords
 from covey.sites import messages
 from covey.sites.catalog import Catalog
 from covey.sites.failures import LOG
 from covey.sites.keys import Key
 from covey.sites.ledger import copies_for
-from covey.sites.program import Program
 from covey.sites.state import State
-from covey.sites.study import Study, read_study
+from covey.sites.studies.program import Program
+from covey.sites.studies.study import Study, read_study
 from covey.sites.transport import require_https
 from covey.sites.transport.mailbox.folder import Mailbox
 from covey.sites.transport.mailbox.visits import Visit, Visitor
@@ -45,7 +45,7 @@ def run_site(
     delta: float | None = None,
     unprotected: Sequence[str] = (),
     stop: threading.Event | None = None,
-    form: Format,
+    form: FileOptions,
 ) -> Visit | None:
     """Answers the coordinator of the study whose digest is `approve`, until Ctrl-C or `stop`.
 
@@ -111,7 +111,7 @@ def working(
     data: SiteData,
     state: PathLike,
     min_rows: int | None,
-    form: Format,
+    form: FileOptions,
     *,
     rehearsing: bool = False,
 ) -> Iterator[Work]:

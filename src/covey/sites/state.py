@@ -23,10 +23,10 @@ import msgspec
 from cryptography.hazmat.primitives import hmac
 from cryptography.hazmat.primitives.hashes import SHA256
 
-from covey.core import codec
 from covey.core.errors import InputError, Refusal
+from covey.core.representation import codec
+from covey.core.representation.values import RuntimeValue
 from covey.core.types import Type
-from covey.core.values import RuntimeValue
 from covey.data.digest import fingerprint
 from covey.formats import Format, PathLike, files
 from covey.sites.audit.log import AuditLog

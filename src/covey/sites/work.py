@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 
 from covey.backends.evaluate import Names, prepared
-from covey.core import codec, values
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.opaque import OpaqueDataset, takes_objects
 from covey.core.errors import FederatedTypeError, InputError, Refusal, spelling_keywords
+from covey.core.representation import codec, values
+from covey.core.representation.values import RuntimeValue
 from covey.core.types import Type
-from covey.core.values import RuntimeValue
 from covey.data import ClientData, FromTensorSlicesClientData, digest, read_table
 from covey.data.readers.tables import codebook
 from covey.data.readers.tables.addresses import hiding_passwords
@@ -31,7 +31,7 @@ from covey.runtime.shards import Partial, Strategy, Task
 from covey.sites.catalog import Catalog, Reference
 from covey.sites.keys import Key
 from covey.sites.messages import parse, quoted
-from covey.sites.protocol import UPLOADS, Protocol, Trip, check_finite, limit_of
+from covey.sites.protocol import UPLOADS, Protocol, SiteStage, check_finite, limit_of
 from covey.sites.state import Lost, State
 
 SiteData = PathLike | Sequence[PathLike]  # what --data gives, once or several times
@@ -43,7 +43,7 @@ class Uploads(NamedTuple):
 
     title: str
     sends: list[str]
-    trip: Trip
+    site_stage: SiteStage
     terms: list[np.ndarray]
     clear: RuntimeValue
     are_queries: bool
@@ -122,13 +122,13 @@ class Work:
         """Runs a stage. It calls `fetch` for the broadcast once the order has passed its checks. A
         stage that is run `again`, with the same noise, costs no more privacy."""
         protocol, number = self.protocol(order["name"]), order["stage"]
-        if order["plan"] != protocol.digest or number >= len(protocol.trips):
+        if order["plan"] != protocol.digest or number >= len(protocol.stages):
             raise Refusal(
-                f"The site compiles {protocol.entry.title} to another plan than the coordinator. "
+                f"The site compiles {protocol.entry.title} to other stages than the coordinator. "
                 "Install the same versions of covey and of the program's libraries everywhere."
             )
-        trip, held, self._held = protocol.trips[number], self._held, None
-        if order["broadcast"]["size"] > limit_of(trip.broadcast):
+        site_stage, held, self._held = protocol.stages[number], self._held, None
+        if order["broadcast"]["size"] > limit_of(site_stage.broadcast):
             raise Refusal("The broadcast is larger than its type allows.")
         self.admit(protocol, order)
         for title in protocol.entry.titles if protocol.costs is None else ():
@@ -136,30 +136,32 @@ class Work:
         if number and not (held and held[0] == (order["call"], order["name"], number)):
             raise Lost
         clients = held[1] if held and number else self._begin(protocol, order, own)
-        sent = trip.without_hashes(_received(fetch(), trip.broadcast))
-        server: Names = {each.name: value for each, value in zip(trip.sent, sent, strict=True)}
+        sent = site_stage.without_hashes(_received(fetch(), site_stage.broadcast))
+        server: Names = {
+            each.name: value for each, value in zip(site_stage.sent, sent, strict=True)
+        }
         if not again and protocol.costs and (uses := protocol.costs[number]):
             self.state.audit("privacy", name=protocol.entry.title, **self.state.ledger.charge(uses))
-        clients.run(trip.at_site, server, _alone)
+        clients.run(site_stage.at_site, server, _alone)
         (uploads,) = clients.values.pop(UPLOADS)
-        for index in trip.bounded:
-            _check_bound(trip, index, server, uploads[index])
+        for index in site_stage.bounded:
+            _check_bound(site_stage, index, server, uploads[index])
         with np.errstate(all="ignore"):
-            terms = [x for i, parts in trip.sums.items() for x in parts.terms(np, uploads[i])]
-        released = tuple(clients.values[each.name][0] for each in trip.stage.released)
-        clear = tuple(uploads[index] for index in trip.folds), released
+            terms = [x for i, parts in site_stage.sums.items() for x in parts.terms(np, uploads[i])]
+        released = tuple(clients.values[each.name][0] for each in site_stage.stage.released)
+        clear = tuple(uploads[index] for index in site_stage.folds), released
         check_finite("The site's upload", (*terms, clear))
-        if number + 1 < len(protocol.trips):
+        if number + 1 < len(protocol.stages):
             self._held = (order["call"], order["name"], number + 1), clients
         elif protocol.state is not None and protocol.keeps and protocol.keeps.advances:
-            (after,) = clients.values[str(protocol.plan.outputs[-1])]
+            (after,) = clients.values[str(protocol.staged.outputs[-1])]
             gives = protocol.entry.computation.type_signature.result.leaves[-1].parts[0]
             takes = protocol.types[protocol.state]  # it may have a dict's keys in another order
             after = values.from_python(values.to_python(after, gives, values.borrowed), takes)
             self.state.keep(order["call"], after, takes)
         entry, arrays = protocol.entry, list(map(np.asarray, terms))
         are_queries = any(isinstance(request, Query) for request in entry.requests)
-        return Uploads(entry.title, entry.sends, trip, arrays, clear, are_queries)
+        return Uploads(entry.title, entry.sends, site_stage, arrays, clear, are_queries)
 
     def _begin(self, protocol: Protocol, order: dict[str, Any], own: dict[str, Any]) -> Clients:
         if self._name not in order["sites"] or len(order["rows"]) != len(protocol.rows):
@@ -178,9 +180,9 @@ class Work:
             type_, token = protocol.types[protocol.state], own["state"]
             first = values.from_python(protocol.keeps.start, type_) if token is None else None
             inputs[protocol.state] = first if token is None else self.state.kept(token, type_)
-        position, count = order["sites"].index(self._name), len(protocol.plan.inputs)
+        position, count = order["sites"].index(self._name), len(protocol.staged.inputs)
         columns = ([inputs.get(index)] for index in range(count))
-        return Clients(protocol.plan, columns, range(position, position + 1))
+        return Clients(protocol.staged, columns, range(position, position + 1))
 
     def mark_of(self, rows: dict[str, Any]) -> str:
         """The keyed hash of the data from which these rows derive."""
@@ -294,8 +296,11 @@ def _alone(stage: Any, task: Task) -> Partial:
     return Worker(stage, task, Strategy()).run(task)
 
 
-def _check_bound(trip: Trip, index: int, server: Names, upload: RuntimeValue) -> None:
-    parts, (report,) = trip.sums[index], prepared(trip, trip.stage.aggregations[index].report)
+def _check_bound(site_stage: SiteStage, index: int, server: Names, upload: RuntimeValue) -> None:
+    parts, (report,) = (
+        site_stage.sums[index],
+        prepared(site_stage, site_stage.stage.aggregations[index].report),
+    )
     try:
         report(server)(parts.accumulate.run((parts.zero.run(None), upload)))
     except InputError as error:

@@ -12,7 +12,7 @@ from covey import analytics, frame, queries
 from covey.core.checks import check_integer
 from covey.core.errors import InputError, Refusal, option
 from covey.data import MissingCodes, label_skew
-from covey.frame import Analysis, Cohort, Columns, Format, People, Rules, with_keywords
+from covey.frame import Analysis, Cohort, Columns, FileOptions, People, Rules, with_keywords
 from covey.queries import Request, together
 from covey.tabular import comparing, drafting
 from covey.tabular.inputs import counting, features, profile
@@ -36,7 +36,7 @@ def inspect(
     label: str | None = None,
     draft: str | os.PathLike[str] | None = None,
     target: Target,
-    form: Format,
+    form: FileOptions,
     columns: Columns,
     people: People,
     rules: Rules,
@@ -57,7 +57,7 @@ def stats(
     *,
     client: str | None = None,
     by: str | None = None,
-    form: Format,
+    form: FileOptions,
     columns: Columns,
     people: People,
     rules: Rules,
@@ -75,7 +75,7 @@ def top_words(
     client: str | None = None,
     k: int = 30,
     budget: Budget,
-    form: Format,
+    form: FileOptions,
     people: People,
     rules: Rules,
 ) -> WordCounts:

@@ -11,7 +11,7 @@ import numpy as np
 from covey import program, queries
 from covey.core.errors import InputError, RunError, warn
 from covey.data import ClientData, hashes_of
-from covey.frame import Cohort, Data, Format, People, Rules, as_names, with_keywords
+from covey.frame import Cohort, Data, FileOptions, People, Rules, as_names, with_keywords
 from covey.frame.cells import listed
 from covey.program.store import Folder
 from covey.tabular import comparing, exporting, scoring
@@ -57,19 +57,21 @@ class Model:
         )
 
     @with_keywords
-    def predict(self, data: Data, *, form: Format) -> np.ndarray:
+    def predict(self, data: Data, *, form: FileOptions) -> np.ndarray:
         """The likeliest of `classes`, or the number, for each row in the table's order."""
         return self.predictions(data, **vars(form)).arrays()[0]
 
     @with_keywords
-    def predict_proba(self, data: Data, *, form: Format) -> np.ndarray:
+    def predict_proba(self, data: Data, *, form: FileOptions) -> np.ndarray:
         """Probabilities, with a row for each of the table's and a column for each of `classes`."""
         if self.classes is None:
             raise InputError(f"The model of {self.label!r} has no classes. Use predict.")
         return self.predictions(data, **vars(form)).arrays()[1]
 
     @with_keywords
-    def predictions(self, data: Data, *, keep: Iterable[str] = (), form: Format) -> Predictions:
+    def predictions(
+        self, data: Data, *, keep: Iterable[str] = (), form: FileOptions
+    ) -> Predictions:
         """The table that `covey predict` writes, with copies of the columns in `keep`."""
         steps, weights = self._preprocessing, self.run.weights
         return Predictions(steps, weights, self._ranges(), self.classes, data, form, as_names(keep))
@@ -82,7 +84,7 @@ class Model:
         client: str | None = None,
         all_rows: bool = False,
         rule: Decision,
-        form: Format,
+        form: FileOptions,
         people: People,
         rules: Rules,
     ) -> Evaluation:

@@ -16,7 +16,7 @@ from covey import frame, queries, report
 from covey.core.checks import require
 from covey.core.errors import InputError, Refusal, option, warn
 from covey.formats import records
-from covey.frame import Cohort, Format, cells
+from covey.frame import Cohort, FileOptions, cells
 from covey.report import Block, Paragraph, Reportable, Table, sheets
 from covey.tabular.inputs import features
 from covey.tabular.inputs.label import Amount
@@ -38,7 +38,7 @@ class Predictions(Reportable):
         ranges: Mapping[str, Sequence[float]],
         classes: np.ndarray | None,
         data: frame.Data,
-        form: Format,
+        form: FileOptions,
         keep: list[str],
     ) -> None:
         if frame.is_remote(data):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from covey import report
-from covey.frame import Step
+from covey.frame import Exclusion
 from covey.queries import Policy
 from covey.report import Block, Bullets, Disclosure, Heading, Inclusion, Paragraph, Table
 from covey.report.wording import WITHHELD, Share, cell, count, counted, listed, short
@@ -81,7 +81,7 @@ class WordCounts(report.Reportable, list[tuple[str, int]]):
 class _OfTable(report.Result):
     """`steps` has the conditions on its rows, and `withheld` says what a policy has taken out."""
 
-    steps: list[Step] | None = None
+    steps: list[Exclusion] | None = None
     withheld: str | None = None
 
     def notices(self) -> list[tuple[str, str]]:

@@ -340,7 +340,7 @@ def test_workers_keep_their_compiled_stages(runtime, tmp_path):
 
 
 def test_workers_let_go_of_what_is_dead_or_long_unused(runtime, monkeypatch):
-    from covey.compiler.plan import Stage
+    from covey.compiler.stages import Stage
     from covey.runtime.ray import pool
 
     def stages(_):

@@ -20,15 +20,15 @@ from covey.backends.jax.values import Needs64Bits, jax_scope, on_cpu, retyped, t
 from covey.backends.jax.xla import tuned_jit
 from covey.backends.python import FunctionKernel, detach
 from covey.compiler.fusion import has_64_bits
-from covey.core import structs
 from covey.core.computation import Function
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import row_type_of
 from covey.core.errors import FederatedTypeError, add_context
 from covey.core.kernel import Untraceable
+from covey.core.representation import structs
+from covey.core.representation.values import RuntimeValue, type_of
 from covey.core.types import STRING, FunctionType, SequenceType, StructType, TensorType, Type, join
 from covey.core.user_code.freezing import frozen
-from covey.core.values import RuntimeValue, type_of
 
 # Unknown sizes are tried with these until two work. A size that then differs is unknown too. One
 # is small and the others divisible, so that `x[:30]` and `x.reshape(-1, 4)` both come out right.

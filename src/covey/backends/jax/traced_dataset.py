@@ -19,15 +19,15 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from covey.backends.jax.xla import equations
-from covey.core import structs
 from covey.core.checks import check_integer
 from covey.core.datasets import permutation
 from covey.core.datasets.dataset import not_batched
 from covey.core.datasets.table import batch_type, row_type_of
 from covey.core.errors import FederatedTypeError
 from covey.core.kernel import PLATFORM, Untraceable
+from covey.core.representation import structs
+from covey.core.representation.values import type_of
 from covey.core.types import Type, join
-from covey.core.values import type_of
 
 # `reduce` compiles its step once for each size that a batch may have, up to this many.
 MAX_SIZES = 32

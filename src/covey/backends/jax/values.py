@@ -10,17 +10,17 @@ import jax.numpy as jnp
 from covey.backends.evaluate import bind, evaluate
 from covey.backends.jax.packing import device_of
 from covey.backends.jax.traced_dataset import key_data
-from covey.compiler.staging import plan_of
-from covey.core import structs
+from covey.compiler.staging import to_stages
 from covey.core.computation import Computation, Context, active_context, use_context
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import PlacementError
 from covey.core.kernel import Kernel
-from covey.core.tensors import is_tracer
+from covey.core.representation import structs
+from covey.core.representation.tensors import is_tracer
+from covey.core.representation.values import RuntimeValue, from_python, to_python
 from covey.core.traversal import kernels
 from covey.core.types import FederatedType, Type
 from covey.core.user_code.write_through import DictCopy
-from covey.core.values import RuntimeValue, from_python, to_python
 
 Traced = TypeVar("Traced")
 
@@ -82,11 +82,11 @@ class _Inline(Context):
                 "Call it from a federated computation."
             )
         self.pure &= all(kernel.pure for kernel in kernels(computation.node))
-        plan = plan_of(computation)
+        staged = to_stages(computation)
         given = structs.flatten(from_python(argument, type_.parameter)) if type_.parameter else []
-        names = {reference.name: leaf for reference, leaf in zip(plan.inputs, given, strict=True)}
-        bind(plan.server, names, _call_inline)
-        results = [evaluate(output, names) for output in plan.outputs]
+        names = {reference.name: leaf for reference, leaf in zip(staged.inputs, given, strict=True)}
+        bind(staged.server, names, _call_inline)
+        results = [evaluate(output, names) for output in staged.outputs]
         return to_jax(structs.unflatten(results, type_.result), type_.result)
 
 

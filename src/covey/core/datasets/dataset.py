@@ -9,13 +9,13 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from covey.core import structs
 from covey.core.checks import check_integer
 from covey.core.datasets import elements
 from covey.core.datasets.elements import Cuts
 from covey.core.datasets.permutation import permutation, to_key
 from covey.core.datasets.table import Table, batch_type, row_type_of
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError
+from covey.core.representation import structs
 from covey.core.types import SequenceType, TensorType, Type, TypeSpec, map_leaves, to_type
 
 State = TypeVar("State")

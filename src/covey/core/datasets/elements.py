@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import structs
-from covey.core.containers import split
 from covey.core.datasets.table import Table, concatenate, row_type_of, stack
 from covey.core.errors import FederatedTypeError
-from covey.core.tensors import infer_tensor, to_tensor
+from covey.core.representation import structs
+from covey.core.representation.containers import split
+from covey.core.representation.tensors import infer_tensor, to_tensor
 from covey.core.types import STRING, StructType, TensorType, Type, join
 
 # How rows form elements: None for a row each, an int for batches of that size (the last may be

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import structs
 from covey.core.checks import check_integer
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.lazy import LazyDataset, Seeds
 from covey.core.datasets.permutation import permutation
+from covey.core.representation import structs
 from covey.core.user_code.draws import SeededDraws, pytorchs_generator
 
 

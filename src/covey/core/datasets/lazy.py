@@ -11,14 +11,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from covey.core import structs
 from covey.core.checks import check_integer
 from covey.core.datasets import elements
 from covey.core.datasets.dataset import Dataset, seed_of
 from covey.core.datasets.permutation import to_key
 from covey.core.datasets.table import batch_type, row_type_of
 from covey.core.errors import FederatedTypeError, InputError
-from covey.core.tensors import to_tensor
+from covey.core.representation import structs
+from covey.core.representation.tensors import to_tensor
 from covey.core.types import TensorType, Type, map_leaves
 
 Seeds = tuple[int, ...] | None  # None leaves the random generators as they are

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import structs
-from covey.core.containers import Container, split
 from covey.core.errors import FederatedTypeError, InputError, add_context
-from covey.core.tensors import cast, infer_tensor, is_jax_array
+from covey.core.representation import structs
+from covey.core.representation.containers import Container, split
+from covey.core.representation.tensors import cast, infer_tensor, is_jax_array
 from covey.core.types import STRING, StructType, TensorType, Type, map_leaves
 
 # A column is an Arrow array for scalar strings, an array of arrays where the rows' shapes differ,

@@ -24,8 +24,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from covey.core import resident
 from covey.core.errors import warn
+from covey.core.representation import resident
 from covey.core.user_code import reach, write_through
 from covey.core.user_code.bytecode import usage
 from covey.core.user_code.changes import Changes

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import resident
+from covey.core.representation import resident
 from covey.core.user_code.bytecode import usage
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)

@@ -13,7 +13,7 @@ from covey.core.datasets import elements
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table, stack
 from covey.core.errors import InputError, add_context
-from covey.core.tensors import infer_tensor, to_tensor
+from covey.core.representation.tensors import infer_tensor, to_tensor
 from covey.core.types import StructType, TensorType, Type, join
 from covey.data.client_data import ClientData
 from covey.data.in_memory import FromTensorSlicesClientData

@@ -15,7 +15,7 @@ import numpy as np
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Column, Table, stack
 from covey.core.errors import InputError, InputTypeError, MissingFileError, add_context
-from covey.core.tensors import cast
+from covey.core.representation.tensors import cast
 from covey.core.types import STRING, StructType, TensorType, Type, to_type
 from covey.data import digest
 from covey.data.client_data import ClientData

@@ -7,7 +7,7 @@ import numpy as np
 
 from covey.core.errors import InputError, Refusal, option
 from covey.frame import cells, codings
-from covey.frame.cohort import MISSING, WEIGHTLESS, Flow, Step, near_miss
+from covey.frame.cohort import MISSING, WEIGHTLESS, Exclusion, Flow, near_miss
 from covey.frame.models.census import coded_columns
 from covey.frame.models.model import ModelFrame
 from covey.frame.terms import Category
@@ -57,7 +57,7 @@ def check_cases(draft: ModelFrame) -> None:
         policy.require(count, f"A level of {label}", cure)
 
 
-def checked(model: ModelFrame, steps: Sequence[Step]) -> Flow:
+def checked(model: ModelFrame, steps: Sequence[Exclusion]) -> Flow:
     """The flow of a model that has only the levels that occur, if it can be fitted with them."""
     census, cohort = model.census, model.cohort
     _check_levels(model)

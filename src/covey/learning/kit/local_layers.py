@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 
-from covey.core import structs
 from covey.core.errors import InputError
+from covey.core.representation import structs
 from covey.learning.kit.client import ClientResult
 from covey.learning.kit.screening import require_shapes
 from covey.learning.models.base import Model, Parts

@@ -16,13 +16,13 @@ import optax
 
 from covey.backends.jax.values import on_cpu
 from covey.backends.jax.xla import tuned_jit
-from covey.core import structs
 from covey.core.checks import check_integer, check_number
 from covey.core.computation import Function, decorator
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import row_type_of
 from covey.core.errors import InputError, InputTypeError, warn
 from covey.core.kernel import Kernel
+from covey.core.representation import structs
 from covey.learning.models.base import Model, Outcome, Parts, require_model
 from covey.learning.models.batches import trial_batch
 from covey.learning.models.in_python import MOST_STEPS, python_kernel

@@ -27,14 +27,14 @@ from covey.core.operators import (
     federated_value,
     federated_zip,
 )
+from covey.core.representation.values import type_of
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import CLIENTS, SERVER, FederatedType, SequenceType, Type, unplaced
 from covey.core.user_code.draws import SeededDraws, generators_in, pytorchs_generator
-from covey.core.values import type_of
 from covey.learning.kit import screening
 from covey.learning.kit.client import Client, ClientResult, Snapshot
 from covey.learning.kit.local_layers import LocalLayers
-from covey.learning.kit.screening import Tally, Upload, Weighting, Work
+from covey.learning.kit.screening import ClientReport, Tally, Upload, Weighting
 from covey.learning.kit.server import Server
 from covey.learning.metrics.conventions import parameters
 from covey.learning.models.base import Model, Parts, checked_copy
@@ -163,7 +163,7 @@ class Rounds:
         if callable(self.weighting):
             metrics = self.finalize_metrics(result.metrics)
             try:
-                weight = self.weighting(Work(result.examples, result.steps, metrics))
+                weight = self.weighting(ClientReport(result.examples, result.steps, metrics))
             except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as e:
                 raise InputTypeError(
                     "The `weighting` function is compiled as JAX code, so Python's `min` and `if` "

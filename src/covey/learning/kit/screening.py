@@ -21,7 +21,7 @@ class Upload(NamedTuple):
     kept: Tree
 
 
-class Work(NamedTuple):
+class ClientReport(NamedTuple):
     """What a `weighting` function is told of a client's round. `metrics` are finalised."""
 
     examples: Array
@@ -29,7 +29,7 @@ class Work(NamedTuple):
     metrics: Tree
 
 
-Weighting = str | Callable[[Work], Array | float]
+Weighting = str | Callable[[ClientReport], Array | float]
 
 
 class Tally(NamedTuple):

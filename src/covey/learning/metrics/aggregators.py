@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.backends import python_computation
-from covey.core import structs
 from covey.core.errors import RangeError
 from covey.core.operators import federated_map, federated_secure_sum_bitwidth, federated_sum
+from covey.core.representation import structs
 from covey.core.tracing import Value
 from covey.core.types import unplaced
 from covey.learning.trees import leaves

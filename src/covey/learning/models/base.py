@@ -12,16 +12,16 @@ import jax
 import numpy as np
 
 from covey.compiler.fusion import has_64_bits
-from covey.core import resident, structs
 from covey.core.computation import Computation, Function
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputTypeError
 from covey.core.kernel import Kernel
+from covey.core.representation import resident, structs
+from covey.core.representation.values import from_python, owned, type_of
 from covey.core.tracing import Value, federated_computation
 from covey.core.types import SequenceType, StructType, Type
 from covey.core.user_code.edits import Edits
 from covey.core.user_code.freezing import Kept
-from covey.core.values import from_python, owned, type_of
 from covey.learning.metrics.sums import MetricSet
 from covey.learning.models.in_python import python_kernel
 from covey.learning.models.local_work import Correction, Session

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from covey.core import structs
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.lazy import LazyDataset
 from covey.core.datasets.table import row_type_of
 from covey.core.errors import FederatedTypeError, warn
+from covey.core.representation import structs
 from covey.core.types import StructType, Type, to_type
 from covey.learning.metrics.sums import one_per_example
 from covey.learning.trees import Array, Batch, Tree, leaves

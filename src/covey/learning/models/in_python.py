@@ -11,8 +11,8 @@ from covey.backends.jax.values import on_cpu
 from covey.backends.python import PythonKernel
 from covey.core.computation import Function
 from covey.core.datasets.dataset import Dataset
+from covey.core.representation.values import type_of
 from covey.core.types import SequenceType, StructType, TensorType, Type, map_leaves
-from covey.core.values import type_of
 from covey.learning.models.batches import example_batch
 from covey.learning.trees import Tree
 

@@ -13,7 +13,7 @@ from covey.backends.jax.xla import trial_jit
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import row_type_of
-from covey.core.values import type_of
+from covey.core.representation.values import type_of
 from covey.learning.metrics.sums import summed
 from covey.learning.models.base import (
     Clipper,

@@ -26,7 +26,7 @@ from jax.extend import core
 
 from covey.backends.jax import control_flow
 from covey.backends.jax.xla import equations
-from covey.core import structs
+from covey.core.representation import structs
 from covey.core.types import Type
 from covey.learning.trees import Batch, Tree
 

@@ -21,10 +21,10 @@ from jax.extend import core
 
 from covey.backends import jax_computation
 from covey.backends.jax.values import traced_once
-from covey.core import structs
+from covey.core.representation import structs
+from covey.core.representation.values import type_of
 from covey.core.traversal import kernels
 from covey.core.types import Type
-from covey.core.values import type_of
 from covey.learning.models.base import ROUNDING, Parts
 from covey.learning.trees import Batch, widened
 

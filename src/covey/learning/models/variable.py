@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from covey.backends import python_computation
-from covey.core import structs
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError, add_context
-from covey.core.values import type_of
+from covey.core.representation import structs
+from covey.core.representation.values import type_of
 from covey.learning.models.base import (
     BatchOutput,
     Evaluable,

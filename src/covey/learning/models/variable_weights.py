@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import structs
 from covey.core.errors import InputTypeError
+from covey.core.representation import structs
 from covey.learning.models.base import ModelWeights, checked_copy
 from covey.learning.trees import leaves
 

@@ -19,7 +19,7 @@ from covey.data import digest
 from covey.data.client_data import ClientData
 from covey.learning.kit.screening import require_shapes
 from covey.learning.trees import Array, Tree, select, widened
-from covey.program import randomness
+from covey.program.cohorts import randomness
 
 Attackers = float | Iterable[str]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import structs
-from covey.core.containers import split
+from covey.core.representation import structs
+from covey.core.representation.containers import split
 from covey.core.types import Type
 from covey.data.remote import Retained
 from covey.learning import StateWithClients

@@ -14,8 +14,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from covey.core import resident
 from covey.core.errors import InputError, InputTypeError
+from covey.core.representation import resident
 from covey.core.types import BFLOAT16
 from covey.formats import files
 

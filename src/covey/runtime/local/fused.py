@@ -25,14 +25,14 @@ from covey.backends.evaluate import evaluate, trace_kernel
 from covey.backends.jax import packing
 from covey.backends.jax.xla import tuned_jit
 from covey.compiler import fusion
-from covey.compiler.plan import Stage
-from covey.core import structs
+from covey.compiler.stages import Stage
 from covey.core.datasets.table import ALIGNMENT, aligned
 from covey.core.datasets.views import Views
 from covey.core.kernel import Kernel, Untraceable
+from covey.core.representation import structs
+from covey.core.representation.values import RuntimeValue
 from covey.core.traversal import kernels
 from covey.core.types import SequenceType, StructType
-from covey.core.values import RuntimeValue
 from covey.runtime.shards import LARGE, Chunk, Partial, Row, Strategy, owned
 
 Values = list[RuntimeValue]

@@ -18,7 +18,7 @@ from jax import lax
 from covey.backends.jax import gpu_rules
 from covey.backends.jax.packing import device_of
 from covey.backends.jax.xla import equations, rewritten, tuned_jit
-from covey.compiler.plan import Stage
+from covey.compiler.stages import Stage
 from covey.core.traversal import kernels
 from covey.runtime.local.fused import FusedStage, Values
 from covey.runtime.shards import Row, Strategy

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TypeVar
 
-from covey.compiler.plan import Stage
+from covey.compiler.stages import Stage
 from covey.core.checks import check_integer
 from covey.runtime import shards
-from covey.runtime.executor import PlanRuntime
+from covey.runtime.executor import StagedRuntime
 from covey.runtime.local.worker import Worker
 from covey.runtime.shards import Chunk, Partial, Strategy, Task
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 _inside = threading.local()  # marks the pools' threads, which must not wait for a pool
 
 
-class LocalRuntime(PlanRuntime):
+class LocalRuntime(StagedRuntime):
     def __init__(self, workers: int | None, num_clients: int | None, strategy: Strategy) -> None:
         super().__init__(num_clients)
         self.strategy = strategy

@@ -11,7 +11,7 @@ import numpy as np
 
 from covey.backends.evaluate import prepared
 from covey.compiler import fusion
-from covey.compiler.plan import Stage
+from covey.compiler.stages import Stage
 from covey.core import ir
 from covey.core.datasets.views import Views
 from covey.core.errors import add_context

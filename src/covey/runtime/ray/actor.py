@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 from covey.backends.jax.packing import device_of
-from covey.compiler.plan import Stage
+from covey.compiler.stages import Stage
 from covey.runtime.local.worker import Worker
 from covey.runtime.ray.serialization import Parcel, on_host, own_rows, pack
 from covey.runtime.shards import Strategy, Task

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Self
 
-from covey.compiler.plan import Stage
+from covey.compiler.stages import Stage
 from covey.core.computation import use_context
 from covey.core.errors import add_context
 from covey.runtime import shards
-from covey.runtime.executor import PlanRuntime
+from covey.runtime.executor import StagedRuntime
 from covey.runtime.local.worker import Worker, naming
 from covey.runtime.ray import tasks
 from covey.runtime.ray.actor import Failure, Round, Settings
@@ -25,7 +25,7 @@ from covey.runtime.ray.serialization import Parcel, Store, on_host
 from covey.runtime.shards import Partial, Strategy, Task
 
 
-class RayRuntime(PlanRuntime):
+class RayRuntime(StagedRuntime):
     """Has its workers from the start of the outermost `with` block to its end."""
 
     def __init__(self, num_clients: int | None, strategy: Strategy, options: Options) -> None:

@@ -24,11 +24,11 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
-from covey.compiler.plan import Stage
-from covey.core import resident
+from covey.compiler.stages import Stage
 from covey.core.datasets.cohort import Lasting
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.table import Table
+from covey.core.representation import resident
 from covey.core.user_code.freezing import Named, originals
 
 SMALL_TABLE = 64 << 10  # bytes. A smaller one costs less to send again than to keep track of.

@@ -26,7 +26,7 @@ _MOST_SHOWN, _LONGEST = 20, 300
 
 
 @dataclass
-class Asked:
+class RequestTally:
     """Requests with the same name and settings. `request` has those as they arrived."""
 
     name: str
@@ -64,7 +64,7 @@ class Audit(Result):
     last: str | None
     studies: list[str]
     versions: list[str]
-    asked: list[Asked]
+    asked: list[RequestTally]
     left: list[Sent]
     declined: dict[str, int]
     private_steps: int
@@ -103,7 +103,7 @@ class Audit(Result):
     def _asked(self) -> list[Block | None]:
         if not self.asked:
             return [Paragraph("Nothing.")]
-        by_name: dict[str, list[Asked]] = {}
+        by_name: dict[str, list[RequestTally]] = {}
         for each in self.asked:
             by_name.setdefault(each.name, []).append(each)
         rows = [
@@ -231,12 +231,12 @@ class _Tally:
         self.last: str | None = None
         self.studies: dict[str, None] = {}
         self.versions: dict[str, None] = {}
-        self.asked: dict[str, Asked] = {}
+        self.asked: dict[str, RequestTally] = {}
         self.left: dict[tuple[str, str], Sent] = {}
         self.declined = Counter[str]()
         self.steps = 0
         self.epsilon: float | None = None
-        self._latest: Asked | None = None  # a site answers one request at a time
+        self._latest: RequestTally | None = None  # a site answers one request at a time
 
     def add(self, entry: dict[str, Any]) -> None:
         self.first, self.last = self.first or entry["time"], entry["time"]
@@ -261,7 +261,7 @@ class _Tally:
             name, request = _DESCRIPTION, {"part": entry["part"], "steps": entry["steps"]}
         else:
             name, request = short(_in_words(entry["name"]), 60), entry["name"]
-        first = Asked(name, request, entry["time"], entry["time"])
+        first = RequestTally(name, request, entry["time"], entry["time"])
         self._latest = asked = self.asked.setdefault(json.dumps(request), first)
         asked.times, asked.last = asked.times + 1, entry["time"]
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from covey.core.errors import Refusal
 from covey.data.digest import fingerprint
 from covey.plans.methods import lines_for
-from covey.plans.plan import Asked, Plan
+from covey.plans.plan import AllowedRequest, Plan
 from covey.queries import Request, View
 from covey.sites.catalog import Catalog, Kind, Reference
 from covey.sites.messages import parse, quoted
@@ -34,7 +34,7 @@ class PlanCatalog(Catalog):
         assert self.study.plan
         return self.study.plan
 
-    def uses(self, request: Request, views: Sequence[View]) -> list[tuple[str, Asked]]:
+    def uses(self, request: Request, views: Sequence[View]) -> list[tuple[str, AllowedRequest]]:
         """The analyses that may put this request to the rows after these views, each as often as it
         lists the request."""
         steps, uses = list(map(identity, views)), []
@@ -77,7 +77,7 @@ class PlanCatalog(Catalog):
         return request.from_settings(request.settings() | named["learned"])
 
     @functools.cached_property
-    def _asked(self) -> dict[str, list[tuple[str, Asked]]]:
+    def _asked(self) -> dict[str, list[tuple[str, AllowedRequest]]]:
         by_identity = defaultdict(list)
         for name in self.plan.analyses:
             for asked in self.plan.asked(name, self.policy.by_site):

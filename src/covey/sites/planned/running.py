@@ -9,14 +9,14 @@ from covey.core.errors import InputError, option
 from covey.data import digest
 from covey.formats import PathLike
 from covey.plans.results import read_finished, write_finished
-from covey.plans.running import Progress, Work
+from covey.plans.running import PlanRun, Progress
 from covey.queries import Journal
 from covey.sites.coordinator import Sites, connect, state_folder
 from covey.sites.keys import Key
 from covey.sites.planned.catalog import PlanCatalog
-from covey.sites.program import Program
 from covey.sites.runtime import TooFewSites
-from covey.sites.study import Study, read_study
+from covey.sites.studies.program import Program
+from covey.sites.studies.study import Study, read_study
 from covey.sites.transport.mailbox.folder import Mailbox
 from covey.sites.transport.mailbox.rounds import PAUSE, Rounds
 from covey.sites.transport.mailbox.runtime import MailboxRuntime, Waiting
@@ -50,7 +50,7 @@ def run_study(
     with state_folder(approved, hub, state) as folder:
         while True:
             finished = _Finished(approved, folder)
-            work = Work(approved.plan, out, finished.results(), approved.settings["removed"])
+            plan_run = PlanRun(approved.plan, out, finished.results(), approved.settings["removed"])
             if mailbox is None:
                 connection = {
                     "key": key,
@@ -58,56 +58,62 @@ def run_study(
                     "listen": listen,
                     "certificate": certificate,
                 }
-                progress = _over_https(approved, work, folder, connection)
+                progress = _over_https(approved, plan_run, folder, connection)
             else:
-                progress = _by_mailbox(approved, hub, work, folder, Mailbox(mailbox))
+                progress = _by_mailbox(approved, hub, plan_run, folder, Mailbox(mailbox))
             finished.keep(progress.analyses)
             if progress.done or not wait:
                 return progress
             time.sleep(PAUSE)
 
 
-def _by_mailbox(study: Study, key: Key, work: Work, folder: Path, mailbox: Mailbox) -> Progress:
+def _by_mailbox(
+    study: Study, key: Key, plan_run: PlanRun, folder: Path, mailbox: Mailbox
+) -> Progress:
     """Each analysis is replayed from the journal until it needs an answer that is not there. What
     they all need is the next round."""
     rounds = Rounds(study, key, mailbox, folder)
-    if work.unfinished:
+    if plan_run.unfinished:
         rounds.collect()
     if rounds.descriptions:
         with Program(study) as program:
             catalog = PlanCatalog(study, program)
-            for name in work.unfinished:
-                runtime = MailboxRuntime(catalog, rounds, work.plan.digest_of(name))
+            for name in plan_run.unfinished:
+                runtime = MailboxRuntime(catalog, rounds, plan_run.plan.digest_of(name))
                 with contextlib.suppress(Waiting), runtime.replaying():
-                    work.run(Sites(runtime, study.sites), [name])  # type: ignore[arg-type]
+                    plan_run.run(Sites(runtime, study.sites), [name])  # type: ignore[arg-type]
         rounds.post()
-    waiting = rounds.waiting_for if work.unfinished else []
+    waiting = rounds.waiting_for if plan_run.unfinished else []
     declined = {site: why for site, why in rounds.declined.items() if site in waiting}
     notes = [
         *rounds.notes,
         *(rounds.missing() if waiting else []),
         *_how_to_go_on(study, declined, rounds.is_overdue),
     ]
-    return work.progress(
+    return plan_run.progress(
         rounds=rounds.finished, waiting_for=waiting, declined=declined, notes=notes
     )
 
 
-def _over_https(study: Study, work: Work, folder: Path, connection: dict[str, Any]) -> Progress:
-    if not work.unfinished:
-        return work.progress()
+def _over_https(
+    study: Study, plan_run: PlanRun, folder: Path, connection: dict[str, Any]
+) -> Progress:
+    if not plan_run.unfinished:
+        return plan_run.progress()
     with connect(study.path, **connection) as sites:
         try:
             snapshots = digest.of_json(sorted(sites._marks().items()))[:16]
-            work.run(sites._present(), work.unfinished, Journal(folder / f"questions-{snapshots}"))
+            plan_run.run(
+                sites._present(), plan_run.unfinished, Journal(folder / f"questions-{snapshots}")
+            )
         except TooFewSites as error:
             reasons = {site: str(why) for site, why in error.reasons.items()}
-            return work.progress(
+            return plan_run.progress(
                 rounds=sites._link.requests,
                 waiting_for=list(reasons),
                 notes=_how_to_go_on(study, reasons, True),
             )
-        return work.progress(rounds=sites._link.requests)
+        return plan_run.progress(rounds=sites._link.requests)
 
 
 def _how_to_go_on(study: Study, reasons: dict[str, str], some_are_late: bool) -> list[str]:

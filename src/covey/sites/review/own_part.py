@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import structs
+from covey.core.representation import structs
 from covey.queries import Query
 from covey.report import Block, Note, Paragraph, Section, Table
 from covey.sites.catalog import Catalog

@@ -13,7 +13,7 @@ from covey.queries.policy import FEWEST_SITES
 from covey.report import Block, Bullets, Facts, Note, Paragraph, Reportable, Section, Table, save
 from covey.report.wording import counted, listed
 from covey.sites.built_in import CLEAR
-from covey.sites.study import PROGRAM, SCHEMA, Study, read_study
+from covey.sites.studies.study import PROGRAM, SCHEMA, Study, read_study
 
 _TIMES = "times at most"
 

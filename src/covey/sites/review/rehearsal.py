@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from covey import frame, stats, tabular
-from covey.core import structs
 from covey.core.computation import Computation
 from covey.core.errors import CoveyError, Refusal
+from covey.core.representation import structs
 from covey.core.types import STRING, SequenceType, StructType, Type, unplaced, varies_by_client
 from covey.formats import PathLike
-from covey.frame.options import Format, with_keywords
+from covey.frame.options import FileOptions, with_keywords
 from covey.learning import LearningProcess
 from covey.learning.evaluation import Evaluation
 from covey.plans import running
@@ -28,11 +28,11 @@ from covey.queries.rounds import watching
 from covey.sites.coordinator import Sites
 from covey.sites.fixed_point import Layout
 from covey.sites.planned.work import PlannedWork
-from covey.sites.protocol import Trip
+from covey.sites.protocol import SiteStage
 from covey.sites.review.own_part import OwnPart
 from covey.sites.runtime import SiteRuntime
 from covey.sites.site import working
-from covey.sites.study import read_study
+from covey.sites.studies.study import read_study
 from covey.sites.work import SiteData, Work
 from covey.templates import IterativeProcess
 
@@ -48,7 +48,7 @@ def rehearse(
     epsilon: float | None = None,
     delta: float | None = None,
     unprotected: Sequence[str] = (),
-    form: Format,
+    form: FileOptions,
 ) -> list[dict[str, Any]]:
     """Runs the study's plan, or each of its program's computations once, and examples of the
     built-in questions if it allows them. This imports the program, so review it first. With
@@ -95,7 +95,7 @@ def _trials(sites: Sites, work: Work) -> Iterator[tuple[str, Callable[[], object
     yield "the description of the data", describe
     if isinstance(work, PlannedWork):
         work.is_counting = False
-        analyses = running.Work(work.catalog.plan, None)
+        analyses = running.PlanRun(work.catalog.plan, None)
         for name in analyses.unfinished:
             yield f"the analysis {name}", functools.partial(_analyse, analyses, sites, name)
     defined = work.catalog.program.computations
@@ -117,7 +117,7 @@ def _trials(sites: Sites, work: Work) -> Iterator[tuple[str, Callable[[], object
             yield from _statistics(sites)
 
 
-def _analyse(analyses: running.Work, sites: Sites, name: str) -> None:
+def _analyse(analyses: running.PlanRun, sites: Sites, name: str) -> None:
     """One site's rows may well be too few for a result. That is no fault of the site's."""
     analyses.run(sites, [name])
     if name in analyses.refused:
@@ -194,5 +194,5 @@ class _Alone:
         )
         return [term * sites for term in self._uploads.terms]
 
-    def clear(self, site: str, trip: Trip) -> Any:
+    def clear(self, site: str, site_stage: SiteStage) -> Any:
         return self._uploads.clear

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from covey.core.checks import require
-from covey.core.values import RuntimeValue
+from covey.core.representation.values import RuntimeValue
 from covey.sites.fixed_point import Layout
-from covey.sites.protocol import Trip
+from covey.sites.protocol import SiteStage
 
 Reasons = dict[str, str | None]  # why each site has not answered; None if it was restarted
 
@@ -39,7 +39,7 @@ class Gathering(typing.Protocol):
 
     def sums(self, layout: Layout) -> list[np.ndarray]: ...
 
-    def clear(self, site: str, trip: Trip) -> RuntimeValue: ...
+    def clear(self, site: str, site_stage: SiteStage) -> RuntimeValue: ...
 
 
 def require_https() -> None:

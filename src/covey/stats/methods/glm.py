@@ -101,8 +101,8 @@ class GlmStart(likelihood.Start):
 
 
 @dataclass(frozen=True)
-class GlmStep(likelihood.Step):
-    most_asks = 2 * likelihood.Step.most_asks
+class GlmStep(likelihood.NewtonStep):
+    most_asks = 2 * likelihood.NewtonStep.most_asks
     likelihood: GlmLikelihood
 
 

@@ -48,7 +48,7 @@ class Scaling:
 
 
 class Queries(NamedTuple):
-    """A likelihood's own `Start`, `Step`, `OwnFit` and `SiteScores`."""
+    """A likelihood's own `Start`, `NewtonStep`, `OwnFit` and `SiteScores`."""
 
     start: Query
     step: Query
@@ -147,7 +147,7 @@ def _penalised_fit(likelihood: Likelihood, cases: Cases, scaling: Scaling) -> np
 
 
 @dataclass(frozen=True)
-class Step(Query):
+class NewtonStep(Query):
     sends = "The likelihood and its first two derivatives, at each step of the fit"
     most_asks = newton.MOST_STEPS + 4
     likelihood: Any

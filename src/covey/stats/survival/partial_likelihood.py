@@ -266,7 +266,7 @@ class CoxStart(likelihood.Start):
 
 
 @dataclass(frozen=True)
-class CoxStep(likelihood.Step):
+class CoxStep(likelihood.NewtonStep):
     likelihood: PartialLikelihood
 
 
@@ -300,9 +300,10 @@ class RiskSums(Query):
 @dataclass(frozen=True)
 class RowSums(Query):
     """Its second pass. With the inverse of the whole information as the `bread`, it also gives what
-    `likelihood.Step` does, with the client's own part of the information at the common hazards."""
+    `likelihood.NewtonStep` does, with the client's own part of the information at the common
+    hazards."""
 
-    sends = likelihood.Step.sends
+    sends = likelihood.NewtonStep.sends
     most_asks = newton.MOST_STEPS + 4
     likelihood: PartialLikelihood
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from covey import Dataset, frame
 from covey.core.errors import InputError, Refusal, RunError, option
 from covey.data import ClientData, Codebook, FromTensorSlicesClientData, MissingCodes, with_rows
-from covey.formats import Format as StoredFormat
-from covey.frame import Cohort, Columns, Format, cells
+from covey.formats import Format
+from covey.frame import Cohort, Columns, FileOptions, cells
 from covey.frame.cells import key
-from covey.queries import OPEN, Rows, Step, View, policy_of
+from covey.queries import OPEN, Rows, View, ViewSpec, policy_of
 from covey.tabular.inputs import features, profile
 from covey.tabular.inputs.features import Category, Feature, Number
 from covey.tabular.inputs.label import Amount, Classes, Label
@@ -36,7 +36,7 @@ def _with_all_flags(model: Json) -> Json:
     return model | {"flags": defaults | model["flags"]}
 
 
-MODEL = StoredFormat("covey table model", 2, dict, complete=_with_all_flags, error=RunError)
+MODEL = Format("covey table model", 2, dict, complete=_with_all_flags, error=RunError)
 
 
 @dataclass(frozen=True)
@@ -87,24 +87,24 @@ class Preprocessing:
         )
 
     def read_labelled(
-        self, data: frame.Data, client: str | None, form: Format, **options: Any
+        self, data: frame.Data, client: str | None, form: FileOptions, **options: Any
     ) -> Cohort:
         """The features and the label, typed as in training. `options` are those of `frame.read`."""
         columns = self._columns({self.label.name: self.label.numeric}, [])
 
-        def read(form: Format) -> Cohort:
+        def read(form: FileOptions) -> Cohort:
             given = vars(form) | vars(columns) | options
             return frame.read(data, client=client, codes=self._codes, **given)
 
         return self._read(data, form, [], read)
 
-    def read_features(self, data: frame.Data, form: Format, keep: Sequence[str]) -> ClientData:
+    def read_features(self, data: frame.Data, form: FileOptions, keep: Sequence[str]) -> ClientData:
         """The features, typed as in training, and more columns to `keep`."""
         used = {key(feature.name) for feature in self.features}
         more = [name for name in dict.fromkeys(keep) if key(name) not in used]
         verbatim = more if frame.is_path(data) else []
 
-        def read(form: Format) -> ClientData:
+        def read(form: FileOptions) -> ClientData:
             columns = self._columns({}, more)
             return frame.read_columns(data, None, form, columns, (), verbatim, self._codes)
 
@@ -141,7 +141,11 @@ class Preprocessing:
         )
 
     def _read(
-        self, data: frame.Data, form: Format, kept: list[str], read: Callable[[Format], Read]
+        self,
+        data: frame.Data,
+        form: FileOptions,
+        kept: list[str],
+        read: Callable[[FileOptions], Read],
     ) -> Read:
         schema = form.schema or self.flags.get("schema")
         if schema and not isinstance(data, ClientData):
@@ -244,7 +248,7 @@ class Examples(OfModel, View):
     binned: bool
     with_ids: bool = False
 
-    def recipe(self, earlier: list[Step]) -> list[Step]:
+    def recipe(self, earlier: list[ViewSpec]) -> list[ViewSpec]:
         settings = {"label": self.label, "inputs": self.inputs, "binned": self.binned}
         return [*earlier, (self.name, settings)]
 

@@ -12,7 +12,7 @@ from covey import frame, program, queries, report, runtime
 from covey.core.errors import InputError, Refusal, RunError, option, warn
 from covey.data import ClientData, Codebook, MissingCodes, hashes_of, read_with, rules_of, subset
 from covey.formats import PathLike, records
-from covey.frame import Analysis, Cohort, Columns, Format, People, Rules, with_keywords
+from covey.frame import Analysis, Cohort, Columns, FileOptions, People, Rules, with_keywords
 from covey.learning.kit import require_original_rows
 from covey.program import model_sections
 from covey.program.store import Folder, settings
@@ -53,7 +53,7 @@ def train(
     recipe: Recipe,
     target: Target,
     budget: Protection,
-    form: Format,
+    form: FileOptions,
     columns: Columns,
     people: People,
     rules: Rules,
@@ -434,7 +434,7 @@ def _hashes(data: frame.Data | None, steps: Preprocessing, train: ClientData) ->
         return hashes_of(train)
     people = {name: steps.flags.get(name) for name in ("where", "person")}
     with warnings.catch_warnings(action="ignore"):
-        again = steps.read_labelled(subset(data, train.client_ids), None, Format(), **people)
+        again = steps.read_labelled(subset(data, train.client_ids), None, FileOptions(), **people)
         return training_hashes(steps, again.clients)
 
 
@@ -457,7 +457,7 @@ def _label_type(data: frame.Data | None, clients: ClientData, name: str) -> np.d
     """The type of the label in the caller's own data, before any option converted it."""
     if data is not None and not frame.is_path(data) and not frame.is_remote(data):
         with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
-            clients = frame.read_columns(data, None, Format(), Columns(select=[name]))
+            clients = frame.read_columns(data, None, FileOptions(), Columns(select=[name]))
     return frame.column_types(clients)[name].dtype
 
 

@@ -15,7 +15,7 @@ import optax
 from covey import Computation, learning
 from covey.core.checks import check_integer
 from covey.data import ClientData
-from covey.queries import Routine, Step, View
+from covey.queries import Routine, View, ViewSpec
 from covey.tabular.inputs.features import MOST_INPUTS
 from covey.tabular.inputs.label import UNKNOWN, Amount, Classes, Label
 from covey.tabular.inputs.preprocessing import OfLabel, untagged
@@ -123,7 +123,7 @@ class Batched(View):
     name, learned = "tabular.batched", ("size",)
     size: int | None = None
 
-    def recipe(self, earlier: list[Step]) -> list[Step]:
+    def recipe(self, earlier: list[ViewSpec]) -> list[ViewSpec]:
         return [*earlier, (self.name, {} if self.size is None else {"size": self.size})]
 
     def derive(self, clients: ClientData) -> ClientData:

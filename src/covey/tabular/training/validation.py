@@ -14,7 +14,7 @@ from covey import Dataset
 from covey.core.errors import InputError, option
 from covey.data import ClientData, subset, with_rows_by_client
 from covey.frame import cells
-from covey.queries import Rows, Step, View, policy_of
+from covey.queries import Rows, View, ViewSpec, policy_of
 from covey.tabular.options import Protection, Recipe
 
 MODEL = "(model)"  # the column that `Assigned` adds
@@ -29,7 +29,7 @@ class Unmasked(View):
     clear = "updates"
     label: str
 
-    def recipe(self, earlier: list[Step]) -> list[Step]:
+    def recipe(self, earlier: list[ViewSpec]) -> list[ViewSpec]:
         return earlier
 
     def derive(self, clients: ClientData) -> ClientData:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.core.containers import split
 from covey.core.errors import InputError, InputTypeError
+from covey.core.representation.containers import split
 
 _MOST_METRICS, _NAME_BYTES, _CHECK_BYTES = 64, 1024, 4
 

@@ -12,7 +12,7 @@ from covey.core.computation import Computation, Function, decorator
 from covey.core.datasets.opaque import OPAQUE
 from covey.core.errors import InputError, InputTypeError, add_context
 from covey.core.kernel import Kernel
-from covey.core.tensors import kind_of
+from covey.core.representation.tensors import kind_of
 from covey.core.types import StructType
 from covey.core.user_code.draws import SeededDraws, generators_in, pytorchs_generator
 from covey.learning.metrics.conventions import Order

@@ -13,14 +13,14 @@ import jax
 import numpy as np
 import torch
 
-from covey.core import structs
 from covey.core.computation import Function
 from covey.core.errors import InputError, InputTypeError
 from covey.core.kernel import Kernel
+from covey.core.representation import structs
+from covey.core.representation.values import type_of
 from covey.core.types import Type
 from covey.core.user_code.draws import SeededDraws, generators_in, global_position
 from covey.core.user_code.edits import Edits
-from covey.core.values import type_of
 from covey.learning.metrics.conventions import Order
 from covey.learning.metrics.sums import summed
 from covey.learning.models.adapted import AdaptedModel

@@ -23,7 +23,7 @@ _optax_start = jax.jit(optax_start, static_argnums=0)
 
 
 # Takes a step, given the batch's loss and a function that scores the batch again.
-Step = Callable[[torch.Tensor, Callable[[], Scored]], None]
+StepFunction = Callable[[torch.Tensor, Callable[[], Scored]], None]
 
 
 class Parameters(list[torch.nn.Parameter]):
@@ -51,7 +51,7 @@ class Recipe:
 
 def stepper(
     optimizer: Optimizer, replica: Replica, session: Session, correction: Correction
-) -> Step:
+) -> StepFunction:
     """A function that finds the module's gradients, corrects them, and takes a step."""
     if is_optax(optimizer):
         return _optax_stepper(optimizer, replica, session, correction)
@@ -184,7 +184,7 @@ def make(optimizer: Any, replica: Replica, round_number: int) -> Recipe:
 
 def _optax_stepper(
     optimizer: Optimizer, replica: Replica, session: Session, correction: Correction
-) -> Step:
+) -> StepFunction:
     def weights() -> dict[str, np.ndarray]:
         return {name: to_numpy(parameter) for name, parameter in replica.parameters.items()}
 

@@ -14,7 +14,7 @@ from covey.core.errors import Refusal
 from covey.sites import messages
 from covey.sites.keys import Key
 from covey.sites.messages import EMPTY, Body, Header
-from covey.sites.study import Study
+from covey.sites.studies.study import Study
 from covey.sites.transport.https import https_client
 
 _LONGEST_PAUSE = 10.0  # seconds

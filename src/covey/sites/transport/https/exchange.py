@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from covey.core.codec import Buffer
 from covey.core.errors import CoveyError, Refusal
+from covey.core.representation.codec import Buffer
 from covey.sites import messages
 from covey.sites.keys import Key
 from covey.sites.messages import EMPTY, Body, Header
-from covey.sites.study import Study
+from covey.sites.studies.study import Study
 
 LOG = logging.getLogger("covey.sites")
 RATE, BURST = 500, 2000  # a site's messages: in a second, and at once

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import codec
 from covey.core.errors import Refusal, SiteError
-from covey.core.values import RuntimeValue
+from covey.core.representation import codec
+from covey.core.representation.values import RuntimeValue
 from covey.sites import messages
 from covey.sites.fixed_point import Layout, Total
 from covey.sites.keys import sha256
 from covey.sites.masks import check_offer
 from covey.sites.messages import CHUNK, Body
-from covey.sites.protocol import Trip, check_finite, limit_of
+from covey.sites.protocol import SiteStage, check_finite, limit_of
 from covey.sites.transport import DESCRIPTION, Interrupted, Reasons
 from covey.sites.transport.https.exchange import Exchange, Step
 
@@ -54,18 +54,18 @@ class Gathering:
             magnitudes = self._masked("magnitudes", layout.of_magnitudes(), [])[0].tolist()
         return self._masked("sums", layout, magnitudes)
 
-    def clear(self, site: str, trip: Trip) -> RuntimeValue:
+    def clear(self, site: str, site_stage: SiteStage) -> RuntimeValue:
         """Sites send in turn, so that only one such upload is in memory."""
         received, found = bytearray(), []
 
         def take(_: str, index: int, chunk: codec.Buffer, last: bool) -> None:
-            if len(received) + len(chunk) > limit_of(trip.clear) or not (
+            if len(received) + len(chunk) > limit_of(site_stage.clear) or not (
                 last or len(chunk) == CHUNK
             ):
                 raise Refusal("The upload is larger than its type, or the limit, allows.")
             received.extend(memoryview(chunk))  # type: ignore[arg-type]
             if last:
-                found.append(codec.decode(memoryview(received), trip.clear))
+                found.append(codec.decode(memoryview(received), site_stage.clear))
                 check_finite("The upload", found[0])
 
         self._upload("clear", [site], [], take)

@@ -11,7 +11,7 @@ import truststore
 
 from covey.core.errors import InputError
 from covey.sites import messages
-from covey.sites.study import Study, address
+from covey.sites.studies.study import Study, address
 
 # OpenSSL's numbers for what can be wrong with a certificate's dates.
 _NOT_YET_VALID, _EXPIRED = 9, 10

@@ -21,7 +21,7 @@ from covey.core.errors import InputError, Refusal, option, warn
 from covey.formats import PathLike
 from covey.sites import messages
 from covey.sites.messages import Header
-from covey.sites.study import CERTIFICATE, address
+from covey.sites.studies.study import CERTIFICATE, address
 from covey.sites.transport.https.exchange import Exchange, Reply
 
 _AT_ONCE = 8  # large bodies in memory, however many sites there are

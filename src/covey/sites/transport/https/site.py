@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.core import codec
 from covey.core.datasets.table import aligned
 from covey.core.errors import Refusal, warn
+from covey.core.representation import codec
 from covey.sites import messages, protocol
 from covey.sites.failures import LOG, declined
 from covey.sites.keys import Key, sha256
@@ -143,14 +143,17 @@ class Site:
         """Masks or encodes an upload, stores it and logs it. Returns its chunks' hashes."""
         if not self._ready or self._ready.request != request:
             raise Lost
-        (title, sends, trip, terms, clear, _), magnitudes = self._ready.uploads, asked["magnitudes"]
+        (title, sends, site_stage, terms, clear, _), magnitudes = (
+            self._ready.uploads,
+            asked["magnitudes"],
+        )
         pieces: Any
         if step == "clear":
-            pieces, type_ = codec.encode(clear, trip.clear), str(trip.clear)
-            if (size := sum(map(len, pieces))) > protocol.limit_of(trip.clear):
+            pieces, type_ = codec.encode(clear, site_stage.clear), str(site_stage.clear)
+            if (size := sum(map(len, pieces))) > protocol.limit_of(site_stage.clear):
                 raise Refusal("The site's upload in the clear is over 64 MiB, which is the limit.")
         else:
-            layout = trip.layout
+            layout = site_stage.layout
             if step == "magnitudes":
                 layout, terms = layout.of_magnitudes(), [layout.magnitudes(terms)]
             mask = self._ready.masks.among(asked["cohort"], self._ready.broadcast, step, magnitudes)

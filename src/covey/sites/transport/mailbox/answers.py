@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from covey.core import codec, entropy
+from covey.core import entropy
 from covey.core.errors import Refusal
+from covey.core.representation import codec
 from covey.formats import files
 from covey.queries.rounds import watching
 from covey.sites import messages, protocol
@@ -85,17 +86,17 @@ class Answers:
             raise Refusal("The broadcast is not the one that the order gives.")
         with watching(self.shown.add_result):
             uploads = self._computed(_Stage(order, own, request.broadcast))
-        title, sends, trip, terms, clear, _ = uploads
-        layout, upload = Layout(trip.layout.types, np.inf), Upload()
-        if trip.has_clear:
-            upload.clear = b"".join(codec.encode(clear, trip.clear))
+        title, sends, site_stage, terms, clear, _ = uploads
+        layout, upload = Layout(site_stage.layout.types, np.inf), Upload()
+        if site_stage.has_clear:
+            upload.clear = b"".join(codec.encode(clear, site_stage.clear))
         self._room -= layout.nbytes + len(upload.clear)
-        if self._room < 0 or len(upload.clear) > protocol.limit_of(trip.clear):
+        if self._room < 0 or len(upload.clear) > protocol.limit_of(site_stage.clear):
             raise Refusal(
                 f"The uploads of {title} do not fit in a mailbox's file. Use HTTPS, or a smaller "
                 "model."
             )
-        if trip.sums:
+        if site_stage.sums:
             mask = self._masks.among(self._order.offers, name)
             upload.types = list(map(str, layout.types))
             upload.masked = b"".join(map(bytes, layout.encode(terms, [], mask)))
@@ -104,7 +105,7 @@ class Answers:
         self._record(
             about | {"kind": "masked", "type": f"<{','.join(upload.types)}>"}, upload.masked
         )
-        self._record(about | {"kind": "clear", "type": str(trip.clear)}, upload.clear)
+        self._record(about | {"kind": "clear", "type": str(site_stage.clear)}, upload.clear)
         return upload
 
     def describe(self, name: str, description: dict[str, Any]) -> None:
@@ -140,7 +141,7 @@ class Answers:
             raise Refusal(
                 "The site has answered this call before, with other data. Begin a new run."
             ) from None
-        if number + 1 < len(self._work.protocol(stage.order["name"]).trips):
+        if number + 1 < len(self._work.protocol(stage.order["name"]).stages):
             (self._calls / token).mkdir(0o700, parents=True, exist_ok=True)
             files.write(
                 self._calls / token / str(number), msgspec.msgpack.encode(stage), private=True

@@ -16,7 +16,7 @@ from covey.core.errors import InputError, Refusal
 from covey.sites import messages
 from covey.sites.keys import Key
 from covey.sites.messages import Body, Header
-from covey.sites.study import Study
+from covey.sites.studies.study import Study
 from covey.sites.transport.mailbox import envelopes
 from covey.sites.transport.mailbox.folder import Mailbox
 

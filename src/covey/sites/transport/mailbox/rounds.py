@@ -22,7 +22,7 @@ from covey.sites import messages
 from covey.sites.fixed_point import Layout, Total
 from covey.sites.keys import Key
 from covey.sites.masks import check_offer
-from covey.sites.study import Study
+from covey.sites.studies.study import Study
 from covey.sites.transport import DESCRIPTION
 from covey.sites.transport.mailbox import letters
 from covey.sites.transport.mailbox.folder import Mailbox

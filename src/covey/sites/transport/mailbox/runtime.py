@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import codec, entropy, structs
+from covey.core import entropy
 from covey.core.errors import Refusal, SiteError, warn
-from covey.core.values import RuntimeValue
+from covey.core.representation import codec, structs
+from covey.core.representation.values import RuntimeValue
 from covey.sites import messages
 from covey.sites.catalog import Catalog
 from covey.sites.fixed_point import Layout
 from covey.sites.keys import sha256
-from covey.sites.protocol import Trip, check_finite
+from covey.sites.protocol import SiteStage, check_finite
 from covey.sites.runtime import Call, SiteRuntime
 from covey.sites.transport import DESCRIPTION, Reasons
 from covey.sites.transport.mailbox.letters import Request
@@ -151,9 +152,9 @@ class _Gathering:
             raise SiteError("The sites' uploads do not have the type of the request.")
         return sums
 
-    def clear(self, site: str, trip: Trip) -> RuntimeValue:
+    def clear(self, site: str, site_stage: SiteStage) -> RuntimeValue:
         upload = codec.decode(
-            self._arrays[self._sites.index(site) - len(self._sites)].tobytes(), trip.clear
+            self._arrays[self._sites.index(site) - len(self._sites)].tobytes(), site_stage.clear
         )
         check_finite("The upload", upload)
         return upload

@@ -37,7 +37,7 @@ class Slot:
     number: int
 
 
-class Step(NamedTuple):
+class OperatorCall(NamedTuple):
     """One ATen operator. `dtype` is its result's, if that is one tensor. An operator that works in
     place also puts its result in the slots that it `overwrites`."""
 
@@ -54,7 +54,7 @@ class Step(NamedTuple):
 class Graph:
     """Plain data. `wide` says that 32 bits would not do for it."""
 
-    steps: list[Step] = field(default_factory=list)
+    steps: list[OperatorCall] = field(default_factory=list)
     inputs: list[tuple[Slot, np.dtype]] = field(default_factory=list)
     weights: dict[str, Slot] = field(default_factory=dict)
     constants: dict[Slot, np.ndarray] = field(default_factory=dict)
@@ -207,7 +207,9 @@ class _Reader:
             self._write(found[0])
         elif (alias or name == "getitem") and name != "lift_fresh_copy":
             self._bases[result] = self._bases.get(found[0], found[0])
-        self.graph.steps.append(Step(result, name, found, kwargs, dtype, differentiable, written))
+        self.graph.steps.append(
+            OperatorCall(result, name, found, kwargs, dtype, differentiable, written)
+        )
         return found[0] if in_place else result
 
     def _write(self, slot: Slot) -> None:

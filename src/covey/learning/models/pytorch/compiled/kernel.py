@@ -7,13 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 
 from covey.backends.jax.kernel import JaxKernel
-from covey.core import structs
 from covey.core.computation import Function
 from covey.core.datasets.dataset import Dataset
 from covey.core.kernel import Kernel
-from covey.core.tensors import kind_of
+from covey.core.representation import structs
+from covey.core.representation.tensors import kind_of
+from covey.core.representation.values import RuntimeValue
 from covey.core.types import Type
-from covey.core.values import RuntimeValue
 
 
 class CompiledKernel(JaxKernel):

@@ -15,8 +15,8 @@ import torch
 from covey.backends.jax.constants import Watch
 from covey.backends.jax.values import Needs64Bits, on_cpu
 from covey.backends.jax.xla import trial_jit
-from covey.core import structs
 from covey.core.datasets.table import row_type_of
+from covey.core.representation import structs
 from covey.core.types import Type
 from covey.learning.metrics.sums import summed
 from covey.learning.models.adapted import by_name

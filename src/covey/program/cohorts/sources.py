@@ -11,11 +11,11 @@ from covey.core.checks import check_integer
 from covey.core.datasets.cohort import Cohort
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import InputError, InputTypeError
+from covey.core.representation.values import to_dataset
 from covey.core.types import CLIENTS, FederatedType, SequenceType
-from covey.core.values import to_dataset
 from covey.data.ids import as_ids
 from covey.formats import Format
-from covey.program import randomness, source_bytes
+from covey.program.cohorts import randomness, source_bytes
 
 _RANDOM_STATE = struct.Struct(f">4sH?{randomness.KEY_BYTES}sQ")  # mark, version, seeded, key, calls
 _MARK, _FORMAT = b"covy", Format("covey iterator", 1, bytes, cure="Save the iterator again.")

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from covey.core import structs
 from covey.core.errors import InputError
+from covey.core.representation import structs
+from covey.core.representation.values import RuntimeValue
 from covey.core.types import STRING, TensorType, Type
-from covey.core.values import RuntimeValue
 
 Buffer = bytes | memoryview | np.ndarray  # of bytes
 _ALIGNED, _ALIGNMENT = 4096, 64  # a tensor this large is aligned, so that it can be used in place

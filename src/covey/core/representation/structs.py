@@ -8,8 +8,8 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from covey.core.containers import split
 from covey.core.errors import FederatedTypeError
+from covey.core.representation.containers import split
 from covey.core.types import StructType, TensorType, Type
 
 _ANY_LEAF = TensorType(bool)

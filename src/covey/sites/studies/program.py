@@ -13,7 +13,7 @@ from typing import Any
 from covey.core.computation import Computation, Polymorphic
 from covey.core.errors import InputTypeError, Refusal
 from covey.queries import Request
-from covey.sites.study import PROGRAM, Study
+from covey.sites.studies.study import PROGRAM, Study
 
 _importing = threading.Lock()
 

@@ -8,17 +8,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from covey.compiler.staging import plan_of
+from covey.compiler.staging import to_stages
 from covey.core.checks import check_instance, check_integer, check_number
 from covey.core.errors import InputError
-from covey.core.values import type_of
+from covey.core.representation.values import type_of
 from covey.data.client_data import ClientData
 from covey.formats.records import Record
 from covey.learning.models.batches import count_rows
 from covey.learning.models.local_work import LocalWork
-from covey.program import randomness, sampling
 from covey.program.accounting import claims_privacy, round_of
-from covey.program.devices import Device, Devices
+from covey.program.cohorts import randomness, sampling
+from covey.program.cohorts.devices import Device, Devices
 
 _MOST_LOST = 10_000  # tasks in one asynchronous round, and more in a large one
 
@@ -224,7 +224,7 @@ def _traffic(process: Any, model: int, is_async: bool) -> tuple[int, int]:
     in an asynchronous round's broadcast only stand for earlier downloads."""
     if (round_ := round_of(process)) is None:
         return model, model
-    stages = plan_of(round_).stages
+    stages = to_stages(round_).stages
     down = [each.type_signature.nbytes for stage in stages for each in stage.broadcast]
     up = [stage.work.body.type_signature.parts[0].nbytes for stage in stages]
     if None in (*down, *up):

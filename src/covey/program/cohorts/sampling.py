@@ -12,7 +12,7 @@ from covey.core.checks import check_integer, check_number
 from covey.core.errors import InputError, InputTypeError
 from covey.data.ids import ClientIds
 from covey.privacy import guarantees
-from covey.program import randomness
+from covey.program.cohorts import randomness
 
 Cohorts = Sequence[Iterable[str]] | Callable[[int], Iterable[str]]
 

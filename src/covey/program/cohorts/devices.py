@@ -10,7 +10,7 @@ from covey.core.checks import check_number
 from covey.core.errors import InputError
 from covey.data import digest
 from covey.data.ids import ClientIds
-from covey.program import randomness
+from covey.program.cohorts import randomness
 
 _LIMITS = {"speed": "(0, inf]", "download": "(0, inf]", "upload": "(0, inf]"}
 _LIMITS |= {"availability": "(0, 1]"}

@@ -14,8 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import resident, structs
-from covey.core.containers import split
 from covey.core.datasets import from_pytorch
 from covey.core.datasets.cohort import Cohort
 from covey.core.datasets.dataset import Dataset
@@ -23,7 +21,9 @@ from covey.core.datasets.opaque import OpaqueDataset, is_opaque
 from covey.core.datasets.table import read_only, row_type_of
 from covey.core.datasets.views import Views
 from covey.core.errors import FederatedTypeError, InputError, add_context
-from covey.core.tensors import Tensor, infer_tensor, is_jax_array, to_tensor
+from covey.core.representation import resident, structs
+from covey.core.representation.containers import split
+from covey.core.representation.tensors import Tensor, infer_tensor, is_jax_array, to_tensor
 from covey.core.types import (
     CLIENTS,
     FederatedType,

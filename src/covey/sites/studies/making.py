@@ -15,7 +15,7 @@ from covey.data.readers.tables import codebook
 from covey.data.readers.tables.names import listed
 from covey.formats import PathLike, files
 from covey.sites.keys import Key, Party
-from covey.sites.study import (
+from covey.sites.studies.study import (
     CERTIFICATE,
     EARLIER,
     OTHERS,

@@ -1,4 +1,4 @@
-"""`Plan`, a compiled program: stages whose nodes have no placements and refer to values by name."""
+"""A compiled program: stages whose nodes have no placements and refer to values by name."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,7 +38,7 @@ class Aggregation:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One trip from the server to the clients and back.
+    """One round trip from the server to the clients and back.
 
     The server computes `server`. Each client applies `work` to a struct of its `data` and gets
     `<uploads, kept>`: an upload for each aggregation, and the values named in `kept`. The caller
@@ -53,7 +53,7 @@ class Stage:
     aggregations: tuple[Aggregation, ...]
     kept: tuple[ir.Reference, ...]
     released: tuple[ir.Reference, ...] = ()
-    among: int = 1  # the number of stages in the plan
+    among: int = 1  # the number of stages in the program
     # For some of the server's values, which of their tensors every party holds already.
     resident: dict[str, list[bool]] = field(default_factory=dict)
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)  # a runtime's compiled code
@@ -74,7 +74,7 @@ class Stage:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class StagedProgram:
     """`inputs` name the leaves of the argument, and `outputs` give the leaves of the result.
 
     `reads` name the parts of each client's inputs that some stage uses. `server` is computed after

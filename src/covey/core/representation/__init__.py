@@ -1,0 +1,1 @@
+"""How runtimes hold values: tensors and nested structs, from Python's values and as bytes."""
