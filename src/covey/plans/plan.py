@@ -1,9 +1,9 @@
 """A plan that has been read: its cohort, its analyses, and all that they may ask of a site."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -32,6 +32,21 @@ from covey.stats.methods.validate import Validated
 from covey.stats.regression.predictor import Predictions
 
 _MOST_ROUNDS = 30
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _cached(method: Method) -> Method:
+    """Keeps a method's results with its plan, which never changes. Callers must not change them."""
+
+    @functools.wraps(method)
+    def cached(plan: "Plan", *args: Any, **keywords: Any) -> Any:
+        key = (method.__name__, *args, *keywords.items())
+        if key not in plan._cache:
+            plan._cache[key] = method(plan, *args, **keywords)
+        return plan._cache[key]
+
+    return cast(Method, cached)
 
 
 @dataclass(frozen=True)
@@ -132,6 +147,7 @@ class Plan:
         cohort = Cohort(clients, client=clients._read_with.get("client"), columns=planned.columns)
         return cohort.where(self.where, shared=True).where(planned.where)
 
+    @_cached
     def blank(self, name: str, by_site: bool = True) -> tuple[Analysis[Any], Cohort]:
         """An analysis without the estimates of earlier ones, and its cohort without any rows."""
         nobody = self.clients_of("", Table.empty(self.row_type))
@@ -140,6 +156,7 @@ class Plan:
         earlier = {other: self._handed_on(other, by_site) for other in planned.earlier.values()}
         return planned.analysis(earlier), cohort
 
+    @_cached
     def asked(self, name: str, by_site: bool = True) -> list[AllowedRequest]:
         """All that an analysis may ask. A query that could be put to other rows than its analysis's
         would show the difference."""
@@ -207,6 +224,7 @@ class Plan:
         """It changes when a site's rows would: with the variables, or the SQL."""
         return fingerprint([self.schema, self.sql, self.sql_options])
 
+    @_cached
     def digest_of(self, name: str) -> str:
         """It changes when the analysis's result would. Its title and the others' do not count."""
         planned = self.analyses[name]
@@ -267,6 +285,10 @@ class Plan:
                 if Expression.of(view.expression, self._names).can_be_undefined:
                     expressions.append(view.expression)
         return tuple(expressions)
+
+    @functools.cached_property
+    def _cache(self) -> dict[tuple[Any, ...], Any]:
+        return {}
 
     @property
     def _names(self) -> list[str]:
