@@ -276,3 +276,72 @@ def test_a_few_people_are_neither_set_apart_nor_sent_in_the_clear():
         Policy().require_unnoticed(np.array([0, 4]), "The code", "")
     with pytest.raises(Refusal, match="in the clear"):
         Policy().require_for_clear(4)
+
+
+@pytest.mark.parametrize("outliers", [[-999], [1300], [-999, -999, -999, -999], [1300, -999, 700]])
+def test_a_variance_does_not_give_the_values_of_a_few_outliers(rows, outliers):
+    rows = rows.assign(bp=[*outliers, *rows.bp[len(outliers) :]])
+    bp = stats.table_one(rows, select="bp", **RULES).variables["bp"]
+    assert np.isnan([bp.mean[0], bp.sd[0]]).all()
+    assert bp.quartiles[0][1] == pytest.approx(rows.bp.median())
+    for formula in ("bp ~ 1", "age ~ bp", "I(bp * 1e-80) ~ 1", "I(bp * 1e60) ~ 1"):
+        with pytest.raises(Refusal, match="In effect"):
+            stats.glm(rows, formula, **RULES)
+
+
+@pytest.mark.parametrize("size", [5, 6, 7, 9])
+def test_an_outlier_is_not_given_away_by_a_small_group(rows, size):
+    rows = rows[2 : 2 + size]
+    assert stats.table_one(rows, select="bp", **RULES).variables["bp"].mean[0] == pytest.approx(
+        rows.bp.mean()
+    )
+    rows = rows.assign(bp=[-999, *rows.bp[1:]])
+    assert math.isnan(stats.table_one(rows, select="bp", **RULES).variables["bp"].sd[0])
+
+
+def test_five_outliers_and_a_skewed_column_have_their_mean(rows):
+    rows = rows.assign(
+        bp=[-999] * 5 + [*rows.bp[5:]], crp=np.random.default_rng(1).lognormal(1, 1, len(rows))
+    )
+    variables = stats.table_one(rows, select=["bp", "crp"], **RULES).variables
+    for name in ("bp", "crp"):
+        assert variables[name].mean[0] == pytest.approx(rows[name].mean())
+
+
+@pytest.fixture
+def local_events(rows):
+    """The ill of ward a are all at two sites, and the relapses at one."""
+    ill = np.where(rows.ward == "a", rows.site > 0, rows.ill) * 1
+    cause = np.where((rows.site == 1) & (ill == 0) & (rows.index % 2 == 0), 2, ill)
+    return rows.assign(ill=ill, cause=cause, in_a=(rows.ward == "a") * 1)
+
+
+@pytest.mark.parametrize("term", ["ward", "in_a"])
+def test_the_events_of_a_level_rest_on_three_sites(local_events, term):
+    calls = [
+        lambda **rules: stats.glm(local_events, f"ill ~ {term}", family="binomial", **rules),
+        lambda **rules: stats.cox(local_events, term, time="days", event="ill", **rules),
+    ]
+    for call in calls:
+        with pytest.raises(Refusal, match="fewer than 3 sites"):
+            call(**RULES)
+        assert call(by_site=True, **RULES).events == local_events.ill.sum()
+
+
+def test_no_count_of_events_rests_on_two_sites(local_events):
+    asked = {"time": "days", "by": "ward", **RULES}
+    assert math.isnan(stats.rates(local_events, event="ill", **asked).groups["a"].events)
+    assert math.isnan(stats.kaplan_meier(local_events, event="ill", **asked).groups["a"].events)
+    causes = {"time": "days", "event": "cause", "cause": 1, **RULES}
+    assert math.isnan(stats.cumulative_incidence(local_events, **causes).competing_events)
+    assert math.isnan(stats.fine_gray(local_events, "bp", **causes).competing_events)
+
+
+def test_a_withheld_total_holds_no_count(rows):
+    rows = rows.assign(ward=rows.ward.mask(rows.index < 3, "d"))
+    cohort = frame.read(rows, **RULES)
+    count = queries.run(SumByWard().ask(cohort.clients)).count
+    assert np.isnan([count.rows[3], count.people[3], count.sites[3]]).all()
+    assert cohort.policy.withholds(count).tolist() == [True, False, False, True]
+    with pytest.raises(Refusal, match="fewer than 5 people or fewer than 3 sites"):
+        cohort.policy.require(count, "A ward", "")

@@ -37,8 +37,8 @@ class Count:
 
 @dataclass(frozen=True)
 class Total:
-    """A sum and its number of rows. Both reach an analysis as NaN where the policy withholds them.
-    The `count` is for further decisions of the policy, and is not for showing."""
+    """A sum, its number of rows, and the `count` behind it. All reach an analysis as NaN where the
+    policy withholds them."""
 
     value: np.ndarray
     rows: np.ndarray
@@ -50,17 +50,19 @@ class Spread:
     """How a variable lies around its mean. The last axis has the values below it, and the others.
 
     `distance` and `squares` add up the rows' distances from the mean, and their squares. `roots`
-    adds up the square root of each person's distance.
+    adds up the square root of each person's distance. `fourths` and `sixths` add up the second and
+    the third power of each person's squares.
     """
 
     count: Count
     distance: np.ndarray
     squares: np.ndarray
     roots: np.ndarray
+    fourths: np.ndarray
+    sixths: np.ndarray
 
     def __getitem__(self, index: Any) -> "Spread":
-        sums = (self.distance[index], self.squares[index], self.roots[index])
-        return Spread(self.count[index], *sums)
+        return Spread(**{name: field[index] for name, field in vars(self).items()})
 
     @property
     def effective_people(self) -> np.ndarray:
@@ -69,6 +71,21 @@ class Spread:
         return np.divide(
             self.roots**2, self.distance, out=np.zeros(self.roots.shape), where=self.distance > 0
         )
+
+    @property
+    def even_powers(self) -> list[np.ndarray]:
+        """The `squares`, `fourths` and `sixths` of both sides together."""
+        return [sums.sum(axis=-1) for sums in (self.squares, self.fourths, self.sixths)]
+
+    @property
+    def farthest(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of both sides together: how many people lie farthest out, and their share of the squares.
+        This is exact if they lie equally far out, and far beyond the others."""
+        squares, fourths, sixths = self.even_powers
+        with np.errstate(all="ignore"):
+            of_each = sixths / fourths
+            people = fourths / of_each**2
+            return people, people * of_each / squares
 
     @property
     def is_constant(self) -> np.ndarray:

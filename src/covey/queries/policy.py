@@ -66,8 +66,9 @@ class Policy:
         return np.logical_and(sites > 0, sites < self.min_sites)
 
     def withholds(self, count: Count) -> np.ndarray:
-        """Where a number rests on too little. That a cell is empty may be shown."""
-        return self.few_people(count.people) | self.few_sites(count.sites)
+        """Where a number rests on too little, or its count is withheld already. That a cell is
+        empty may be shown."""
+        return self.few_people(count.people) | self.few_sites(count.sites) | np.isnan(count.people)
 
     def withholds_cells(self, table: Count, also: Any = False) -> np.ndarray:
         """Like `withholds`, for a list or table whose sums along each axis are known. Wherever
@@ -101,6 +102,20 @@ class Policy:
         limit = np.minimum(self.min_rows - 0.5, people / 6)
         return (spread.distance > 0) & (spread.effective_people < limit)
 
+    def dominate(self, spread: Spread) -> np.ndarray:
+        """Whether a variance would give the values of a few outliers, such as a -999 among blood
+        pressures: they hold 85% of it, and lie six of the others' standard deviations out. In a
+        sample too small for that, one person holds nearly as much as anyone can."""
+        people, (few, share) = spread.count.people.sum(axis=-1), spread.farthest
+        squares, fourths, sixths = spread.even_powers
+        with np.errstate(all="ignore"):
+            are_far = share / few > 36 * (1 - share) / (people - few)
+            highest = ((people - 1) ** 2 + 1 / (people - 1)) / people**2
+            is_alone = fourths / squares**2 > 0.97 * highest
+        are_few = few < np.minimum(self.min_rows - 0.5, people / 6)
+        cannot_tell = ~np.isfinite(sixths) | (sixths < 1e-280)  # a scale that floats do not hold
+        return ((are_few & are_far & (share > 0.85)) | is_alone | cannot_tell) & (self.min_rows > 1)
+
     def stands_for_sites(self, spread: Spread) -> np.ndarray:
         """For each side of a mean, whether only one or two sites have values there, and all other
         rows have one value. The variable's quantiles are then those sites' too."""
@@ -109,7 +124,8 @@ class Policy:
     def withholds_spread(self, spread: Spread) -> np.ndarray:
         """Where a variable rests on too few people or sites in effect, however many rows it has."""
         too_little = self.sets_apart(spread) | self.outweigh(spread) | self.stands_for_sites(spread)
-        return (spread.count.rows > 0).all(axis=-1) & too_little.any(axis=-1)
+        varies = (spread.count.rows > 0).all(axis=-1)
+        return varies & (too_little.any(axis=-1) | self.dominate(spread))
 
     def withholds_direction(self, people: Any, share: Any) -> np.ndarray:
         """Where a combination of a model's columns picks out a few `people`, who hold this `share`
@@ -185,10 +201,13 @@ class Policy:
         hidden = self.withholds_cells(count) if count.rows.ndim else self.withholds(count)
         further_axes = tuple(range(hidden.ndim, total.value.ndim))
         value = np.where(np.expand_dims(hidden, further_axes), np.nan, total.value)
-        return Total(value, np.where(hidden, np.nan, total.rows), count)
+        shown = Count(*(np.where(hidden, np.nan, field) for field in vars(count).values()))
+        return Total(value, np.where(hidden, np.nan, total.rows), shown)
 
     def require(self, count: Count, what: str, cure: str) -> None:
         """Refuses what rests on too little, without saying on how little."""
+        if np.isnan(count.people).any():
+            raise Refusal(f"{what} rests on {self.limits}. {cure}")
         if self.few_people(count.people).any():
             raise Refusal(f"{what} rests on fewer than {self.min_rows} people. {cure}")
         if self.few_sites(count.sites).any():

@@ -116,12 +116,16 @@ class Rows:
         def sums(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
             return sum_by(groups, values, 2 * size).reshape(size, 2)
 
-        roots = np.zeros((size, 2))
+        squares = distances**2
+        roots, fourths, sixths = np.zeros((3, size, 2))
         if not self.policy.is_open:
             groups, by_person = self.sums_by_person(distances, cells)
             roots = sums(groups, np.sqrt(by_person))
+            groups, by_person = self.sums_by_person(squares, cells)
+            powers = by_person * by_person
+            fourths, sixths = sums(groups, powers), sums(groups, powers * by_person)
         count = self.count(cells, 2 * size).reshape(size, 2)
-        return Spread(count, sums(cells, distances), sums(cells, distances**2), roots)
+        return Spread(count, sums(cells, distances), sums(cells, squares), roots, fourths, sixths)
 
     def by_person(self, values: np.ndarray) -> np.ndarray:
         """For each person, the sum of their rows' values along the first axis."""

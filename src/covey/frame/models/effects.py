@@ -202,11 +202,13 @@ async def _check(
         if not np.isfinite(spread.squares).all() or policy.withholds_spread(spread):
             raise Refusal(
                 f"In effect, {name} rests on {policy.limits}. Leave it out, or if it is very "
-                "skewed, take its logarithm."
+                "skewed, take its logarithm. If it has a code such as -999, give that as `missing` "
+                "in a schema."
             )
     for labels, spread in zip(design.crossings, spreads["outcomes"][2:], strict=True):
-        if frame.time is None and policy.sets_apart(spread).any():
-            raise _too_few(policy, f"The outcome in a level of {':'.join(labels)}", _MERGE)
+        what = f"The outcome in a level of {':'.join(labels)}"
+        if frame.time is None:
+            policy.require(spread.count[spread.others_are_equal], what, _MERGE)
     _check_fourfold(no_cases, spreads)
     sizes, axes = np.linalg.eigh(spreads["by_leverage"])
     suspects = axes[:, sizes * policy.min_rows > 1][:, -_DIRECTIONS:]
@@ -225,12 +227,11 @@ def _check_fourfold(no_cases: Cases, spreads: dict[str, Any]) -> None:
     for label, table in zip(_numbers(design), spreads["fourfold"] or (), strict=True):
         if by_name[label].is_constant.all() and spreads["outcomes"][0].is_constant.all():
             shown = table[:, 1] if design.frame.baseline else table
-            if policy.few_people(shown.people).any():
-                raise _too_few(policy, f"The outcome at a value of {label}", "Leave the term out.")
+            policy.require(shown, f"The outcome at a value of {label}", "Leave the term out.")
 
 
 def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ...]) -> None:
-    everyone, groups, *crossed = cells
+    everyone, _, *crossed = cells
     levels = [f"a level of {':'.join(labels)}" for labels in design.crossings]
     for name, cell in zip(levels, crossed, strict=True):
         policy.require(cell["count"], "A" + name[1:], _MERGE)
@@ -239,12 +240,13 @@ def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ..
         if policy.withholds_weights(total, squares, cell["count"].people).any():
             cure = f"Trim {option('weights')}, or leave it out."
             raise _too_few(policy, f"Most of the weight of {name}", cure)
-        has_few_events = policy.few_people(cell["events"].people).any()
-        if design.frame.baseline and cell is not groups and has_few_events:
-            raise _too_few(policy, f"The event in {name}", "" if cell is everyone else _MERGE)
     events = everyone["events"]
+    if design.frame.baseline and policy.few_people(events.people).any():
+        raise _too_few(policy, "The event in all rows", "")
     if design.frame.time is not None and not policy.few_people(events.people).any():
         policy.require(events, "The event", "See that all sites record it.")
+    for name, cell in zip(levels, crossed, strict=True) if design.frame.baseline else ():
+        policy.require(cell["events"], f"The event in {name}", _MERGE)
 
 
 def _too_few(policy: Policy, what: str, cure: str) -> Refusal:

@@ -126,7 +126,7 @@ class HazardModel(Statistic[Fit]):
         fields: dict[str, Any] = {"person_time": float(totals["time"])}
         fields["events"] = int(fitter.timeline.marked.sum())
         if has_competing:
-            hidden = model.policy.few_people(totals["competing"].people)
+            hidden = model.policy.withholds(totals["competing"])
             (fields["competing_events"],) = curves.shown([totals["competing"].rows], hidden)
         if sites:
             local = hazard_models.Stratified(model, fitter.likelihood, clusters)

@@ -210,7 +210,7 @@ class CumulativeIncidence(Statistic[Incidence]):
         return Incidence(
             name=name_for(model.cohort, asked | {"at": at or None}, None, self.grid),
             **asked,
-            competing_events=curves.shown([others.rows], model.policy.few_people(others.people))[0],
+            competing_events=curves.shown([others.rows], model.policy.withholds(others))[0],
             marks=follow_up.marks,
             groups={
                 name: _curve(follow_up, group, incidence[group], se[group], at)

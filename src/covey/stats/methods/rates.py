@@ -320,8 +320,8 @@ class Rates(Statistic[RateTable]):
 
 def _withheld(model: ModelFrame, answer: dict[str, Any], has_time: bool) -> np.ndarray:
     """For all rows and each group. Of a prevalence, those without the event are known too."""
-    policy, events = model.policy, answer["with_event"].of_people
-    few_without = not has_time and policy.few_people(answer["without_event"].people)
+    policy, events = model.policy, answer["with_event"]
+    few_without = not has_time and policy.withholds(answer["without_event"])
     by_group = policy.withholds_cells(events, also=few_without)
     is_alone = (
         by_group.any()
