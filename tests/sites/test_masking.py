@@ -10,8 +10,8 @@ from scipy import stats
 from sites.helpers import make_study
 
 import covey
-from covey.sites import Refusal
-from covey.sites.fixed_point import Layout, Total
+from covey.sites import Refusal, SiteError
+from covey.sites.fixed_point import Fault, Layout, Total
 from covey.sites.keys import Key
 from covey.sites.masks import Masks, check_cohort
 
@@ -151,3 +151,16 @@ def test_a_cohort_needs_three_keys_that_were_signed_for_the_request(study):
     for third in ({"c": other["c"]}, {"c": cohort["a"]}, {"c": forged}, {"hub": cohort["c"]}):
         with pytest.raises(Refusal, match="not one that it signed"):
             check_cohort(study, "r", two | third)
+
+
+@pytest.mark.parametrize("fault", Fault)
+def test_a_fault_shows_neither_its_site_nor_the_others_total(study, fault):
+    layout = Layout([covey.TensorType("int32", [50])])
+    (masks, cohort), total = masks_of(study), Total(layout)
+    for name, own in masks.items():
+        own_fault = fault if name == "b" else None
+        upload = layout.encode([np.ones(50, "i4")], [], own.among(cohort), own_fault)
+        total.add(0, np.concatenate([*upload]))
+    assert total.is_unmasked and len(set(total._words[1:])) == 50
+    with pytest.raises(SiteError, match=str(fault)):
+        total.decode([])

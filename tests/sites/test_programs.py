@@ -166,14 +166,16 @@ def test_a_clients_state_stays_at_its_site_and_is_forgotten_when_nothing_needs_i
         process.next(state, sites.datasets())
 
 
-def test_a_site_checks_the_bound_of_a_secure_sum_and_does_not_tell_its_value(sites):
-    with pytest.raises(SiteError, match=r"east: .*outside its bound\. \(reference \w+ in") as error:
+def test_an_input_out_of_bounds_tells_neither_its_value_nor_its_site(sites):
+    with pytest.raises(SiteError, match="outside its bound") as error:
         sites.program.bounded(sites.datasets(), 30)
-    assert "35" not in str(error.value).partition("(reference")[0]
+    assert "35" not in str(error.value) and "east" not in str(error.value)
+    logs = {name: str(audit(sites.study, name)) for name in ("east", "north")}
+    assert "outside its bound" in logs["east"] and "outside its bound" not in logs["north"]
 
 
-def test_a_site_sends_nothing_that_is_not_finite(sites):
-    with pytest.raises(SiteError, match="upload is not finite"):
+def test_an_upload_that_is_not_finite_does_not_name_its_site(sites):
+    with pytest.raises(SiteError, match=r"^An upload is not finite\. So there is no total"):
         sites.program.large(sites.datasets(), 3e38)
 
 

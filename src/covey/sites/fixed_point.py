@@ -8,13 +8,15 @@ that sum. There is room for the values of 1,000 sites.
 A number of 64 bits is one word. A longer one is digits of 32 bits, the lowest first.
 """
 
+import enum
 import math
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from covey.core.errors import Refusal
+from covey.core.errors import Refusal, SiteError
 from covey.core.folds import overflow, widened
 from covey.core.types import TensorType
 
@@ -25,6 +27,19 @@ _LOW = (1 << 32) - 1
 _EXACT = {4: (9, -149), 8: (66, -1074)}  # by a float's size: digits, and the unit as a power of 2
 
 Mask = Callable[[np.ndarray], None]  # adds the next masks to words or to digits, in place
+
+
+class Fault(enum.Enum):
+    """Why a site's values cannot go into a sum. To refuse would tell which site has such values. So
+    it sends this number in its first word, masked, and noise in place of the values."""
+
+    NOT_FINITE = 1
+    OUT_OF_BOUND = 1 << 16
+
+    def __str__(self) -> str:
+        if self is Fault.NOT_FINITE:
+            return "An upload is not finite."
+        return "An input to a secure sum is outside its bound. Clip the values, or raise the bound."
 
 
 class _Run(NamedTuple):
@@ -39,7 +54,7 @@ class _Run(NamedTuple):
 
 class Layout:
     """How the tensors of these types lie in an upload: first all words, then all digits. The very
-    first word is zero, so that its total shows whether the masks have cancelled."""
+    first word is zero or a `Fault`, so that its total shows whether the masks have cancelled."""
 
     def __init__(self, types: Sequence[TensorType], exact_bytes: float = _EXACT_BYTES) -> None:
         self.types = types
@@ -76,7 +91,11 @@ class Layout:
         return np.array([largest(tensors[index]) / 1024 for index in self.scaled], np.float64)
 
     def encode(
-        self, tensors: Sequence[np.ndarray], magnitudes: Sequence[float], mask: Mask
+        self,
+        tensors: Sequence[np.ndarray],
+        magnitudes: Sequence[float],
+        mask: Mask,
+        fault: Fault | None = None,
     ) -> Iterator[np.ndarray]:
         """Yields the masked bytes of finite tensors. `magnitudes` is the sites' sum of theirs.
 
@@ -85,10 +104,14 @@ class Layout:
         """
         if len(magnitudes) != len(self.scaled) or not all(0 <= x < math.inf for x in magnitudes):
             raise Refusal("The scale that the coordinator chose does not fit the sums.")
+        first_word = np.array([fault.value if fault else 0], np.uint64)
+        mask(first_word)
+        yield first_word.view(np.uint8)
+        if fault:
+            yield np.frombuffer(secrets.token_bytes(self.nbytes - first_word.nbytes), np.uint8)
+            return
         pairs = zip(self.scaled, self.magnitudes(tensors), magnitudes, strict=True)
         too_large = {index for index, own, agreed in pairs if own > agreed}
-        mask(check := np.zeros(1, np.uint64))
-        yield check.view(np.uint8)
         for run, unit in self._with_units(magnitudes):
             parts = [_flat(tensors[index]) for index in run.tensors]
             values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=run.dtype)
@@ -124,10 +147,17 @@ class Total:
 
     @property
     def is_unmasked(self) -> bool:
-        return not self._words[0]
+        return int(self._words[0]) <= MOST_SITES * Fault.OUT_OF_BOUND.value
 
     def decode(self, magnitudes: Sequence[float]) -> list[np.ndarray]:
         """The sum of each tensor. Floats of 16 bits come as float32."""
+        if self._words[0]:
+            is_out_of_bound = self._words[0] >= Fault.OUT_OF_BOUND.value
+            fault = Fault.OUT_OF_BOUND if is_out_of_bound else Fault.NOT_FINITE
+            raise SiteError(
+                f"{fault} So there is no total. Which site it is stays masked: its own audit log "
+                "says so."
+            )
         found: dict[int, np.ndarray] = {}
         words, digits = self._words[1:].view(np.int64), self._digits
         for run, unit in self.layout._with_units(magnitudes):

@@ -29,6 +29,8 @@ from covey.runtime.executor import Clients
 from covey.runtime.local.worker import Worker
 from covey.runtime.shards import Partial, Strategy, Task
 from covey.sites.catalog import Catalog, Reference
+from covey.sites.failures import LOG
+from covey.sites.fixed_point import Fault
 from covey.sites.keys import Key
 from covey.sites.messages import parse, quoted
 from covey.sites.protocol import UPLOADS, Protocol, SiteStage, check_finite, limit_of
@@ -39,7 +41,7 @@ SiteData = PathLike | Sequence[PathLike]  # what --data gives, once or several t
 
 class Uploads(NamedTuple):
     """All that is to leave for a stage: the `terms` of its sums, and what goes in the `clear`.
-    `sends` says in words what a built-in request sends."""
+    `sends` says in words what a built-in request sends. With a `fault`, the terms stay here."""
 
     title: str
     sends: list[str]
@@ -47,6 +49,7 @@ class Uploads(NamedTuple):
     terms: list[np.ndarray]
     clear: RuntimeValue
     are_queries: bool
+    fault: Fault | None
 
 
 class Work:
@@ -144,13 +147,16 @@ class Work:
             self.state.audit("privacy", name=protocol.entry.title, **self.state.ledger.charge(uses))
         clients.run(site_stage.at_site, server, _alone)
         (uploads,) = clients.values.pop(UPLOADS)
-        for index in site_stage.bounded:
-            _check_bound(site_stage, index, server, uploads[index])
         with np.errstate(all="ignore"):
             terms = [x for i, parts in site_stage.sums.items() for x in parts.terms(np, uploads[i])]
         released = tuple(clients.values[each.name][0] for each in site_stage.stage.released)
         clear = tuple(uploads[index] for index in site_stage.folds), released
-        check_finite("The site's upload", (*terms, clear))
+        check_finite("The site's upload", clear)
+        fault = _fault_of(site_stage, server, uploads, terms)
+        if fault:
+            reason = f"{fault} The site sends noise in its place, and is not named."
+            self.state.audit("failure", name=protocol.entry.title, reason=reason)
+            LOG.warning(reason)
         if number + 1 < len(protocol.stages):
             self._held = (order["call"], order["name"], number + 1), clients
         elif protocol.state is not None and protocol.keeps and protocol.keeps.advances:
@@ -161,7 +167,7 @@ class Work:
             self.state.keep(order["call"], after, takes)
         entry, arrays = protocol.entry, list(map(np.asarray, terms))
         are_queries = any(isinstance(request, Query) for request in entry.requests)
-        return Uploads(entry.title, entry.sends, site_stage, arrays, clear, are_queries)
+        return Uploads(entry.title, entry.sends, site_stage, arrays, clear, are_queries, fault)
 
     def _begin(self, protocol: Protocol, order: dict[str, Any], own: dict[str, Any]) -> Clients:
         if self._name not in order["sites"] or len(order["rows"]) != len(protocol.rows):
@@ -296,12 +302,18 @@ def _alone(stage: Any, task: Task) -> Partial:
     return Worker(stage, task, Strategy()).run(task)
 
 
-def _check_bound(site_stage: SiteStage, index: int, server: Names, upload: RuntimeValue) -> None:
-    parts, (report,) = (
-        site_stage.sums[index],
-        prepared(site_stage, site_stage.stage.aggregations[index].report),
-    )
+def _fault_of(site_stage: SiteStage, server: Names, uploads: Any, terms: list[Any]) -> Fault | None:
+    for index in site_stage.bounded:
+        parts, (report,) = (
+            site_stage.sums[index],
+            prepared(site_stage, site_stage.stage.aggregations[index].report),
+        )
+        try:
+            report(server)(parts.accumulate.run((parts.zero.run(None), uploads[index])))
+        except InputError:
+            return Fault.OUT_OF_BOUND
     try:
-        report(server)(parts.accumulate.run((parts.zero.run(None), upload)))
-    except InputError as error:
-        raise Refusal(f"The site's input to {parts.name} is outside its bound.") from error
+        check_finite("The site's upload", tuple(terms))
+    except Refusal:
+        return Fault.NOT_FINITE
+    return None

@@ -182,6 +182,8 @@ class _Alone:
         order = self._order | {"broadcast": {"size": len(sent)}}
         with watching(self._shown.add_result):
             self._uploads = self._work.compute(order, own[self.cohort[0]], lambda: sent)
+        if self._uploads.fault:
+            raise Refusal(str(self._uploads.fault))
         self._shown.add_uploads(self._uploads)
 
     def sums(self, layout: Layout) -> list[np.ndarray]:

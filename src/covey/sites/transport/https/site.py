@@ -143,10 +143,8 @@ class Site:
         """Masks or encodes an upload, stores it and logs it. Returns its chunks' hashes."""
         if not self._ready or self._ready.request != request:
             raise Lost
-        (title, sends, site_stage, terms, clear, _), magnitudes = (
-            self._ready.uploads,
-            asked["magnitudes"],
-        )
+        title, sends, site_stage, terms, clear, _, fault = self._ready.uploads
+        magnitudes = asked["magnitudes"]
         pieces: Any
         if step == "clear":
             pieces, type_ = codec.encode(clear, site_stage.clear), str(site_stage.clear)
@@ -157,7 +155,7 @@ class Site:
             if step == "magnitudes":
                 layout, terms = layout.of_magnitudes(), [layout.magnitudes(terms)]
             mask = self._ready.masks.among(asked["cohort"], self._ready.broadcast, step, magnitudes)
-            pieces, size = layout.encode(terms, magnitudes, mask), layout.nbytes
+            pieces, size = layout.encode(terms, magnitudes, mask, fault), layout.nbytes
             type_ = f"<{','.join(map(str, layout.types))}>"
         hashes = self.state.put(request, step, pieces)
         kind = {"clear": "clear", "sums": "masked", "magnitudes": "masked scale"}[step]

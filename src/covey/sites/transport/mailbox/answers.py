@@ -86,7 +86,7 @@ class Answers:
             raise Refusal("The broadcast is not the one that the order gives.")
         with watching(self.shown.add_result):
             uploads = self._computed(_Stage(order, own, request.broadcast))
-        title, sends, site_stage, terms, clear, _ = uploads
+        title, sends, site_stage, terms, clear, _, fault = uploads
         layout, upload = Layout(site_stage.layout.types, np.inf), Upload()
         if site_stage.has_clear:
             upload.clear = b"".join(codec.encode(clear, site_stage.clear))
@@ -99,7 +99,7 @@ class Answers:
         if site_stage.sums:
             mask = self._masks.among(self._order.offers, name)
             upload.types = list(map(str, layout.types))
-            upload.masked = b"".join(map(bytes, layout.encode(terms, [], mask)))
+            upload.masked = b"".join(map(bytes, layout.encode(terms, [], mask, fault)))
         self.shown.add_uploads(uploads)
         about = {"request": name, "name": title, "sends": sends, "cohort": list(self._order.offers)}
         self._record(
