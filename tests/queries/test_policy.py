@@ -345,3 +345,44 @@ def test_a_withheld_total_holds_no_count(rows):
     assert cohort.policy.withholds(count).tolist() == [True, False, False, True]
     with pytest.raises(Refusal, match="fewer than 5 people or fewer than 3 sites"):
         cohort.policy.require(count, "A ward", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [("patient", int), ("Subject", "S-{:03}".format), ("eid", int), ("study_id", int)],
+)
+def test_a_column_like_patient_says_whose_rows_these_are(rows, name, written):
+    visits = rows.assign(**{name: list(map(written, rows.index))}).loc[rows.index.repeat(6)]
+    with pytest.raises(Refusal, match="fewer than 5 people"):
+        stats.glm(visits, "bp ~ I(age > 90)", **RULES)
+    with pytest.raises(covey.CoveyError, match="record number"):
+        stats.glm(visits, f"{name} ~ 1", **RULES)
+    for rules in (RULES, {"client": "site"}):
+        assert name in stats.table_one(visits, **rules).left_out
+        fit, told = (stats.glm(visits, "bp ~ age", person=each, **rules) for each in (None, name))
+        assert fit.terms == told.terms and fit.flow.people == len(rows)
+    clients = covey.data.read_table(visits[visits.age > 90], client="site")
+    assert math.isnan(covey.analytics.mean(clients, "bp", min_rows=5))
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("patient", [0, 1]),
+        ("patient", ["inpatient", "outpatient"]),
+        ("subject", list("abcdefghijklmnopqrst")),
+        ("study_id", ["NCT01", "NCT02", "NCT03", "NCT04"]),
+    ],
+)
+def test_such_a_column_with_categories_is_a_variable(rows, name, values):
+    rows = rows.assign(**{name: np.resize(values, len(rows))})
+    for rules in (RULES, {"client": "site"}):
+        assert stats.glm(rows, "bp ~ age", **rules).flow.people is None
+        assert name in stats.table_one(rows, **rules).variables
+        for options in ({"ignore": name}, {"select": "bp"}):
+            assert name not in frame.read(rows, **options, **rules).variables
+
+
+def test_a_column_that_is_called_numeric_is_no_id(rows):
+    rows = rows.assign(person=rows.index % 7)
+    assert "person" in stats.table_one(rows, numeric="person", **RULES).variables

@@ -47,8 +47,7 @@ def restricted(clients: Any, min_rows: int | None = None) -> ClientData | None:
         return None
     if not isinstance(clients, ClientData):
         source = subset(source, clients.client_ids)
-    source = frame.harmonised(source)
-    return frame.Identified().of(source) if frame.visible_ids(source) else source
+    return frame.put_ids_away(frame.harmonised(source))
 
 
 @dataclass(frozen=True)

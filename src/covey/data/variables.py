@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from covey.core.types import STRING, StructType, TensorType, Type
-from covey.data.readers.tables.names import is_record_number
+from covey.data.readers.tables.names import is_record_number, may_be_record_number
 
 VariableType = Literal["number", "boolean", "category", "date", "id", "text", "list"]
 
@@ -41,6 +41,12 @@ class Variable:
 def is_id(name: str, variable: Variable) -> bool:
     """Whether a column holds record numbers, by its schema or by its name."""
     return variable.type == "id" or is_record_number(name)
+
+
+def may_be_id(name: str, variable: Variable) -> bool:
+    """Whether it `is_id`, or its values will have to tell."""
+    is_open = not variable.from_schema and variable.type not in ("boolean", "date", "list")
+    return is_id(name, variable) or (is_open and may_be_record_number(name))
 
 
 def columns_of(row: Type) -> dict[str, TensorType]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from covey.frame.events import EVENT_CODINGS
     from covey.frame.formulas.expressions import BOOLEAN_LEVELS, Expression
     from covey.frame.formulas.syntax import Node, parse, quoted, sides
+    from covey.frame.ids import put_ids_away
     from covey.frame.models.effects import passes_alone
     from covey.frame.models.model import ModelFrame
     from covey.frame.models.settling import MODEL_QUERIES, analyse, frame_requests, model_frame
@@ -78,6 +79,7 @@ __all__ = [
     "parse",
     "passes_alone",
     "person_of",
+    "put_ids_away",
     "quoted",
     "read",
     "read_columns",
@@ -96,6 +98,7 @@ _MODULES = {
     "events": ["EVENT_CODINGS"],
     "formulas.expressions": ["BOOLEAN_LEVELS", "Expression"],
     "formulas.syntax": ["Node", "parse", "quoted", "sides"],
+    "ids": ["put_ids_away"],
     "models.model": ["ModelFrame"],
     "models.settling": ["MODEL_QUERIES", "analyse", "frame_requests", "model_frame"],
     "options": [

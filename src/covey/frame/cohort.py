@@ -13,12 +13,12 @@ from covey.core.errors import InputError, Refusal, option, warn
 from covey.data import ClientData, Variable
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key
-from covey.frame import cells, codings, missing_codes, reading
+from covey.frame import cells, codings, ids, missing_codes, reading
 from covey.frame.design import SITE
 from covey.frame.formulas.expressions import Expression
 from covey.frame.formulas.syntax import parse
 from covey.frame.options import Columns, FileOptions, People, Rules, with_keywords
-from covey.frame.views import Identified, Where, variables_of, visible_ids
+from covey.frame.views import Where, variables_of
 from covey.queries import (
     Count,
     Policy,
@@ -278,14 +278,13 @@ def read(
         by_site = rules.by_site or (held.by_site and not held.is_open)
         clients = with_policy(clients, Policy(rules.min_rows, by_site, held.clear))
     missing_codes.check(clients, policy_of(clients), read_by, codes, people.person)
-    keep = [name for name in visible_ids(clients) if _is_asked_for(name, columns, needed, uses)]
-    if people.person is not None:
-        keep = [name for name in keep if key(name) != key(people.person)]
-    identified = Identified(people.person, () if policy_of(clients).hides_ids() else tuple(keep))
+    asked_for = [name for name in clients.variables if _is_asked_for(name, columns, needed, uses)]
+    declared = [*(columns.numeric or ()), *(columns.categorical or ())]
+    identified = ids.put_ids_away(clients, people.person, declared, asked_for)
     invited = data.client_ids if reading.is_remote(data) else ()  # type: ignore[union-attr]
     absent = tuple(name for name in invited if name not in clients.client_ids)
     client = client or clients._read_with.get("client")
-    cohort = Cohort(identified.of(clients), absent=absent, client=client, columns=columns)
+    cohort = Cohort(identified, absent=absent, client=client, columns=columns)
     if absent:
         warn(f"The results are without {cells.listed(absent)}, which did not answer.")
     return cohort.where(people.where or ())

@@ -19,7 +19,7 @@ from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import category, key, listed
 from covey.data.readers.tables.read import TableLike
 from covey.data.remote import RemoteClients
-from covey.data.variables import columns_of, is_id
+from covey.data.variables import columns_of, may_be_id
 from covey.frame import cells, site_tables
 from covey.frame.options import Columns, FileOptions
 from covey.queries import ID_PREFIX, View, ViewSpec
@@ -177,7 +177,7 @@ def _converted(
     if not sources:
         raise InputError(f"There is no column to read besides those in {option('ignore')}.")
     for name, variable in variables.items():
-        is_kept = name.startswith(ID_PREFIX) or (ids and is_id(name, variable))
+        is_kept = name.startswith(ID_PREFIX) or (ids and may_be_id(name, variable))
         if is_kept and name not in sources.values():
             sources[name] = name
 

@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable
 
 from covey.core.errors import option
-from covey.data import Variable
 from covey.data.readers.tables.names import is_record_number
+from covey.frame.cohort import Cohort
+from covey.queries import ID_PREFIX
 
 IDS, FREE_TEXT = "ids", "values that rarely repeat, like ids or free text"
 DATES = "dates; a schema can make the time between two of them a variable"
@@ -23,9 +24,9 @@ _DATE = re.compile(
 )
 
 
-def ruled_out(name: str, variable: Variable, wanted: bool) -> str:
-    """Why a column is no variable whatever its values, or "". It is `wanted` if the user named
-    it."""
+def ruled_out(cohort: Cohort, name: str) -> str:
+    """Why a column is no variable whatever its values, or ""."""
+    variable, wanted = cohort.variables[name], cohort.names(name)
     if variable.type == "list":
         return "lists or bytes"
     if variable.type == "id":
@@ -36,7 +37,7 @@ def ruled_out(name: str, variable: Variable, wanted: bool) -> str:
         return ""
     if variable.type == "date":
         return DATES
-    if not holds_ids(name, variable, wanted):
+    if not holds_ids(cohort, name):
         return ""
     why = "by the name"
     if _INDEX.fullmatch(name):
@@ -45,12 +46,14 @@ def ruled_out(name: str, variable: Variable, wanted: bool) -> str:
     return f"{IDS}, {why}; {cure} overrules that"
 
 
-def holds_ids(name: str, variable: Variable, wanted: bool) -> bool:
+def holds_ids(cohort: Cohort, name: str) -> bool:
     """Whether a column is `ruled_out` as ids."""
-    if variable.type in ("id", "list") or variable.from_schema or wanted:
+    variable = cohort.variables[name]
+    if variable.type in ("id", "list") or variable.from_schema or cohort.names(name):
         return variable.type == "id"
-    is_named_so = is_record_number(name) or (_LIKE_AN_ID.search(name) and not is_code(name))
-    return variable.type != "date" and bool(is_named_so or _INDEX.fullmatch(name))
+    is_put_away = ID_PREFIX + name in cohort.clients.variables
+    is_named_so = _INDEX.fullmatch(name) or (_LIKE_AN_ID.search(name) and not is_code(name))
+    return variable.type != "date" and bool(is_put_away or is_record_number(name) or is_named_so)
 
 
 def is_code(name: str) -> bool:

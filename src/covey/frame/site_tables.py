@@ -21,7 +21,7 @@ from covey.data.in_memory import InMemory
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import NoColumnError, Spellings, key, listed
 from covey.data.remote import OwnData, RemoteClients, common_type
-from covey.data.variables import columns_of, is_id
+from covey.data.variables import columns_of, may_be_id
 from covey.queries import Query, Rows, View, ViewSpec, check_size
 
 _DTYPES = [
@@ -251,7 +251,7 @@ def read(
     if not names:
         raise InputError(f"There is no column to read besides those in {option('ignore')}.")
     variables = tables.variables if ids else {}
-    further = [name for name in variables if name not in names and is_id(name, variables[name])]
+    further = [name for name in variables if name not in names and may_be_id(name, variables[name])]
     for site in sorted(headers):
         _warn_of_absent(site, renamed(columns_of(headers[site]), header), names)
     tables = tables._present()

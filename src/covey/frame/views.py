@@ -45,25 +45,31 @@ def visible_ids(clients: ClientData) -> list[str]:
 @dataclass(frozen=True)
 class Identified(View):
     """Puts the ids away, where they serve only to count people. `person` is one more, which
-    outranks the others. Those to `keep` also stay as columns, unless the policy hides ids."""
+    outranks the others. Those to `keep` also stay as columns, unless the policy hides ids. Of the
+    columns whose names do not settle it, some are ids `by_values`, and some `unwanted` were read
+    only to find that out."""
 
     name = "data.Identified"
     person: str | None = None
     keep: tuple[str, ...] = ()
+    by_values: tuple[str, ...] = ()
+    unwanted: tuple[str, ...] = ()
 
     def derive(self, clients: ClientData) -> ClientData:
-        hidden = {name: ID_PREFIX + name for name in visible_ids(clients)}
+        hidden = {name: ID_PREFIX + name for name in [*visible_ids(clients), *self.by_values]}
         if self.person is not None:
             by_name = {_HIDDEN.sub("", name): name for name in clients.variables}
             person = cells.spelled(by_name, self.person)
             hidden[by_name[person]] = PERSON_PREFIX + person
         keep = () if policy_of(clients).hides_ids() else self.keep
 
+        gone = {*self.unwanted, *hidden}.difference(keep)
+
         def change(columns: dict[str, Any]) -> dict[str, Any]:
-            kept = {name: columns[name] for name in columns if name not in hidden or name in keep}
+            kept = {name: columns[name] for name in columns if name not in gone}
             return kept | {new_name: columns[name] for name, new_name in hidden.items()}
 
-        if not hidden:
+        if not hidden and not gone:
             return clients
         variables = {new_name: clients.variables[name] for name, new_name in hidden.items()}
         return with_columns(clients, change, variables)

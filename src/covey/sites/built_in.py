@@ -19,6 +19,7 @@ _BY_MODULE = {
     "frame.site_tables": ["ColumnKinds", "TableCounts"],
     "frame.missing_codes": ["CodeMatches"],
     "frame.views": ["Identified", "Derived", "Where"],
+    "frame.ids": ["IdMarks"],
     "frame.cohort": ["Selection"],
     "frame.models.census": ["Census", "ColumnSums"],
     "frame.models.effects": ["EffectSums", "EffectSpreads", "EffectDirections"],

@@ -197,9 +197,7 @@ class TableOne(Statistic[Baseline]):
         used = [x.name for x in design.expressions if x.name] + [WEIGHT, *(options.ignore or ())]
         chosen = [cells.spelled(variables, name) for name in options.select or variables]
         chosen = [name for name in chosen if not cells.find_column(used, name)]
-        reasons = {
-            name: roles.ruled_out(name, variables[name], cohort.names(name)) for name in chosen
-        }
+        reasons = {name: roles.ruled_out(cohort, name) for name in chosen}
         described = tuple(name for name in chosen if not reasons[name])
         frame = Frame(groups=self.by, weights=self.weight_column, described=described)
         left_out = {name: why for name, why in reasons.items() if why}

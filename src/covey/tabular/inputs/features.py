@@ -211,14 +211,13 @@ async def uses(cohort: Cohort, profiles: Sequence[Profile]) -> dict[str, Feature
 
 def ruled_out(cohort: Cohort, names: Collection[str]) -> dict[str, LeftOut]:
     """Those of these columns that make no feature, whatever their values."""
-    variables, types, reasons = cohort.variables, frame.column_types(cohort.clients), {}
+    types, reasons = frame.column_types(cohort.clients), {}
     for name in names:
-        variable, wanted = variables[name], cohort.names(name)
-        reason = roles.ruled_out(name, variable, wanted)
+        reason = roles.ruled_out(cohort, name)
         is_number = name in types and types[name].dtype.kind != "U"
         is_bare_number = is_number and not profile.is_declared(cohort, name)
         if reason:
-            holds_ids = roles.holds_ids(name, variable, wanted)
+            holds_ids = roles.holds_ids(cohort, name)
             reasons[name] = LeftOut(reason, "ids" if holds_ids else "other")
         elif roles.is_code(name) and is_bare_number:
             cure = f"{option('categorical')} overrules that"

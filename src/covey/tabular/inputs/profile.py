@@ -164,7 +164,7 @@ async def of_groups(
         raise _makes_no_groups(by)
     if cohort.policy.is_open:
         return _without_policy(cohort.clients, names, by, exact)
-    if by is not None and roles.holds_ids(by, cohort.variables[by], cohort.names(by)):
+    if by is not None and roles.holds_ids(cohort, by):
         raise Refusal(f"{by!r} holds ids by its name, and they make no groups.")
     described = frame_of(cohort, names, by)
     groups = await _groups(cohort.clients, described)
@@ -240,9 +240,9 @@ def is_declared(cohort: Cohort, name: str) -> bool:
 
 def frame_of(cohort: Cohort, names: Sequence[str], by: str | None = None) -> Frame:
     """The frame that describes these columns, without lists and ids."""
-    types, variables = frame.column_types(cohort.clients), cohort.variables
+    types = frame.column_types(cohort.clients)
     plain = (name for name in names if name in types and types[name].shape == ())
-    described = [n for n in plain if not roles.holds_ids(n, variables[n], cohort.names(n))]
+    described = [n for n in plain if not roles.holds_ids(cohort, n)]
     return summaries.frame_of(described, by)
 
 

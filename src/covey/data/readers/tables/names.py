@@ -25,6 +25,11 @@ _RECORD = re.compile(
     r"|^(visit|visit_occurrence|stay|hadm)[\W_]?id$",
     re.IGNORECASE,
 )
+_PERHAPS_A_PERSON = re.compile(
+    r"patient|pat|person|subject|subj|participant|respondent|individual|(f\.)?eid"
+    rf"|study{_NUMBER}",
+    re.IGNORECASE,
+)
 
 
 class NoColumnError(InputError):
@@ -54,6 +59,11 @@ def is_record_number(name: str) -> bool:
     """Whether a column's name says that it identifies a person, or one of their records."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip())
     return bool(_PERSON.search(words) or _RECORD.search(words) or _PERSON.search(name.strip()))
+
+
+def may_be_record_number(name: str) -> bool:
+    """Whether it `is_record_number`, or has a name like `patient`, for which the values decide."""
+    return is_record_number(name) or bool(_PERHAPS_A_PERSON.fullmatch(name.strip()))
 
 
 def listed(names: Iterable[str], most: int = 30) -> str:

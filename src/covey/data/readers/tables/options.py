@@ -9,7 +9,7 @@ from typing import Any, Self
 from covey.core.checks import check_choice, check_instance
 from covey.core.errors import InputError, InputTypeError, option
 from covey.data.readers.tables.missing import Codes, spelled_out
-from covey.data.readers.tables.names import is_record_number, key
+from covey.data.readers.tables.names import key, may_be_record_number
 
 _SPELLED = {"tab": "\t", "space": " ", "\\s+": " "}  # a shell makes these hard to type
 
@@ -86,7 +86,7 @@ class Options:
         """Those of a file's columns that are left out, and so may hold anything."""
         keys = {name: key(name) for name in header if name.strip()}
         if self.ids and self.needed is None:
-            keys = {name: keys[name] for name in keys if not is_record_number(name)}
+            keys = {name: keys[name] for name in keys if not may_be_record_number(name)}
         if (only := self.only) is not None:
             # The column `address.city` is a field of `address`.
             paths = (itertools.accumulate(key(n).split("."), "{}.{}".format) for n in only)

@@ -15,7 +15,13 @@ from covey.core.errors import EmptyTableError, InputError, option, warn
 from covey.core.types import StructType
 from covey.data.readers.tables.columns import arrays
 from covey.data.readers.tables.columns.inference import Column, decimal_marks
-from covey.data.readers.tables.names import NoColumnError, Spellings, is_record_number, key, listed
+from covey.data.readers.tables.names import (
+    NoColumnError,
+    Spellings,
+    key,
+    listed,
+    may_be_record_number,
+)
 from covey.data.readers.tables.options import Options
 from covey.data.readers.tables.sources.base import Chunk, Source
 from covey.data.variables import Variable
@@ -170,7 +176,7 @@ class Scan:
         return self._is_asked_for(name) or self._is_extra_id(name)
 
     def _is_extra_id(self, name: str) -> bool:
-        is_id = is_record_number(name) or key(name) in self._schema_ids
+        is_id = may_be_record_number(name) or key(name) in self._schema_ids
         return self._options.ids and is_id and name != self._client and not self._is_asked_for(name)
 
     def _is_asked_for(self, name: str) -> bool:

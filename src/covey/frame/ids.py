@@ -1,0 +1,85 @@
+"""Decides whether a column with a name like `patient` or `subject` says whose each row is.
+
+Such a name does not settle it, as `patient_id` does: it may mark the cases, or a topic. So the
+clients add up what its values look like.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey import queries
+from covey.data import ClientData
+from covey.data.readers.tables.names import key
+from covey.data.variables import is_id, may_be_id
+from covey.frame import cells
+from covey.frame.views import Identified, visible_ids
+from covey.queries import Query, Rows, policy_of
+
+_CODE = re.compile(r"(?!-?\d*\.\d+$)\S*\d\S*")  # like 17 or P-017, and no fraction
+_MANY = 10  # values at one client, which are more than a category usually has
+
+
+@dataclass(frozen=True)
+class IdMarks(Query):
+    sends = "Whether a column with a name like `patient` has values that look like ids"
+    columns: tuple[str, ...]
+
+    def measure(self, rows: Rows) -> tuple[dict[str, int], ...]:
+        return tuple(_marks(rows.columns[name]) for name in self.columns)
+
+
+def _marks(column: cells.Column) -> dict[str, int]:
+    """Of the different values. Rows would let one frequent word outweigh all ids."""
+    values = set(filter(None, cells.categories(column)[0]))
+    codes = set(filter(_CODE.fullmatch, values))
+    return {
+        "values": len(values),
+        "codes": len(codes),
+        "beyond_flags": bool(codes - {"0", "1", "2"}),
+        "many": len(values) >= _MANY,
+    }
+
+
+def put_ids_away(
+    clients: ClientData,
+    person: str | None = None,
+    declared: Sequence[str] = (),
+    asked_for: Collection[str] | None = None,
+) -> ClientData:
+    """The clients with their ids `Identified`. The user has `declared` some columns as numbers or
+    categories, whatever their values. Those that are not `asked_for` were read only as ids."""
+    variables, hides_ids = clients.variables, policy_of(clients).hides_ids()
+    asked_for = variables if asked_for is None else asked_for
+    named = [] if person is None else [person]
+    undecided = [
+        name
+        for name, variable in variables.items()
+        if may_be_id(name, variable) and not is_id(name, variable)
+        if cells.find_column([*named, *declared], name) is None
+    ]
+    by_values = _by_values(clients, undecided) if undecided else ()
+    ids = [*visible_ids(clients), *by_values]
+    unwanted = tuple(name for name in undecided if name not in ids and name not in asked_for)
+    if not (named or ids or unwanted):
+        return clients
+    keep = (name for name in ids if name in asked_for and not cells.find_column(named, name))
+    return Identified(person, () if hides_ids else tuple(keep), by_values, unwanted).of(clients)
+
+
+def _by_values(clients: ClientData, columns: list[str]) -> tuple[str, ...]:
+    answers = queries.run(IdMarks(tuple(columns)).ask(Identified().of(clients)))
+    return tuple(
+        name for name, marks in zip(columns, answers, strict=True) if _are_ids(name, marks)
+    )
+
+
+def _are_ids(name: str, marks: dict[str, np.ndarray]) -> bool:
+    are_codes = bool(marks["beyond_flags"] and 2 * marks["codes"] > marks["values"])
+    if key(name) == "subject":  # words are topics
+        return are_codes
+    if key(name).startswith("study"):  # a few codes are studies
+        return are_codes and bool(marks["many"])
+    return are_codes or bool(marks["many"])
