@@ -10,6 +10,7 @@ from cli.conftest import covey as command  # noqa: F401
 from plans import trial
 
 import covey
+from covey import queries
 from covey.plans import methods, mock, read_plan, run
 
 EVERY_METHOD = Path(__file__).with_name("every_method.toml")
@@ -165,3 +166,80 @@ def test_the_lines_for_a_call_read_back():
     keywords = {"formula": 'y ~ I(x == "a\\b")', "at": [1, 2.5], "standard": {"65 +": 1, "é": 2}}
     entry = tomllib.loads(methods.lines_for("glm", keywords))["analyses"]["glm"]
     assert entry == {"method": "glm", **keywords}
+
+
+def failures(tmp_path, derived, *analyses, rows=None):
+    """Of a plan with these analyses, named by their positions. Three patients have the grade
+    high."""
+    rows = trial.rows() if rows is None else rows
+    rows["age"] = rows.age.clip(35).replace(61, 62).mask(rows.index.isin([0, 1, 2]), 61)
+    rows["grade"] = rows.grade.replace("high", "low").mask(rows.index.isin([3, 4, 5]), "high")
+    plan = tomllib.loads(trial.VARIABLES + derived)
+    plan["analyses"] = {f"a{position}": each for position, each in enumerate(analyses)}
+    return run(plan, trial.write(rows, tmp_path / "data")).failed
+
+
+def mean_of(variable, **more):
+    return {"method": "glm", "formula": f"{variable} ~ 1", **more}
+
+
+@pytest.mark.parametrize(
+    "derived",
+    [
+        "x = \"2 * age + (grade == 'high')\"",
+        'high = "grade == \'high\'"\nx = "days + age * high"',
+        'x = "log(days + exp(-9 * abs(days - 700.3)) ** 9)"',
+    ],
+)
+@pytest.mark.parametrize("analysis", [mean_of("x"), {"method": "table_one", "select": ["x"]}])
+def test_each_step_of_a_derived_variable_rests_on_enough_people(tmp_path, derived, analysis):
+    failed = failures(tmp_path, derived, analysis, mean_of("age"))
+    assert list(failed) == ["a0"] and "in [derived] rests on fewer than 5" in failed["a0"]
+
+
+def test_a_rare_derived_variable_costs_a_table_only_its_own_line(tmp_path):
+    assert not failures(tmp_path, "high = \"grade == 'high'\"", {"method": "table_one"})
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (mean_of("days", where="age > 60"), mean_of("days", where="age > 61")),
+        (mean_of("days", where="age < 61"), mean_of("days", where="age > 61")),
+        (mean_of("days", where="age > 60"), {"method": "table_one", "by": "age > 61"}),
+        ({"method": "table_one", "by": "old"}, mean_of("days", where=["age > 61", "days > 0"])),
+        (mean_of("I(age > 60)", where="days > 9"), mean_of("I(age > 61)", where="days > 9")),
+        ({"method": "table_one"}, {"method": "glm", "formula": "days ~ I(age >= 62)"}),
+    ],
+)
+def test_two_analyses_do_not_differ_by_a_few_people(tmp_path, first, second):
+    failed = failures(tmp_path, 'old = "age > 60"', first, second)
+    assert list(failed) == ["a1"] and "sets fewer than 5 people apart" in failed["a1"]
+    assert not failures(tmp_path, 'old = "age > 70"', second | {"where": "age > 50"})
+
+
+def test_a_finished_analysis_stands_against_one_that_is_put_before_it(tmp_path):
+    failures(tmp_path, "", mean_of("days"))
+    analyses = {"new": mean_of("days", where="age > 60"), "old": mean_of("days", where="age > 61")}
+    plan = read_plan(tomllib.loads(trial.VARIABLES) | {"analyses": analyses})
+    clients = plan.agreed(covey.data.read_table(tmp_path / "data", schema=plan.schema))
+    clients = queries.with_policy(clients, queries.Policy())
+    every_row = plan.cohort(clients, "new").filters[0].before
+    queries.run(plan.checks.require(every_row, "new", finished=[]))
+    with pytest.raises(covey.CoveyError, match="sets fewer than 5 people apart"):
+        queries.run(plan.checks.require(every_row, "new", finished=["old"]))
+
+
+def test_two_columns_of_a_query_do_not_differ_by_a_few_people(tmp_path):
+    failures(tmp_path, "", mean_of("days"))
+    for file in (tmp_path / "data").glob("*.csv"):
+        (tmp_path / "sites" / file.stem).mkdir(parents=True)
+        file.rename(tmp_path / "sites" / file.stem / "patients.csv")
+    plan = {
+        "variables": {"age": {"type": "number"}, "shifted": {"type": "number"}},
+        "analyses": {"first": mean_of("age"), "second": mean_of("shifted")},
+    }
+    for grade, failed in (("high", ["second"]), ("low", [])):
+        shifted = f"age + CASE WHEN grade = '{grade}' THEN days ELSE 0 END"
+        plan["sql"] = f"SELECT age, {shifted} AS shifted FROM patients"
+        assert list(run(plan, tmp_path / "sites").failed) == failed

@@ -358,11 +358,12 @@ def test_a_column_like_patient_says_whose_rows_these_are(rows, name, written):
     with pytest.raises(covey.CoveyError, match="record number"):
         stats.glm(visits, f"{name} ~ 1", **RULES)
     for rules in (RULES, {"client": "site"}):
-        assert name in stats.table_one(visits, **rules).left_out
+        assert name not in stats.table_one(visits, **rules).variables
         fit, told = (stats.glm(visits, "bp ~ age", person=each, **rules) for each in (None, name))
         assert fit.terms == told.terms and fit.flow.people == len(rows)
-    clients = covey.data.read_table(visits[visits.age > 90], client="site")
-    assert math.isnan(covey.analytics.mean(clients, "bp", min_rows=5))
+    clients = covey.data.read_table(visits, client="site")
+    summary = covey.analytics.summarize(clients, min_rows=5)
+    assert name not in summary.columns and math.isnan(summary.columns["age"].max)
 
 
 @pytest.mark.parametrize(
@@ -378,7 +379,7 @@ def test_such_a_column_with_categories_is_a_variable(rows, name, values):
     rows = rows.assign(**{name: np.resize(values, len(rows))})
     for rules in (RULES, {"client": "site"}):
         assert stats.glm(rows, "bp ~ age", **rules).flow.people is None
-        assert name in stats.table_one(rows, **rules).variables
+        assert frame.read(rows, **rules).variables[name].type != "id"
         for options in ({"ignore": name}, {"select": "bp"}):
             assert name not in frame.read(rows, **options, **rules).variables
 

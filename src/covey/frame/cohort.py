@@ -23,7 +23,6 @@ from covey.queries import (
     Count,
     Policy,
     Query,
-    Question,
     Request,
     Rows,
     policy_of,
@@ -93,25 +92,6 @@ class Selection(Query):
 
 
 @dataclass(frozen=True)
-class Uncomputed(Query):
-    """Among those who meet the `conditions`, counts for whom a derived variable or a condition,
-    the `text`, has no value because one of the `expressions` behind it cannot be computed."""
-
-    sends = "Counts of the rows for which a derived variable cannot be computed"
-    text: str
-    expressions: tuple[str, ...]
-    conditions: tuple[str, ...]
-
-    def measure(self, rows: Rows) -> dict[str, Any]:
-        for text in self.conditions:
-            rows = rows.take(Expression.of(text, rows.columns).numbers(rows.columns) == 1)
-        columns = rows.columns
-        lacks_value = np.isnan(Expression.of(self.text, columns).numbers(columns))
-        undefined = [Expression.of(text, columns).undefined(columns) for text in self.expressions]
-        return {"rows": np.count_nonzero(lacks_value & np.any(undefined, axis=0))}
-
-
-@dataclass(frozen=True)
 class Filter:
     """Conditions on the clients `before` them. If it is `shared` by all analyses of a plan, none
     can be compared with one of the other rows."""
@@ -124,15 +104,13 @@ class Filter:
 @dataclass(frozen=True)
 class Cohort:
     """The `clients` that an analysis asks, and how they came about. `absent` names the sites that
-    did not answer. `client` is the column of their ids, and `columns` are the user's options.
-    `checks` ask for the rows that are `Uncomputed`, of which there must be none."""
+    did not answer. `client` is the column of their ids, and `columns` are the user's options."""
 
     clients: ClientData
     filters: tuple[Filter, ...] = ()
     absent: tuple[str, ...] = ()
     client: str | None = None
     columns: Columns = field(default_factory=Columns)
-    checks: tuple[Question, ...] = ()
 
     @property
     def policy(self) -> Policy:
@@ -176,11 +154,7 @@ class Cohort:
         """How many rows each condition left out, as far as the policy shows it. It refuses
         conditions that set a few people apart."""
         selections = [Selection(each.conditions).ask(each.before) for each in self.filters]
-        received = await together(*selections, *self.checks)
-        answers = received[: len(selections)]
-        for question, answer in zip(self.checks, received[len(selections) :], strict=True):
-            if answer["rows"]:
-                raise _uncomputed(question.query)
+        answers = await together(*selections)
         for each, answer in zip(self.filters, answers, strict=True):
             self._check(each, answer)
         if not answers:
@@ -204,14 +178,6 @@ class Cohort:
             codings.refuse_shifted(names, coded["shifted"], variables, self.policy)
             if condition.tests_one_code and not variables[names[0]].from_schema:
                 codings.warn_of_one_sided(text, coded["sides"], self.policy)
-
-
-def _uncomputed(query: Any) -> InputError:
-    return InputError(
-        f"{query.text!r} cannot be computed in some rows, since {' or '.join(query.expressions)} "
-        "is not finite there. Change that, or leave those rows out with an earlier condition in "
-        "`where`, or name their codes as `missing` in [variables]."
-    )
 
 
 def near_miss(text: str) -> InputError:

@@ -1,7 +1,7 @@
 """A plan that has been read: its cohort, its analyses, and all that they may ask of a site."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -19,13 +19,14 @@ from covey.frame import (
     Cohort,
     Columns,
     Derived,
-    Expression,
     Frame,
     Identified,
     Where,
     cells,
+    column_types,
 )
-from covey.frame.cohort import Selection, Uncomputed
+from covey.frame.cohort import Selection
+from covey.plans.checks import Checks, Usage, as_written, columns_in
 from covey.plans.methods import analysis_class
 from covey.queries import Policy, Request, View, with_policy
 from covey.stats.methods.validate import Validated
@@ -157,17 +158,22 @@ class Plan:
         return planned.analysis(earlier), cohort
 
     @_cached
+    def requests(self, name: str, by_site: bool = True) -> list[Request]:
+        """Those of the analysis itself."""
+        analysis, cohort = self.blank(name, by_site)
+        return analysis.requests(cohort)
+
+    @_cached
     def asked(self, name: str, by_site: bool = True) -> list[AllowedRequest]:
         """All that an analysis may ask. A query that could be put to other rows than its analysis's
         would show the difference."""
-        analysis, cohort = self.blank(name, by_site)
+        cohort, requests = self.blank(name, by_site)[1], self.requests(name, by_site)
         views: tuple[View, ...] = (Identified(self.analyses[name].person), *self.derived)
-        checks = [AllowedRequest(query, views, ()) for query in self.checks(name)]
+        checks = [AllowedRequest(query, views, ()) for query in self.checks.queries(name)]
         before: dict[tuple[str, ...], tuple[View, ...]] = {}
         for each in cohort.filters:
             before.setdefault(each.conditions, views)
             views = (*views, Where(each.conditions))
-        requests = analysis.requests(cohort)
         optional = tuple(each for each in requests if isinstance(each, View) and each not in views)
         return checks + [
             AllowedRequest(each, before[each.conditions], ())
@@ -177,24 +183,16 @@ class Plan:
             if not isinstance(each, View)
         ]
 
-    def checks(self, name: str) -> list[Uncomputed]:
-        """Of the derived variables that an analysis or its conditions read. A value that cannot be
-        computed would else pass for a gap."""
-        if not any(Expression.of(v.expression, self._names).can_be_undefined for v in self.derived):
-            return []
-        planned = self.analyses[name]
-        conditions = (*self.where, *planned.where)
-        ignored = [cells.find_column(self._names, each) for each in planned.columns.ignore or ()]
-        columns = (c for text in self._texts(name) for c in _columns_in(text, self._names))
-        read = [(text, conditions[:position]) for position, text in enumerate(conditions)]
-        read += [(column, conditions) for column in dict.fromkeys(columns) if column not in ignored]
-        checks = (Uncomputed(text, self._fallible(text), before) for text, before in read)
-        return [check for check in checks if check.expressions]
+    @functools.cached_property
+    def checks(self) -> Checks:
+        """It needs all analyses, so it is not for a plan that is still being read."""
+        usage = {name: self._usage(name) for name in self.analyses}
+        return Checks(self._names, self.derived, self.where, self.sql is not None, usage)
 
     def frames(self, name: str) -> Iterator[Frame]:
         """The model frames in an analysis's requests."""
-        for asked in self.asked(name):
-            frame = getattr(getattr(asked.request, "likelihood", asked.request), "frame", None)
+        for request in self.requests(name):
+            frame = getattr(getattr(request, "likelihood", request), "frame", None)
             if isinstance(frame, Frame):
                 yield frame
 
@@ -254,7 +252,7 @@ class Plan:
         wanted += [each for each, variable in cohort.variables.items() if variable.type == "id"]
         expressions, definitions = {view.column: view.expression for view in self.derived}, {}
         while wanted:
-            for column in _columns_in(wanted.pop(), cohort.variables):
+            for column in columns_in(wanted.pop(), cohort.variables):
                 if column not in definitions:
                     own = {
                         site: each.get(column)
@@ -276,15 +274,22 @@ class Plan:
             return texts
         return [*analysis.needs(), *selected] if selected else list(cohort.variables)
 
-    def _fallible(self, text: str) -> tuple[str, ...]:
-        """Of the derived variables behind a text, the expressions that can be undefined."""
-        wanted, expressions = set(_columns_in(text, self._names)), []
-        for view in reversed(self.derived):
-            if view.column in wanted:
-                wanted.update(_columns_in(view.expression, self._names))
-                if Expression.of(view.expression, self._names).can_be_undefined:
-                    expressions.append(view.expression)
-        return tuple(expressions)
+    def _usage(self, name: str) -> Usage:
+        planned, names = self.analyses[name], self._names
+        ignored = [cells.find_column(names, each) for each in planned.columns.ignore or ()]
+        read = (column for text in self._texts(name) for column in columns_in(text, names))
+        columns = [column for column in dict.fromkeys(read) if column not in ignored]
+        analysis, cohort = self.blank(name)
+        types, variables = column_types(cohort.clients), []
+        for design in (frame.design(types) for frame in set(self.frames(name))):
+            # Others describe a column only to learn its levels or knots.
+            described = design.described.values() if analysis.uses() is None else ()
+            competing = design.roles.get("competing")  # few may be censored
+            for expression in (x for x in (*design.expressions, *described) if x != competing):
+                if all(cells.find_column(types, each) for each in expression.node.columns()):
+                    variables.append(as_written(expression))
+        is_private = planned.settings.get("epsilon") is not None
+        return Usage(planned.where, columns, sorted(set(variables)), is_private)
 
     @functools.cached_property
     def _cache(self) -> dict[tuple[Any, ...], Any]:
@@ -304,8 +309,3 @@ class Plan:
         if self.analyses[name].method == "propensity":
             return analysis.blank(cohort)
         return Validated(Predictions(next(self.frames(name))), getattr(analysis, "family", None))
-
-
-def _columns_in(text: str, variables: Collection[str]) -> list[str]:
-    names = Expression.of(text, variables).node.columns()
-    return [column for column in (cells.find_column(variables, name) for name in names) if column]

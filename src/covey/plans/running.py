@@ -70,6 +70,7 @@ class PlanRun:
     ) -> None:
         self.plan, self.out = plan, None if out is None else Path(out)
         self.results: dict[str, Any] = dict(results or {})
+        self._finished_earlier = list(self.results)
         self.failed: dict[str, str] = {}
         self.refused: set[str] = set()  # those of the failed that a site would not answer
         self.rounds, self._absent, self._made_up = 0, tuple(absent), made_up
@@ -135,10 +136,11 @@ class PlanRun:
             analysis = planned.analysis(self._handed_on, **folder)
             cohort = self.plan.cohort(clients, name)
             all_rows = cohort.filters[0].before if cohort.filters else cohort.clients
-            checks = tuple(query.ask(all_rows) for query in self.plan.checks(name))
-            cohort = dataclasses.replace(cohort, absent=self._absent, checks=checks)
+            checks = self.plan.checks.require(all_rows, name, self._finished_earlier)
+            cohort = dataclasses.replace(cohort, absent=self._absent)
             early = {"ready": self._hand_on(name)} if planned.method == "propensity" else {}
-            self.results[name] = await analysis.reported(cohort, planned.title, **early)
+            reported = analysis.reported(cohort, planned.title, **early)
+            _, self.results[name] = await queries.together(checks, reported)
             self._handed_on[name] = self.results[name]
         except SiteError:
             raise
