@@ -387,3 +387,11 @@ def test_such_a_column_with_categories_is_a_variable(rows, name, values):
 def test_a_column_that_is_called_numeric_is_no_id(rows):
     rows = rows.assign(person=rows.index % 7)
     assert "person" in stats.table_one(rows, numeric="person", **RULES).variables
+
+
+def test_a_small_site_may_lack_a_levels_events_by_chance(local_events):
+    rows = local_events[
+        (local_events.site > 0) | (local_events.ward != "a") | (local_events.index < 9)
+    ]
+    rows = rows.assign(ill=rows.ill.mask(rows.index % 4 == 0, 0))
+    assert stats.glm(rows, "ill ~ ward", family="binomial", **RULES).events == rows.ill.sum()

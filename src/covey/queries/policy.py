@@ -127,6 +127,13 @@ class Policy:
         varies = (spread.count.rows > 0).all(axis=-1)
         return varies & (too_little.any(axis=-1) | self.dominate(spread))
 
+    def is_local(self, outcomes: Count, elsewhere: np.ndarray) -> np.ndarray:
+        """For each of two `outcomes` along the last axis, whether only one or two sites have it,
+        and not by chance: at their rate, the rows `elsewhere` would have had it five times. A 0 by
+        chance is a part of the total like any other, which no other site can know."""
+        where_it_occurs = outcomes.rows.sum(axis=-1, keepdims=True) - elsewhere
+        return self.few_sites(outcomes.sites) & (elsewhere * outcomes.rows >= 5 * where_it_occurs)
+
     def withholds_direction(self, people: Any, share: Any) -> np.ndarray:
         """Where a combination of a model's columns picks out a few `people`, who hold this `share`
         of its sum of squares."""

@@ -79,6 +79,11 @@ def _fourfold(cases: Cases, label: str, mean: float, outcome_mean: float) -> Cou
     return cases.rows.count(cell, 4).reshape(2, 2)
 
 
+def _elsewhere(outcomes: Count) -> np.ndarray:
+    """At a client, for each of two outcomes along the last axis: its rows, if none has that one."""
+    return np.where(outcomes.rows == 0, outcomes.rows[..., ::-1], 0)
+
+
 def _whitened(cases: Cases, centre: Any, scale: Any, transform: np.ndarray) -> np.ndarray:
     """The weighted columns and a constant, times `transform`."""
     columns = np.column_stack([np.ones(len(cases)), cases.matrix(centre, scale)])
@@ -130,18 +135,20 @@ class EffectSpreads(Query):
         leverage = cases.rows.by_person(np.square(columns).sum(axis=1))
         if cases.rows.person is not None:
             leverage = leverage[cases.rows.person]
+        by_cell = [
+            cases.rows.spread(outcome - mean[cell], cell, size) for (cell, size), mean in cells
+        ]
+        tables = [
+            _fourfold(cases, label, mean_of[label], outcomes[0][0])
+            for label in _numbers(cases.design)
+        ]
         return {
             "variables": tuple(
                 cases.rows.spread(np.where(np.isfinite(values), values - mean, np.nan))
                 for (_, values), mean in variables
             ),
-            "outcomes": tuple(
-                cases.rows.spread(outcome - mean[cell], cell, size) for (cell, size), mean in cells
-            ),
-            "fourfold": tuple(
-                _fourfold(cases, label, mean_of[label], outcomes[0][0])
-                for label in _numbers(cases.design)
-            ),
+            "outcomes": tuple((spread, _elsewhere(spread.count)) for spread in by_cell),
+            "fourfold": tuple((table, _elsewhere(table)) for table in tables),
             "by_leverage": (columns.T * leverage) @ columns,
         }
 
@@ -205,10 +212,13 @@ async def _check(
                 "skewed, take its logarithm. If it has a code such as -999, give that as `missing` "
                 "in a schema."
             )
-    for labels, spread in zip(design.crossings, spreads["outcomes"][2:], strict=True):
+    for labels, (spread, elsewhere) in zip(design.crossings, spreads["outcomes"][2:], strict=True):
         what = f"The outcome in a level of {':'.join(labels)}"
-        if frame.time is None:
-            policy.require(spread.count[spread.others_are_equal], what, _MERGE)
+        if frame.time is None and policy.sets_apart(spread).any():
+            raise _too_few(policy, what, _MERGE)
+        is_local = policy.is_local(spread.count, elsewhere) & spread.others_are_equal
+        if frame.time is None or frame.baseline:
+            policy.require(spread.count[is_local & _shown_outcomes(frame)], what, _MERGE)
     _check_fourfold(no_cases, spreads)
     sizes, axes = np.linalg.eigh(spreads["by_leverage"])
     suspects = axes[:, sizes * policy.min_rows > 1][:, -_DIRECTIONS:]
@@ -224,10 +234,18 @@ def _check_fourfold(no_cases: Cases, spreads: dict[str, Any]) -> None:
     design, policy = no_cases.design, no_cases.rows.policy
     names = [name for name, _ in _sorted_variables(no_cases)]
     by_name = dict(zip(names, spreads["variables"], strict=True))
-    for label, table in zip(_numbers(design), spreads["fourfold"] or (), strict=True):
-        if by_name[label].is_constant.all() and spreads["outcomes"][0].is_constant.all():
-            shown = table[:, 1] if design.frame.baseline else table
-            policy.require(shown, f"The outcome at a value of {label}", "Leave the term out.")
+    is_shown, (outcome, _) = _shown_outcomes(design.frame), spreads["outcomes"][0]
+    for label, (table, elsewhere) in zip(_numbers(design), spreads["fourfold"] or (), strict=True):
+        if by_name[label].is_constant.all() and outcome.is_constant.all():
+            too_little = policy.few_people(table.people) | policy.is_local(table, elsewhere)
+            what = f"The outcome at a value of {label}"
+            policy.require(table[too_little & is_shown], what, "Leave the term out.")
+
+
+def _shown_outcomes(frame: Frame) -> np.ndarray:
+    """Of the lower and the higher outcome, those whose counts follow from the model. For hazards,
+    only the events' do."""
+    return np.array([not frame.baseline, True])
 
 
 def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ...]) -> None:
@@ -246,7 +264,7 @@ def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ..
     if design.frame.time is not None and not policy.few_people(events.people).any():
         policy.require(events, "The event", "See that all sites record it.")
     for name, cell in zip(levels, crossed, strict=True) if design.frame.baseline else ():
-        policy.require(cell["events"], f"The event in {name}", _MERGE)
+        policy.require(cell["events"].of_people, f"The event in {name}", _MERGE)
 
 
 def _too_few(policy: Policy, what: str, cure: str) -> Refusal:
