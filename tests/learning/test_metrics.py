@@ -142,6 +142,12 @@ def test_dice_and_iou_are_scikit_learns_on_the_pooled_pixels(need, name, xp):
         ({}, scores, label, by_class.mean()),
         ({"positive": 2}, np.moveaxis(scores, 1, -1), label, by_class[2]),
         ({"ignore": 2, "positive": 1}, scores, label, reference(label[seen], predicted[seen] == 1)),
+        (
+            {"ignore": 2},
+            scores,
+            label,
+            reference(label[seen], predicted[seen], labels=[0, 1], average="macro"),
+        ),
         ({"class_axis": 1}, scores, masks, np.mean(by_mask)),
         ({}, scores[:, :1], masks[:, :1], by_mask[0]),
         ({}, scores[:, 0], masks[:, 0], by_mask[0]),

@@ -23,7 +23,7 @@ def dice(
 
     Labels are class numbers, or masks of 0 and 1 in the output's shape, each channel of which is
     judged on its own. `class_axis` is 1 for PyTorch's layout and -1 for Keras's; it is needed only
-    where the shapes allow both. Pixels with the label `ignore` do not count.
+    where the shapes allow both. Pixels with the label `ignore` do not count, nor does that class.
 
     The class is `positive`, by default 1 of two. With more classes or several masks, the result is
     the mean over those that occur as a label or as a prediction.
@@ -62,6 +62,8 @@ def _overlap(
             classes = xp.arange(output.shape[-1])
             predicted, actual = output.argmax(-1)[..., None] == classes, label == classes
             known = actual.any(-1, keepdims=True)
+            if ignore is not None:  # an ignored class would otherwise score 0 in the mean
+                predicted = predicted & (classes != ignore)
         unusable = counts & (~known | xp.isnan(output))
         chosen = _chosen(positive, output.shape[-1], are_masks=label.shape == output.shape)
         predicted, actual = (predicted & counts)[..., chosen], (actual & counts)[..., chosen]
