@@ -150,6 +150,27 @@ def test_fed_df(torch):
     assert_same(run.weights, student)
 
 
+def test_a_servers_step_trains_a_module_with_batch_norm(torch):
+    (module, model), public = adapted(torch, torch.nn.BatchNorm1d(4)), torch.randn(6, 5)
+
+    def shrink(module):
+        module.zero_grad()
+        module(public).square().mean().backward()
+        torch.optim.SGD(module.parameters(), 0.1).step()
+
+    process = kit.build_algorithm(
+        "shrinking",
+        model,
+        lambda client: client.train(),
+        lambda server, change: server.apply(change).train_with(shrink),
+        client_optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1),
+    )
+    run = covey.program.train(process, CLIENTS, rounds=1, cohorts=[["a"]])
+    shrink(expected := trained(torch, module, "a"))
+    for name, value in (run.weights.trainable | run.weights.non_trainable).items():
+        same(value, expected.state_dict()[name])
+
+
 def test_a_jax_step_reads_the_clients_id_and_reports_it():
     model = learning.FunctionalModel(
         initial_weights=np.zeros(5, np.float32),

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from covey.aggregators import Aggregator
 from covey.backends import jax_computation
 from covey.backends.jax.values import on_cpu
+from covey.compiler.fusion import has_64_bits
 from covey.core.computation import Computation, decorator
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import FederatedTypeError, InputTypeError
@@ -184,7 +185,8 @@ class Rounds:
             return self.model.lend_to_server(Parts(weights, buffers, frozen), function)
 
         generators = [*pytorchs_generator(), *generators_in(self.server_step)[0]]
-        with SeededDraws([self.work.seed % 2**64, int(number)], generators):
+        draws = SeededDraws([self.work.seed % 2**64, int(number)], generators)
+        with draws, on_cpu(self.model.x64 or has_64_bits(type_of(old))):
             given = old, update, aggregator, total, number
             return self._update_server(*given, lend=None if self.layers else lend)
 

@@ -55,7 +55,7 @@ def screen(result: Upload, weight: Array | float, buffers: Tree, kept: Tree) -> 
         raise InputTypeError(f"The weighting must give one number, not {jnp.shape(weight)}.")
     require_shapes("The state that a client keeps", result.kept, kept)
     weight = jnp.asarray(weight, jnp.float32)
-    moves = jax.tree.map(jnp.subtract, widened(result.buffers), widened(buffers))
+    moves = jax.tree.map(_move, result.buffers, buffers)
     valid = all_finite((result.update, moves, result.kept, weight)) & (weight >= 0)
     usable = valid & (result.examples > 0)
     weight = jnp.where(usable, weight, 0)
@@ -63,6 +63,14 @@ def screen(result: Upload, weight: Array | float, buffers: Tree, kept: Tree) -> 
     update, moves, metrics = select(usable, sent, jax.tree.map(jnp.zeros_like, sent))
     tally = Tally(weight, moves, metrics, ((result.examples > 0) & ~valid).astype(jnp.int32))
     return Screened(update, tally, select(usable, result.kept, kept))
+
+
+def _move(new: Array, old: Array) -> Array:
+    """Integers are subtracted as such, since float32 cannot tell large ones apart."""
+    if jnp.issubdtype(old.dtype, jnp.integer) and old.dtype.itemsize >= 4:
+        smaller = jnp.minimum(new, old)
+        new, old = new - smaller, old - smaller
+    return widened(new) - widened(old)
 
 
 def require_shapes(what: str, new: Tree, old: Tree) -> None:
