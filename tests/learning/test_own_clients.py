@@ -92,6 +92,7 @@ def test_draws_follow_the_seed_and_leave_the_global_generators_alone():
         (lambda w, _: ({"mean": w["mean"]}, 1, {}), "did not return the weight 'count'"),
         (lambda w, _: (list(w.values()), 1, {}), "Return a dict"),
         (lambda w, _: (w, 1), r"returns \(weights, num_examples, metrics\)"),
+        (lambda w, _: (w | {"count": 0.4}, 1, {}), "fractions or NaN for the weight 'count'"),
         (lambda w, _: (w, -1, {}), "num_examples"),
         (lambda w, _: (w, 1, {"note": "text"}), "'note' must be one number"),
         (lambda w, info: (w, 1, {info.id: 1}), "different names"),
@@ -100,6 +101,35 @@ def test_draws_follow_the_seed_and_leave_the_global_generators_alone():
 def test_a_result_of_the_wrong_form_is_named(output, message):
     with pytest.raises(covey.CoveyError, match=message):
         one_round(lambda weights, data, info: output(weights, info))
+
+
+def test_settings_are_each_clients_own_and_an_edit_is_named():
+    def popping(weights, data, info):
+        return weights, 1, {"rate": info.settings["optimiser"].pop("rate", 0)}
+
+    settings = {"optimiser": {"rate": 2}}
+    process = learning.build_fed_avg(learning.from_functions(START, fit=popping, settings=settings))
+    state, metrics = process.next(process.initialize(), CLIENTS.datasets())
+    assert metrics["train"]["rate"] == 2
+    settings["optimiser"]["rate"] = 3
+    with pytest.warns(UserWarning, match=r"^settings\['optimiser'\]\['rate'\] changed"):
+        assert process.next(state, CLIENTS.datasets()).metrics["train"]["rate"] == 2
+
+
+def test_a_large_integer_moves_exactly():
+    def counting(weights, data, info):
+        return [weights[0], weights[1] + [2, -3], weights[2] - 1], 1, {}
+
+    start = [np.zeros(1, np.float32), np.int64([2**24 + 1, 2**40]), np.uint32([2**32 - 1])]
+    process = learning.build_fed_avg(learning.from_functions(start, fit=counting))
+    _, wide, unsigned = covey.program.train(process, CLIENTS, rounds=1).weights
+    assert [*wide, *unsigned] == [2**24 + 3, 2**40 - 3, 2**32 - 2]
+
+
+def test_clients_that_are_held_out_keep_their_own_data():
+    train, _ = covey.data.split_across_clients(CLIENTS)
+    expected = sum(len(VALUES[name]) for name in train.client_ids)
+    assert one_round(fit, train)[1]["train"]["num_examples"] == expected
 
 
 def test_what_fit_would_ignore_is_refused():
@@ -146,7 +176,7 @@ def test_a_flower_client_trains_as_under_flowers_own_fed_avg(need):
 
         def evaluate(self, parameters, config):
             error = self.x @ parameters[0] + parameters[1] - self.y
-            return float(np.mean(error**2)), len(error), {"bias": float(error.mean())}
+            return float(np.mean(error**2)), len(error), {"bias": float(error.mean()), "loss": 0}
 
     def client_fn(context):
         config = context.node_config
@@ -174,6 +204,15 @@ def test_a_flower_client_trains_as_under_flowers_own_fed_avg(need):
         np.testing.assert_allclose(ours, expected, rtol=1e-6)
     assert run.history[-1]["eval"]["loss"] == pytest.approx(loss, rel=1e-5)
     assert run.history[-1]["train"] == pytest.approx({"lr": 0.1, "num_examples": 24})
+
+    config = {"lr": 0.1}
+    process = learning.build_fed_avg(
+        learning.from_flower(client_fn, num_partitions=3, fit_config=config)
+    )
+    state, _ = process.next(process.initialize(), clients.datasets())
+    config["lr"] = 0.2
+    with pytest.warns(UserWarning, match=r"^fit_config\['lr'\] changed"):
+        process.next(state, clients.datasets())
 
     def remembering(context):
         context.state["seen"] = flower.app.ConfigRecord({"rounds": 1})

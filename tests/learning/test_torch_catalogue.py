@@ -471,6 +471,13 @@ def stateful(t, kind):
     if kind == "module":
         parts = {"head": t.mlp(), "seen": {"sizes": []}, "total": t.torch.zeros(())}
         return t.Net(forward, **parts), t.F.cross_entropy
+    if kind == "array":
+
+        def counting(module, x):
+            np.add(module.calls, 1, out=module.calls)
+            return module.head(x) * float(module.calls[0])
+
+        return t.Net(counting, head=t.mlp(), calls=np.zeros(1)), t.F.cross_entropy
     if kind == "object":
         return t.mlp(), Counter()
     return t.mlp(), changed(
@@ -478,7 +485,7 @@ def stateful(t, kind):
     )
 
 
-@pytest.mark.parametrize("kind", ["module", "object", "buffer"])
+@pytest.mark.parametrize("kind", ["module", "array", "object", "buffer"])
 def test_python_state_starts_anew_for_each_client(t, kind):
     (module, loss), columns = stateful(t, kind), {"x": TABLE, "y": CLASSES}
     losses = clients_losses(adapted(module, columns, "auto", loss=loss), t)
@@ -616,8 +623,15 @@ def test_an_encoder_with_a_padding_mask_evaluates_as_in_pytorch(t):
 
 def test_a_layers_setting_that_is_edited_between_rounds_is_named(t):
     module, columns = t.mlp(t.nn.Dropout(0.1)), {"x": TABLE, "y": CLASSES}
-    process = learning.build_fed_avg(adapted(module, columns, loss=t.F.cross_entropy), t.sgd)
+    loss, module.scales = t.nn.CrossEntropyLoss(), [1.0, 2.0]
+    process = learning.build_fed_avg(adapted(module, columns, loss=loss), t.sgd)
     state, _ = process.next(process.initialize(), [client(columns)])
-    module.eval()[1].p = 0.5
-    with pytest.warns(UserWarning, match=r"^module\.1\.p changed"):
-        process.next(state, [client(columns)])
+    for name, edit in {
+        "module.1.p": lambda: setattr(module.eval()[1], "p", 0.5),
+        "module.scales[0], module.scales[1]": module.scales.reverse,
+        "module.0.bias.requires_grad": lambda: module[0].bias.requires_grad_(False),
+        "loss.label_smoothing": lambda: setattr(loss, "label_smoothing", 0.1),
+    }.items():
+        edit()
+        with pytest.warns(UserWarning, match=f"^{re.escape(name)} changed"):
+            process.next(state, [client(columns)])

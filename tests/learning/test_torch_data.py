@@ -117,6 +117,8 @@ def test_a_hugging_face_table_is_read_as_it_shows_itself(need):
     ages = {name: clients.dataset(name).columns()["age"].tolist() for name in clients.client_ids}
     assert ages == {"a": [3, 1], "b": [4]}
     assert covey.data.read_table({"one": table, "two": table}).client_ids == ["one", "two"]
+    with pytest.raises(covey.InputError, match="has a transform"):
+        covey.data.read_table(table.with_transform(lambda rows: rows), client="site")
 
 
 def test_data_that_is_made_from_the_global_generator_leaves_dropout_alone(torch):
@@ -133,3 +135,106 @@ def test_data_that_is_made_from_the_global_generator_leaves_dropout_alone(torch)
         with covey.runtime.local(workers=workers):
             histories.append(covey.program.train(process, clients, rounds=1).history)
     assert histories[0] == histories[1]
+
+
+def test_preprocessing_reads_no_item_and_may_repeat(torch):
+    reads = []
+    rows = ClientData.from_function(["a"], lambda _: items(torch, reads=reads))
+    twice = rows.preprocess(lambda ds: ds.batch(4)).preprocess(lambda ds: ds.repeat(2))
+    assert twice.dataset("a").num_examples == 20 and not reads
+    in_memory = twice.preprocess(lambda ds: ds.unbatch()).dataset("a")
+    assert in_memory._table.multiplied  # so privacy for each row refuses it
+
+
+def test_a_random_split_is_the_same_in_every_round_and_for_the_test_rows(torch):
+    def part(number):
+        def make(_):
+            shuffled = torch.utils.data.Subset(items(torch), np.random.permutation(10))
+            return torch.utils.data.random_split(shuffled, [6, 4])[number]
+
+        return ClientData.from_function(["a"], make)
+
+    train, test = part(0), part(1)
+    first, again, held = ([x[0] for x, _ in each.dataset("a")] for each in (train, train, test))
+    assert first == again and sorted(first + held) == sorted(TABLE[:, 0])
+
+
+@pytest.mark.parametrize("form", ["loader", "rows", "batches", "mapped"])
+@pytest.mark.parametrize("trainer", ["from_torch", "fit"])
+def test_a_datasets_own_generator_is_seeded_and_fresh_in_each_pass(torch, form, trainer):
+    draws = []
+
+    class Noisy(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rng = np.random.default_rng()
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            draws.append(self.rng.random() if form != "mapped" else torch.rand(()).item())
+            return TABLE[index], 0
+
+    def fit(weights, data, info):
+        loader = torch.utils.data.DataLoader(data, 2) if form == "rows" else data
+        return weights, sum(len(y) for _ in range(2) for _, y in loader), {}
+
+    process = learning.build_fed_avg(learning.from_functions({"w": 0.0}, fit=fit))
+    if trainer == "from_torch":
+        process = learning.build_fed_avg(linear(torch), torch.optim.SGD, epochs=2)
+    clients = covey.data.partition_iid(Noisy(), 2)
+    if form == "loader":
+        clients = ClientData.from_function(["a"], lambda _: torch.utils.data.DataLoader(Noisy(), 2))
+    elif (form, trainer) != ("rows", "fit"):
+        clients = clients.preprocess(lambda ds: ds.batch(2))
+    if form == "mapped":
+        clients = clients.preprocess(lambda ds: ds.map(lambda batch: batch))
+
+    def two_rounds():
+        draws.clear()
+        state = process.initialize()
+        for _ in range(2):
+            state, _ = process.next(state, clients.datasets())
+        return sorted(draws)
+
+    first = two_rounds()
+    assert len(set(first)) == len(first) == 2 * 2 * 4 and first == two_rounds()
+
+
+def test_fit_can_put_a_partition_of_tensors_in_a_loader(torch):
+    def fit(weights, data, info):
+        total = sum(x.sum(0) for x, _ in torch.utils.data.DataLoader(data, 4, shuffle=True))
+        return {"mean": total / len(data), "low": torch.ones(1).bfloat16()}, len(data), {}
+
+    tensors = torch.utils.data.TensorDataset(torch.tensor(TABLE), torch.tensor(CLASSES))
+    start = {"mean": torch.zeros(5), "low": torch.zeros(1).bfloat16()}
+    process = learning.build_fed_avg(learning.from_functions(start, fit=fit))
+    run = covey.program.train(process, covey.data.partition_iid(tensors, 3), rounds=1)
+    same(run.weights["mean"], TABLE.mean(0))
+    assert (run.weights["low"].dtype.name, run.weights["low"][0]) == ("bfloat16", 1)
+
+
+def test_a_resumed_run_notices_any_row_of_a_loaders_tensors(torch, tmp_path):
+    def clients(last):
+        rows = torch.utils.data.TensorDataset(torch.tensor([0, 1, last]))
+        return ClientData.from_function(["a"], lambda _: torch.utils.data.DataLoader(rows, 2, True))
+
+    model = learning.from_functions({"w": 0.0}, fit=lambda weights, *_: (weights, 1, {}))
+    process = learning.build_fed_avg(model)
+    for rounds in (1, 2):
+        covey.program.train(process, clients(2), rounds=rounds, directory=tmp_path)
+    with pytest.raises(covey.program.RunError, match="other settings or data"):
+        covey.program.train(process, clients(3), rounds=3, directory=tmp_path)
+
+
+def test_a_stream_that_can_be_read_only_once_is_refused(torch):
+    class Once(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.rows = zip(TABLE, CLASSES, strict=True)
+
+        def __iter__(self):
+            return self.rows
+
+    process = learning.build_fed_avg(linear(torch), torch.optim.SGD)
+    with pytest.raises(covey.InputError, match="start from the beginning"):
+        process.next(process.initialize(), [torch.utils.data.DataLoader(Once(), 4)])

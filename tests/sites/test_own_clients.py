@@ -54,6 +54,21 @@ def test_functions_get_what_load_gave_and_their_metrics_are_masked_sums(tmp_path
     assert run.history[0]["train"]["largest"] == pytest.approx((6 * 5 + 7 * 6 + 12 * 11) / 25)
 
 
+def test_the_coordinator_cannot_repeat_the_noise_that_fit_adds():
+    program = OWN.replace("data.values.mean()", "np.random.normal(size=3)").replace(
+        "0.0", "np.zeros(3)"
+    )
+    with in_process(PATHS, program) as sites:
+        process, load = sites.program.process, sites.program.load
+        simulated = covey.data.ClientData.from_function(PATHS, lambda name: load(PATHS[name]))
+        real, again, guess, same_guess = (
+            covey.program.train(process, data, rounds=1).weights["mean"]
+            for data in (sites, sites, simulated, simulated)
+        )
+    assert np.array_equal(guess, same_guess)
+    assert not np.allclose(real, guess) and not np.allclose(real, again)
+
+
 def test_only_a_hash_of_the_frozen_weights_travels():
     with in_process(PATHS, FROZEN) as sites:
         program = sites.program

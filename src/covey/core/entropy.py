@@ -8,6 +8,7 @@ and a site would put two values under one mask.
 import contextlib
 import hashlib
 import os
+import struct
 from collections.abc import Iterator
 from contextvars import ContextVar
 
@@ -31,6 +32,7 @@ class Stream:
 
 
 _STREAM: ContextVar[Stream | None] = ContextVar("covey_entropy", default=None)
+_AT_A_SITE = ContextVar("covey_at_a_site", default=False)
 
 
 def secret_bytes(size: int) -> bytes:
@@ -45,3 +47,18 @@ def replaying(stream: Stream) -> Iterator[None]:
         yield
     finally:
         _STREAM.reset(token)
+
+
+@contextlib.contextmanager
+def at_a_site() -> Iterator[None]:
+    token = _AT_A_SITE.set(True)
+    try:
+        yield
+    finally:
+        _AT_A_SITE.reset(token)
+
+
+def site_words() -> list[int]:
+    """What joins the seeds of a user's own training code: nothing in a simulation, and a secret at
+    a real site, or else the coordinator could subtract any noise that the code adds."""
+    return list(struct.unpack("<4I", secret_bytes(16))) if _AT_A_SITE.get() else []

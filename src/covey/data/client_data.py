@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
 import functools
 import itertools
@@ -13,10 +14,10 @@ from typing import Any, Self
 import numpy as np
 
 from covey.core.checks import check_integer, require
-from covey.core.datasets import elements
+from covey.core.datasets import elements, from_pytorch
 from covey.core.datasets.cohort import Cohort, Lasting
 from covey.core.datasets.dataset import Dataset
-from covey.core.datasets.opaque import OpaqueDataset
+from covey.core.datasets.opaque import OpaqueDataset, draws_of
 from covey.core.datasets.table import Table
 from covey.core.datasets.views import Views
 from covey.core.errors import FederatedTypeError, InputError, InputTypeError, add_context
@@ -241,6 +242,7 @@ class _Computed(ClientData):
         self._function, self._takes_turns = function, may_use_pytorchs_generator(function)
         self._declared = None if element_type is None else SequenceType(element_type).element
         self._model: tuple[Type, str] | None = None
+        self._gives_pytorch_data = False
 
     @property
     def element_type(self) -> Type:
@@ -291,13 +293,21 @@ class _Computed(ClientData):
     def _apply(self, argument: Any, client_id: str) -> Any:
         return self._function(argument)
 
+    def _made(self, argument: Any, client_id: str) -> Any:
+        """PyTorch's data is made from seeded generators, and only a result shows that it is
+        such."""
+        if not self._gives_pytorch_data:
+            with TURNS if self._takes_turns else contextlib.nullcontext():
+                result = self._apply(argument, client_id)
+            if type(result) is Dataset or not from_pytorch.is_pytorch_data(result):
+                return result
+            self._gives_pytorch_data = True
+        with draws_of(client_id):
+            return self._apply(argument, client_id)
+
     def _call(self, argument: Any, client_id: str) -> Dataset:
         try:
-            if self._takes_turns:
-                with TURNS:
-                    result = self._apply(argument, client_id)
-            else:
-                result = self._apply(argument, client_id)
+            result = self._made(argument, client_id)
             if self._declared is not None:
                 return to_dataset(result, self._declared)
             if type(result) is Dataset:

@@ -14,7 +14,6 @@ from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.opaque import OpaqueDataset
 from covey.core.representation import resident
 from covey.core.representation.containers import split
-from covey.core.user_code.draws import SeededDraws, pytorchs_generator
 
 _WHOLE_FILE = 256 * 2**20  # bytes; of a larger file, 64 evenly spaced megabytes are read
 
@@ -51,7 +50,7 @@ def of_dataset(dataset: Dataset) -> str:
 def _of_object(value: Any) -> str:
     """Covers datasets, arrays, numbers and texts. Anything else counts by its class and length."""
     if from_pytorch.is_pytorch_data(value):
-        return _of_pytorch_data(value)
+        return _of_object(from_pytorch.sample_of(value))
     if isinstance(value, Dataset):
         return of_dataset(value)
     if (parts := split(value)) is not None:
@@ -62,15 +61,6 @@ def _of_object(value: Any) -> str:
         return of_json([type(value).__name__, len(value) if isinstance(value, Sized) else None])
     array = np.asarray(value)
     return of_json(ascii(array.tolist())) if array.dtype.hasobject else resident.digest(array).hex()
-
-
-def _of_pytorch_data(data: Any) -> str:
-    """The number of items and the first of them, and a loader's size of batch."""
-    items = data.dataset if hasattr(data, "batch_sampler") else data
-    with SeededDraws([0], pytorchs_generator()):
-        first = list(itertools.islice(items, 1))
-    count = len(items) if isinstance(items, Sized) else None
-    return _of_object([count, getattr(data, "batch_size", None), first])
 
 
 def of_files(paths: Iterable[Path]) -> str:

@@ -92,6 +92,10 @@ class _Subset(ClientData):
     def _sizes(self, client_ids: Sequence[str]) -> Sequence[int] | None:
         return self._source._sizes(client_ids)
 
+    def _as_objects(self) -> ClientData:
+        source = self._source._as_objects()
+        return self if source is self._source else _Subset(source, self._ids)
+
     @functools.cached_property
     def _digest(self) -> str:
         return self._source._digest
@@ -105,6 +109,9 @@ class _Part(_Subset):
     def __init__(self, source: ClientData, fraction: float, seed: int, is_test: bool) -> None:
         super().__init__(source, source._ids)
         self._fraction, self._seed, self._is_test = float(fraction), int(seed), is_test
+
+    def _as_objects(self) -> ClientData:
+        return self  # only datasets can be split
 
     def _load(self, client_ids: Sequence[str]) -> Iterator[Dataset]:
         for client_id, dataset in zip(client_ids, self._source._load(client_ids), strict=True):

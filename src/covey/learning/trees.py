@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.core.datasets.from_pytorch import to_numpy
 from covey.core.representation import structs
 
 Array: TypeAlias = jax.Array | np.ndarray | np.number
@@ -50,5 +51,5 @@ def arrays(tree: Tree) -> Tree:
     given = structs.leaves_of(tree, outline)
     if not any(hasattr(leaf, "detach") for leaf in given):
         return tree
-    copies = (x.detach().cpu().numpy().copy() if hasattr(x, "detach") else x for x in given)
+    copies = (to_numpy(x).copy() if hasattr(x, "detach") else x for x in given)
     return structs.build(copies, outline)

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from covey.backends.evaluate import Names, prepared
+from covey.core import entropy
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.opaque import OpaqueDataset, takes_objects
 from covey.core.errors import FederatedTypeError, InputError, Refusal, spelling_keywords
@@ -145,7 +146,8 @@ class Work:
         }
         if not again and protocol.costs and (uses := protocol.costs[number]):
             self.state.audit("privacy", name=protocol.entry.title, **self.state.ledger.charge(uses))
-        clients.run(site_stage.at_site, server, _alone)
+        with entropy.at_a_site():
+            clients.run(site_stage.at_site, server, _alone)
         (uploads,) = clients.values.pop(UPLOADS)
         with np.errstate(all="ignore"):
             terms = [x for i, parts in site_stage.sums.items() for x in parts.terms(np, uploads[i])]

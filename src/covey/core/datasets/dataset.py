@@ -258,9 +258,13 @@ class Dataset:
         result._owner = self._owner
         return result._derived_from(self)
 
+    @property
+    def _is_multiplied(self) -> bool:
+        return self._table.multiplied
+
     def _derived_from(self, source: Dataset) -> Self:
         """This dataset, marked if it has more rows than its source, or if that is marked."""
-        multiplied = source._table.multiplied or self.num_examples > source.num_examples
+        multiplied = source._is_multiplied or self.num_examples > source.num_examples
         if not multiplied or self._table.multiplied:
             return self
         table = Table(self._table.columns, self._table.row_type, multiplied=True)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,10 @@ from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.lazy import LazyDataset, Seeds
 from covey.core.datasets.permutation import permutation
 from covey.core.representation import structs
-from covey.core.user_code.draws import SeededDraws, pytorchs_generator
+from covey.core.types import BFLOAT16
+from covey.core.user_code.draws import SeededDraws, is_generator, pytorchs_generator
+from covey.core.user_code.freezing import can_copy
+from covey.core.user_code.reach import Reach
 
 
 def _library() -> Any:
@@ -40,6 +44,26 @@ def dataset_of(value: Any) -> Dataset:
     return Batches(value)
 
 
+def generators_of(source: Any) -> list[Any]:
+    """The random generators that a loader or a dataset holds, or its sampler or transforms."""
+    library = _library()
+    kinds = library.Dataset, library.DataLoader, library.Sampler, _Mapped
+
+    def enters(value: Any) -> bool:
+        return can_copy(value) or callable(value) or isinstance(value, kinds)
+
+    held = filter(is_generator, Reach(source, enters).objects.values())
+    return [each for each in held if each not in pytorchs_generator()]
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    """An array on a tensor's memory, if that is the CPU's."""
+    torch, tensor = sys.modules["torch"], tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy()
+
+
 class Rows(LazyDataset):
     """The items of a `Dataset`."""
 
@@ -50,9 +74,10 @@ class Rows(LazyDataset):
         self.source = source
 
     def _read(self, seeds: Seeds) -> Iterator[Any]:
-        if _is_stream(self.source):
-            return _drawn(self.source, seeds)
-        return _drawn(map(self.source.__getitem__, range(len(self.source))), seeds)
+        items = source = self.source
+        if not _is_stream(source):
+            items = map(source.__getitem__, range(len(source)))
+        return _drawn(items, seeds, source)
 
     def _count(self) -> Iterable[int]:
         return (1 for _ in self) if _is_stream(self.source) else np.ones(len(self.source), np.intp)
@@ -102,13 +127,13 @@ class Batches(LazyDataset):
         self.loader = loader
 
     def _read(self, seeds: Seeds) -> Iterator[Any]:
-        return _drawn(self.loader, seeds, self._generators())
+        return _drawn(self.loader, seeds, self.loader)
 
     def _count(self) -> Iterable[int]:
         loader = self.loader
         if _is_stream(loader.dataset) or loader.batch_sampler is None:
             return [len(_field(batch, 0)) for batch in self]
-        with SeededDraws([0], [*pytorchs_generator(), *self._generators()]):
+        with SeededDraws([0], [*pytorchs_generator(), *generators_of(loader)]):
             return [len(rows) for rows in loader.batch_sampler]
 
     def _reshuffled(self, key: Any, epoch: int) -> LazyDataset:
@@ -118,10 +143,6 @@ class Batches(LazyDataset):
         kept = "batch_size", "num_workers", "collate_fn", "drop_last", "worker_init_fn"
         options = {name: getattr(loader, name) for name in kept}
         return self._changed(loader=type(loader)(loader.dataset, sampler=order, **options))
-
-    def _generators(self) -> list[Any]:
-        own = self.loader.generator, getattr(self.loader.sampler, "generator", None)
-        return list({id(each): each for each in own if each is not None}.values())
 
 
 class _Mapped:
@@ -135,11 +156,11 @@ class _Mapped:
         return self._function(_in_numpy(self._source[index]))
 
 
-def _drawn(items: Iterable[Any], seeds: Seeds, generators: Iterable[Any] = ()) -> Iterator[Any]:
+def _drawn(items: Iterable[Any], seeds: Seeds, source: Any) -> Iterator[Any]:
     """Shuffling and augmentation draw from global generators, so each item is made in a turn."""
     draws: Any = contextlib.nullcontext()
     if seeds is not None:
-        draws = SeededDraws(seeds, [*pytorchs_generator(), *generators])
+        draws = SeededDraws(seeds, [*pytorchs_generator(), *generators_of(source)])
     with draws:
         iterator = iter(items)
     while True:
@@ -153,7 +174,7 @@ def _drawn(items: Iterable[Any], seeds: Seeds, generators: Iterable[Any] = ()) -
 def _in_numpy(item: Any) -> Any:
     """A loader puts a batch's fields in a list, which covey would take for one tensor."""
     if isinstance(item, sys.modules["torch"].Tensor):
-        return item.detach().cpu().numpy()
+        return to_numpy(item)
     if isinstance(item, Mapping):
         return {key: _in_numpy(part) for key, part in item.items()}
     if isinstance(item, list | tuple) and not hasattr(item, "_fields"):
@@ -183,6 +204,15 @@ def _unwrapped(source: Any) -> tuple[Any, Any]:
     while type(source) is _library().Subset:
         source, chosen = source.dataset, np.asarray(source.indices, np.intp)[chosen]
     return source, chosen
+
+
+def sample_of(data: Any) -> list[Any]:
+    """What tells a dataset or a loader from another, without reading all of it."""
+    items = data.dataset if isinstance(data, _library().DataLoader) else data
+    source, chosen = _unwrapped(items)
+    read = _columns(items) or list(itertools.islice(Rows(items), 1))
+    count = len(items) if isinstance(items, Sized) else None
+    return [count, getattr(data, "batch_size", None), None if source is items else chosen, read]
 
 
 def _columns(source: Any) -> tuple[np.ndarray, ...] | None:

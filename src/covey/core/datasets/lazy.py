@@ -20,6 +20,7 @@ from covey.core.errors import FederatedTypeError, InputError
 from covey.core.representation import structs
 from covey.core.representation.tensors import to_tensor
 from covey.core.types import TensorType, Type, map_leaves
+from covey.core.user_code.draws import TURNS
 
 Seeds = tuple[int, ...] | None  # None leaves the random generators as they are
 
@@ -33,11 +34,12 @@ class LazyDataset(Dataset, abc.ABC):
 
     is_lazy = True
     is_batched = True
+    _is_multiplied = False
 
     def __init__(self) -> None:
         self._owner = None
         self._declared: Type | None = None
-        self._seeds: tuple[int, ...] = ()
+        self._seeds: Seeds = ()
 
     @abc.abstractmethod
     def _read(self, seeds: Seeds) -> Iterator[Any]:
@@ -54,15 +56,26 @@ class LazyDataset(Dataset, abc.ABC):
     def seeded(self, words: Iterable[Any]) -> Self:
         return self._changed(_seeds=tuple(map(int, words)))
 
+    def unseeded(self) -> Self:
+        """For a reader that has seeded the generators itself."""
+        return self._changed(_seeds=None)
+
     def __iter__(self) -> Iterator[Any]:
-        return self._checked((*self._seeds, seed_of(self._owner)))
+        return self._checked(None if self._seeds is None else (*self._seeds, seed_of(self._owner)))
 
     def _checked(self, seeds: Seeds) -> Iterator[Any]:
+        is_empty = True
         for element in self._read(seeds):
+            is_empty = False
             if (type_ := self._declared) is not None:
                 leaves = map(to_tensor, structs.leaves_of(element, type_), type_.tensors)
                 element = structs.build(leaves, type_)
             yield element
+        if is_empty and len(vars(self).get("_sizes", ())):
+            raise InputError(
+                "This dataset gave its elements once, to be counted, and now gives none. Let its "
+                "`__iter__` start from the beginning each time."
+            )
 
     @functools.cached_property
     def _sizes(self) -> np.ndarray:
@@ -108,7 +121,8 @@ class LazyDataset(Dataset, abc.ABC):
 
     @functools.cached_property
     def _in_memory(self) -> Dataset:
-        values = list(self._checked(None))
+        with TURNS:  # or it would take numbers from a client that trains meanwhile
+            values = list(self._checked(None))
         alike = len({tuple(map(_row_shape, _leaves(value))) for value in values}) < 2
         whole = Dataset.from_elements(values, self.element_type if alike else self._declared)
         return whole if self._owner is None else whole._owned_by(self._owner)
@@ -135,6 +149,10 @@ class LazyDataset(Dataset, abc.ABC):
                 ".batch(n), or pass a DataLoader."
             )
         return self._changed(_declared=element_type)
+
+    def _derived_from(self, source: Dataset) -> Self:
+        multiplied = source._is_multiplied or self.num_examples > source.num_examples
+        return self._changed(_is_multiplied=True) if multiplied else self
 
     def _owned_by(self, owner: str | int) -> Self:
         return self._changed(_owner=owner)

@@ -26,9 +26,14 @@ def takes_objects(program: Any) -> bool:
     return any(isinstance(part, SequenceType) and is_opaque(part.element) for part in parts)
 
 
+def draws_of(owner: str | int | None) -> SeededDraws:
+    """Random numbers that depend only on the client, for the function that makes its data. So a
+    random split is the same in every round, and in the training and the test data."""
+    return SeededDraws([seed_of(owner)], pytorchs_generator())
+
+
 class OpaqueDataset(Dataset):
-    """It has no elements. Its `value` is made by `load` when that is first needed, from random
-    numbers that depend only on the client, so that a random split is the same in every round."""
+    """It has no elements. Its `value` is made by `load` when that is first needed."""
 
     is_lazy = True
 
@@ -44,7 +49,7 @@ class OpaqueDataset(Dataset):
 
     @functools.cached_property
     def value(self) -> Any:
-        with SeededDraws([seed_of(self._owner)], pytorchs_generator()):
+        with draws_of(self._owner):
             return self._load()
 
     def _as(self, element_type: Type) -> Self:

@@ -86,11 +86,13 @@ def global_position() -> int:
 
 
 def reseed(generator: Any, words: Sequence[int]) -> None:
-    seed = int(np.random.SeedSequence(words).generate_state(1)[0])
+    seed = np.random.SeedSequence(words).generate_state(4)
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif hasattr(generator, "manual_seed"):
+        generator.manual_seed(int(seed[0]))  # PyTorch uses only 32 bits
     else:
-        (getattr(generator, "manual_seed", None) or generator.seed)(seed)
+        generator.seed(seed if hasattr(generator, "get_state") else seed.astype("<u4").tobytes())
 
 
 def _state(generator: Any) -> Any:

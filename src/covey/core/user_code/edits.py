@@ -20,8 +20,9 @@ _MOST = 2_000  # settings that are watched
 
 
 class Edits:
-    """Watches what the `code` reads, and the plain attributes of the named `objects`, from its
-    first `check` on. So code that was built in a loop over settings, and is run later, is quiet.
+    """Watches what the `code` reads, and the plain attributes or items of the named `objects`, from
+    its first `check` on. So code that was built in a loop over settings, and is run later, is
+    quiet.
 
     `guards` are called at each check too. Another process gets an empty one.
     """
@@ -65,10 +66,7 @@ class Edits:
                 continue
             seen.add(id(edits))
             for path, holder in edits._objects.items():
-                for name, value in vars(holder).items():
-                    if type(value) in ATOMS and name[0] != "_" and name != "training":
-                        read = functools.partial(getattr, holder, name)
-                        settings[id(holder), name] = _Setting(f"{path}.{name}", read)
+                settings.update(_settings_of(holder, path))
             pending += (root for root in edits._code if isinstance(root, Edits))
             for root in edits._code:
                 reached = Reach(root, can_copy)
@@ -112,9 +110,26 @@ def _checksum(value: Any) -> int | None:
     return None if type(value) in ATOMS else reach.settings_mark(value)
 
 
-def _settings_in(root: Any, reached: Reach) -> Iterator[tuple[Any, _Setting]]:
+def _settings_of(holder: Any, path: str) -> Iterator[tuple[Any, _Setting]]:
+    """The items of a dict or a list, the plain attributes of an object, or of a tensor whether it
+    is frozen."""
+    if isinstance(holder, dict | list):
+        yield from _settings_in(holder, Reach(holder, can_copy), path)
+        return
+    is_tensor = hasattr(type(holder), "requires_grad")
+    for name, value in ({"requires_grad": True} if is_tensor else vars(holder)).items():
+        if name[0] == "_" or name == "training":
+            continue
+        if type(value) in (*ATOMS, tuple):
+            read = functools.partial(getattr, holder, name)
+            yield (id(holder), name), _Setting(f"{path}.{name}", read)
+        elif type(value) in (dict, list):
+            yield from _settings_of(value, f"{path}.{name}")
+
+
+def _settings_in(root: Any, reached: Reach, start: str = "") -> Iterator[tuple[Any, _Setting]]:
     """Each by where it is stored, and named by the shortest way to it from the user's code."""
-    selection, paths, queue = Selection(reached), {id(root): ""}, [root]
+    selection, paths, queue = Selection(reached), {id(root): start}, [root]
     for holder in queue:
         is_function = isinstance(holder, types.FunctionType)
         is_watched = is_users(holder) if is_function else bool(paths[id(holder)])

@@ -157,6 +157,11 @@ def _in_arrow(table: Any) -> Any:
     if isinstance(table, Mapping):
         return {name: _in_arrow(part) for name, part in table.items()}
     is_hugging_face = hasattr(table, "with_format") and hasattr(table, "num_rows")
+    if is_hugging_face and table.format["type"] == "custom":
+        raise InputError(
+            "This Hugging Face table has a transform, which changes rows only as they are indexed. "
+            "Apply it with .map(function, batched=True), or drop it with .with_format(None)."
+        )
     return table.with_format("arrow")[:] if is_hugging_face else table
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from covey.core.checks import check_integer, require
 from covey.core.errors import InputError, InputTypeError
+from covey.core.user_code.edits import Edits
 from covey.core.user_code.freezing import Holder
 from covey.learning.models.functions.model import ClientInfo, FunctionsModel
 
@@ -36,7 +37,15 @@ def from_flower(
     clients = _Clients(client_fn, node_config, run_config, fit_config, evaluate_config)
     if initial_weights is None:
         initial_weights = clients.call("0", None, "get_parameters", {})
-    return FunctionsModel(list(initial_weights), _Fit(clients), _Evaluate(clients), {})
+    model = FunctionsModel(list(initial_weights), _Fit(clients), _Evaluate(clients), {})
+    configs = {
+        "run_config": run_config,
+        "fit_config": fit_config,
+        "evaluate_config": evaluate_config,
+    }
+    dicts = {name: config for name, config in configs.items() if isinstance(config, dict)}
+    model.edits = Edits(model.edits, objects=dicts)
+    return model
 
 
 class _Clients(Holder):

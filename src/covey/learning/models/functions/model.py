@@ -9,16 +9,20 @@ import numpy as np
 
 from covey.core.checks import check_integer
 from covey.core.computation import Computation, Function, decorator
+from covey.core.datasets.from_pytorch import to_numpy
 from covey.core.datasets.opaque import OPAQUE
+from covey.core.entropy import site_words
 from covey.core.errors import InputError, InputTypeError, add_context
 from covey.core.kernel import Kernel
 from covey.core.representation.tensors import kind_of
 from covey.core.types import StructType
 from covey.core.user_code.draws import SeededDraws, generators_in, pytorchs_generator
+from covey.core.user_code.edits import Edits
 from covey.learning.metrics.conventions import Order
 from covey.learning.metrics.sums import MetricSet
 from covey.learning.models.base import Model, Outcome, Parts, counted
 from covey.learning.models.functions import metrics
+from covey.learning.models.functions.data import for_own_code, generators_of
 from covey.learning.models.in_python import is_trial, python_kernel
 from covey.learning.models.local_work import Correction, LocalWork, Session, id_of
 from covey.learning.optimizers import Optimizer
@@ -55,7 +59,7 @@ def from_functions(
     function of the round that gives one. Metrics come back as means weighted by examples.
 
     The clients of one process take turns, each with the global generators of Python, NumPy and
-    PyTorch seeded. So the functions may share one module.
+    PyTorch seeded, at a real site from a secret. So the functions may share one module.
 
     >>> import covey
     >>> def fit(weights, data, info):
@@ -103,6 +107,7 @@ class FunctionsModel(Model):
         self.input_spec, self.loss, self.metric_set = OPAQUE, None, MetricSet({}, False, Order())
         self._fit, self._evaluate, self._settings = fit, evaluate, settings
         self._generators, _ = generators_in((fit, evaluate))
+        self.edits = Edits(objects={"settings": settings} if isinstance(settings, dict) else {})
         self._keep("_fit", "_evaluate", "_settings", leave=_is_frameworks)
 
     def split(self, weights: Weights) -> Parts:
@@ -158,7 +163,7 @@ class FunctionsModel(Model):
         session = Session(LocalWork(), data, np.int32(0))
         output = self._call(self._evaluate, parts, session, None, settings)
         if isinstance(output, tuple | list) and len(output) == 3 and isinstance(output[2], Mapping):
-            output = output[1], {"loss": output[0], **output[2]}  # as in Flower
+            output = output[1], {**output[2], "loss": output[0]}  # as in Flower
         return _sums("evaluate", *_returned("evaluate", output, "num_examples, metrics"))
 
     def mean_loss(self, parts: Parts, data: Any) -> Array:
@@ -188,11 +193,11 @@ class FunctionsModel(Model):
     ) -> Any:
         words, data = session.seeds(np), session.data
         seed = int(np.random.SeedSequence(words).generate_state(1)[0] >> 1)
-        info = ClientInfo(id_of(data), number, seed, dict(settings))
+        info = ClientInfo(id_of(data), number, seed, _copied(dict(settings)))
         weights = self.join(Parts(*({n: np.array(x) for n, x in p.items()} for p in parts[:2])))
-        value = data.value  # type: ignore[attr-defined]
-        own = [getattr(value, "generator", None)]  # a DataLoader's
-        with SeededDraws(words, [*pytorchs_generator(), *self._generators, *filter(None, own)]):
+        value = for_own_code(data.value)  # type: ignore[attr-defined]
+        generators = [*pytorchs_generator(), *self._generators, *generators_of(value)]
+        with SeededDraws([*words, *site_words()], generators):
             output = function(weights, value, info)
             # The next client may overwrite a shared module's arrays as soon as the turn ends.
             if number is not None and isinstance(output, tuple | list) and len(output) == 3:
@@ -221,13 +226,25 @@ class FunctionsModel(Model):
                     f"{source} returned the weight {name!r} with the shape {list(array.shape)}, "
                     f"but it has {list(first.shape)}. Return it in the shape in which it came."
                 )
+            if kind_of(first.dtype) != "f" and not np.array_equal(array, np.round(array)):
+                raise InputError(
+                    f"{source} returned fractions or NaN for the weight {name!r}, which began as "
+                    f"{first.dtype}. To train it, begin with floats, such as 0.0."
+                )
             named[name] = array.astype(first.dtype)
         return self.join(Parts(named, {}))
 
 
+def _copied(settings: Any) -> Any:
+    """So that what one client does to a dict or a list in them does not reach the next."""
+    if type(settings) is dict:
+        return {name: _copied(value) for name, value in settings.items()}
+    return list(map(_copied, settings)) if type(settings) is list else settings
+
+
 def _array(name: str, value: Any) -> np.ndarray:
     if hasattr(value, "detach"):
-        value = value.detach().cpu()
+        value = to_numpy(value)
     array = np.asarray(value, np.float32 if type(value) is float else None)
     if kind_of(array.dtype) not in "biuf":
         raise InputTypeError(

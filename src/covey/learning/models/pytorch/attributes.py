@@ -11,7 +11,7 @@ import torch
 
 from covey.core.user_code.draws import is_generator
 from covey.core.user_code.freezing import can_copy
-from covey.core.user_code.reach import ATOMS, Reach
+from covey.core.user_code.reach import ARRAY_BYTES, ATOMS, Reach, checksum
 
 _CONTAINERS = (dict, list, set, collections.deque)
 
@@ -46,14 +46,28 @@ class Attributes:
 
 
 def python_state(root: Any) -> dict[Any, Any]:
-    """The numbers, texts and lengths that some code reaches, to see whether it changes any."""
+    """The numbers, texts, lengths and arrays that some code reaches, to see whether it changes
+    any."""
     state = {}
     for holder, name, part in Reach(root, can_copy).links:
         if type(part) in ATOMS:
             state[id(holder), name] = repr(part)
         elif isinstance(part, _CONTAINERS):
             state[id(holder), name] = str(len(part))
+        elif type(part) is np.ndarray:
+            state[id(holder), name] = str(checksum(part, whole=part.nbytes <= ARRAY_BYTES))
     return state
+
+
+def watched_parts(module: torch.nn.Module, loss: Any) -> dict[str, Any]:
+    """The objects in which a user may edit a setting, by name."""
+    parts: dict[str, Any] = dict(module.named_modules(prefix="module"))
+    parts |= module.named_parameters(prefix="module")
+    if isinstance(loss, torch.nn.Module):
+        parts |= loss.named_modules(prefix="loss")
+    elif hasattr(loss, "__dict__"):
+        parts["loss"] = loss
+    return parts
 
 
 def _is_state(value: Any) -> bool:

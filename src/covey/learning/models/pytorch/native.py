@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from covey.core.computation import Function
+from covey.core.entropy import site_words
 from covey.core.errors import InputError, InputTypeError
 from covey.core.kernel import Kernel
 from covey.core.representation import structs
@@ -35,7 +36,7 @@ from covey.learning.models.batches import TRIAL_ROWS, batch_spec, example_batch,
 from covey.learning.models.in_python import MOST_STEPS, is_trial, python_kernel
 from covey.learning.models.local_work import Correction, LocalWork, Session
 from covey.learning.models.pytorch import borrowing, optimizers
-from covey.learning.models.pytorch.attributes import Attributes
+from covey.learning.models.pytorch.attributes import Attributes, watched_parts
 from covey.learning.models.pytorch.costs import Census
 from covey.learning.models.pytorch.isolation import Draws, Stream, in_turn, use_one_thread
 from covey.learning.models.pytorch.objective import (
@@ -78,8 +79,7 @@ class NativeModel(AdaptedModel):
             self._call(self._try_out, module, base, outside)
         self.replicas = Replicas(module, self.objective, self.split(self.initial_weights).frozen)
         self.replicas.channels_last = self.convolves and self._suits_channels_last()
-        layers = {f"module.{name}".rstrip("."): layer for name, layer in module.named_modules()}
-        self.edits = Edits(objects=layers, guards=[borrowing.Unchanged(base)])
+        self.edits = Edits(objects=watched_parts(module, loss), guards=[borrowing.Unchanged(base)])
         self._lent_draws: list[Any] | None = None
         self._keep("objective", "replicas")
 
@@ -122,7 +122,7 @@ class NativeModel(AdaptedModel):
         anywhere = self._draws[True] is Draws.ANYWHERE
         draws = Draws.ANYWHERE if anywhere else Draws.THIS_THREAD
         lent = [] if is_trial() else self._lent_draws
-        return self._run(start, session, fit, draws, _joined(self._outside, lent))
+        return self._run(start, session, fit, draws, _joined(self._outside, lent), site_words())
 
     def lend_to_server(self, parts: Parts, function: Callable[[Any], object]) -> Parts:
         with self.replicas.loaded(parts, training=True) as replica, torch.enable_grad():
@@ -237,6 +237,7 @@ class NativeModel(AdaptedModel):
         fit: Callable[..., None],
         draws: Draws,
         outside: list[Any] | None,
+        secret: Sequence[int] = (),
     ) -> Outcome:
         """Calls `fit(replica, batches, score)` with the worker's copy of the module."""
         use_one_thread()
@@ -251,7 +252,7 @@ class NativeModel(AdaptedModel):
 
         with self.replicas.loaded(start, training=True) as replica, torch.enable_grad():
             batches = _Batches(session, self.input_spec, replica.device)
-            stream = Stream(draws, session.seeds(np), replica.device, outside)
+            stream = Stream(draws, [*session.seeds(np), *secret], replica.device, outside)
             replica.reseed(session.seeds(np))
             with stream.step():
                 fit(replica, batches, score)

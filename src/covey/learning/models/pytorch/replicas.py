@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from covey.core.datasets.from_pytorch import to_numpy
 from covey.core.errors import InputError
 from covey.core.kernel import PLATFORM
 from covey.core.user_code.draws import reseed
@@ -136,7 +137,8 @@ class Replicas(Holder):
         if moved := [n for n, now in replica.versions(parts.frozen).items() if now != before[n]]:
             raise RuntimeError(
                 f"The module changed {moved}, which it left alone on a trial batch and which "
-                "therefore count as frozen. Write to a buffer in every training step."
+                "therefore count as frozen. Write to a buffer in every training step, and let a "
+                "weight that is to be trained require a gradient before from_torch."
             )
         idle.append(replica)
 
@@ -178,12 +180,6 @@ def _gradient_channels_last(_: torch.nn.Module, given: object, result: Any) -> N
 def tensors_of(module: Any) -> dict[str, Any]:
     """Parameters and buffers by name. A tied one appears once."""
     return dict(module.named_parameters()) | dict(module.named_buffers())
-
-
-def to_numpy(tensor: Any) -> np.ndarray:
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
-    return tensor.detach().cpu().numpy()
 
 
 def to_torch(array: Any) -> Any:
