@@ -49,6 +49,9 @@ def test_over_https_a_plan_takes_as_few_rounds(tmp_path):
         progress = network.run(mailbox=None)
     assert progress.done and len(progress.analyses) == 4
     assert len(audit(network.study, "north", "request")) == progress.rounds + 1 <= 6
+    assert "cohort, curves, relapse, death" in str(
+        covey.sites.read_audit(network.state("north")).asked
+    )
     simulated = covey.plans.run(tmp_path / "plan.toml", data).analyses["death"]
     assert estimates(progress.analyses["death"]) == pytest.approx(estimates(simulated), 1e-9)
     assert network.run(mailbox=None).done  # with no site there
@@ -177,6 +180,8 @@ def test_sites_answer_nothing_after_the_last_day(network, monkeypatch):
     monkeypatch.setattr(datetime, "datetime", Tomorrow)
     with pytest.raises(Refusal, match=f"ended on {today}"):
         network.visit("north")
+    network.amend(until="never")
+    assert "no end date" in repr(covey.sites.protocol_of(network.study))
 
 
 def test_the_protocol_and_the_rehearsal_say_what_leaves(network, tmp_path):

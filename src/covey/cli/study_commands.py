@@ -27,7 +27,7 @@ Quorum = Annotated[int | None, flag("The fewest sites in a total.", "N", show_de
 PlanFile = Annotated[
     Path | None, flag("The variables and the analyses: all that sites answer.", "FILE")
 ]
-Until = Annotated[str | None, flag("The last day on which sites answer.", "YYYY-MM-DD")]
+Until = Annotated[str | None, flag("The last day on which sites answer, or never.", "YYYY-MM-DD")]
 MAILBOX = "A shared folder, or an address such as sftp://HOST/PATH, in place of HTTPS."
 _PANEL = "With a study in place of PATH"
 

@@ -24,6 +24,7 @@ _MANY = 10  # values at one client, which are more than a category usually has
 
 @dataclass(frozen=True)
 class IdMarks(Query):
+    name = "data.IdMarks"
     sends = "Whether a column with a name like `patient` has values that look like ids"
     columns: tuple[str, ...]
 

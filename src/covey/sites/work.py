@@ -169,7 +169,9 @@ class Work:
             self.state.keep(order["call"], after, takes)
         entry, arrays = protocol.entry, list(map(np.asarray, terms))
         are_queries = any(isinstance(request, Query) for request in entry.requests)
-        return Uploads(entry.title, entry.sends, site_stage, arrays, clear, are_queries, fault)
+        analyses = (name for each in entry.requests for name in self.catalog.analyses_of(each))
+        title = ", ".join(dict.fromkeys(analyses)) or entry.title
+        return Uploads(title, entry.sends, site_stage, arrays, clear, are_queries, fault)
 
     def _begin(self, protocol: Protocol, order: dict[str, Any], own: dict[str, Any]) -> Clients:
         if self._name not in order["sites"] or len(order["rows"]) != len(protocol.rows):

@@ -14,7 +14,6 @@ from covey.frame.cohort import Cohort, Selection
 from covey.frame.design import Frame
 from covey.frame.formulas import syntax
 from covey.frame.formulas.expressions import BOOLEAN_LEVELS
-from covey.frame.ids import IdMarks
 from covey.frame.models import checks, effects
 from covey.frame.models.census import Census, ColumnSums
 from covey.frame.models.model import Levels, ModelFrame
@@ -33,7 +32,7 @@ _MOST_GUESSED = 200  # columns or groups, beyond which the first round waits for
 
 # The classes of all that `read` and `analyse` may ask, for a study's program to list.
 MODEL_QUERIES: tuple[type[Request], ...] = (
-    *(Blanked, IdMarks, Identified, Where, Selection, Census, ColumnSums),
+    *(Blanked, Identified, Where, Selection, Census, ColumnSums),
     *map(type, effects.requests(Frame())),
     *map(type, numbers.requests(Frame())),
     *map(type, level_search.requests(Frame())),

@@ -149,7 +149,7 @@ def change_study(
         "url": url or study.settings["url"],
         "coordinator": coordinator._asdict(),
         "sites": [site._asdict() for site in sites],
-        "until": _day(until) or study.settings["until"],
+        "until": study.settings["until"] if until is None else _day(until),
         "restarts": study.settings["restarts"] + bool(restart),
         "history": [*study.settings["history"], study.digest],
         "removed": sorted({*study.settings["removed"], *remove} - {site.name for site in sites}),
@@ -193,10 +193,14 @@ def _check(settings: dict[str, Any], plan: Any, schema: PathLike | None) -> None
 
 
 def _day(given: datetime.date | str | None) -> str | None:
+    if given in (None, "never"):
+        return None
     try:
-        return None if given is None else datetime.date.fromisoformat(str(given)[:10]).isoformat()
+        return datetime.date.fromisoformat(str(given)[:10]).isoformat()
     except ValueError:
-        raise InputError(f"{option('until')} is a day like 2027-12-31, not {given!r}.") from None
+        raise InputError(
+            f"{option('until')} is a day like 2027-12-31, or never, not {given!r}."
+        ) from None
 
 
 def _several(given: Any) -> list[Any]:
