@@ -72,7 +72,7 @@ def _contents(given: Any) -> list[Reportable]:
     if is_sweep or (is_run and not is_model):
         contents.append(StoredRuns(folder))
     elif is_model:
-        if not (model := model_sections.results_of(Folder(folder), program.open_run(folder))):
+        if not (model := model_sections.results_of(program.open_run(folder))):
             raise InputError(
                 f"The run in {folder} has no test results of its last weights. Repeat its "
                 "`covey train`, or report on it alone."

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from covey.core.errors import InputTypeError, RunError, warn
 from covey.formats import PathLike, records
 from covey.privacy.guarantees import Guarantee
+from covey.program.store import formats
 from covey.program.store.folder import Folder
 
 
@@ -81,16 +82,17 @@ class Run:
         self._folder().write_note("data", {"sizes": examples, "label_counts": labels})
 
     def _without_ids(self, *by_client: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """Tables by client id. If the run hides clients, they are numbered in the order of their
-        values, which tells nothing of who they are."""
-        if not (self.privacy and self.privacy.hides_clients):
-            return list(map(dict, by_client))
-        ids = {client_id for table in by_client for client_id in table}
-        order = sorted(ids, key=lambda each: repr([table.get(each) for table in by_client]))
-        return [
-            {f"#{number}": table[each] for number, each in enumerate(order, 1) if each in table}
-            for table in by_client
-        ]
+        """Tables by client id, which are numbered instead if the run hides clients."""
+        return formats.numbered(*by_client) if self._hides_clients else list(map(dict, by_client))
+
+    def _read_note(self, name: str) -> dict[str, Any]:
+        """One of the notes that have tables by client."""
+        kind = formats.NOTES_WITHOUT_IDS[name] if self._hides_clients else formats.NOTE
+        return self._folder().read_note(name, kind)
+
+    @property
+    def _hides_clients(self) -> bool:
+        return self.privacy is not None and self.privacy.hides_clients
 
     def _folder(self) -> Folder:
         if self.directory is None:

@@ -33,7 +33,7 @@ def write(path: Path, run: program.Run, steps: Preprocessing, notes: Mapping[str
     if path.exists() and not _is_export(path):
         raise ExistingFileError(f"{path} exists, and is no exported model. Choose another name.")
     flags = {name: steps.flags[name] for name in _READING} | {"test_fraction": 0, "seed": 0}
-    schema = steps.flags.get("schema")
+    schema = steps.flags["schema"]
     if schema:
         kept = _only(schema, {key(each.name) for each in (steps.label, *steps.features)})
         unused = [name for name in schema["variables"] if name not in kept["variables"]]

@@ -6,7 +6,6 @@ from typing import Any
 
 from covey.formats import records
 from covey.program.run import Run
-from covey.program.store.folder import Folder
 from covey.report import (
     Axis,
     Block,
@@ -46,10 +45,10 @@ SCORED = {
 _MOST_SITES = 40
 
 
-def results_of(folder: Folder, run: Run) -> Json:
+def results_of(run: Run) -> Json:
     """Empty if there are none, or if further training has changed the weights."""
-    results = records.lenient(folder.read_note("results"))
-    return without_ids(results, run) if results.get("rounds") == run.weights_round else {}
+    results = records.lenient(run._read_note("results"))
+    return results if results.get("rounds") == run.weights_round else {}
 
 
 def without_ids(results: Json, run: Run) -> dict[str, Any]:

@@ -73,20 +73,20 @@ class StoredRuns(Reportable):
 
 def _blocks(directory: PathLike) -> list[Block | None]:
     run, folder = open_run(directory), Folder(directory)
-    evaluation, data = folder.read_note("evaluation"), folder.read_note("data")
+    evaluation, data = run._read_note("evaluation"), run._read_note("data")
     if evaluation.get("round") != run.weights_round:
         evaluation = {}
     series = round_sections.series_of(run.history)
     budget = folder.read_note("status").get("budget")
-    results = model_sections.results_of(folder, run)
+    results = model_sections.results_of(run)
     whole = results.get("privacy") or {}
     if run.privacy and (more := whole.get("preprocessing")):  # it spent more than its rounds did
         stated = {name: whole[name] for name in ("epsilon", "delta", "unprotected")}
         run = dataclasses.replace(run, privacy=dataclasses.replace(run.privacy, **stated))
         budget = budget and float(budget) + more["epsilon"]
     withheld = folder.read_note("sites").get("withheld")
-    [by_client] = run._without_ids(evaluation.get("clients", {}))
-    sizes, labels = run._without_ids(data.get("sizes", {}), data.get("label_counts", {}))
+    by_client = evaluation.get("clients", {})
+    sizes, labels = data.get("sizes", {}), data.get("label_counts", {})
     return [
         *_summary(run, records.lenient(evaluation.get("overall", {}))),
         Note(f"Withheld: {withheld}") if withheld else None,

@@ -133,9 +133,9 @@ class Folder:
     def write_note(self, name: str, content: Mapping[str, Any]) -> None:
         formats.NOTE.write(self.path / f"{name}.json", dict(content))
 
-    def read_note(self, name: str) -> dict[str, Any]:
+    def read_note(self, name: str, kind: Format[Any] = formats.NOTE) -> dict[str, Any]:
         path = self.path / f"{name}.json"
-        return formats.NOTE.read(path) if path.exists() else {}
+        return kind.read(path) if path.exists() else {}
 
     def _locked(self) -> contextlib.AbstractContextManager[Any]:
         """The lock is the operating system's, so it ends with the process, however that ends."""

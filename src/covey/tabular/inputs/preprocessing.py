@@ -31,8 +31,11 @@ _MEMORY = 2**30  # bytes of examples that are kept; more are made again whenever
 
 
 def _with_all_flags(model: Json) -> Json:
-    """A model that lacks one of these flags was trained with its default."""
-    defaults = {"depth": None, "schema": None, "protect": "clients"}
+    """A model that lacks one of these flags was trained with its default. Earlier releases made
+    even a private model's features from exact statistics, and such a run resumes with those."""
+    defaults: Json = {"depth": None, "schema": None, "protect": "clients"}
+    if model["flags"].get("epsilon") is not None and "private" not in model:
+        defaults["exact_statistics"] = True
     return model | {"flags": defaults | model["flags"]}
 
 
@@ -147,7 +150,7 @@ class Preprocessing:
         kept: list[str],
         read: Callable[[FileOptions], Read],
     ) -> Read:
-        schema = form.schema or self.flags.get("schema")
+        schema = form.schema or self.flags["schema"]
         if schema and not isinstance(data, ClientData):
             form = dataclasses.replace(form, schema=self._schema_with(schema, kept))
         if not frame.is_path(data) or form.columns or not self.flags["columns"]:
@@ -169,7 +172,7 @@ class Preprocessing:
     def _schema_with(self, schema: Any, kept: list[str]) -> Any:
         """The schema with these columns as they are, and with the column that names the sites.
         An export has only the variables that its model uses."""
-        trained, unused = self.flags.get("schema"), self.flags.get("unused", ())
+        trained, unused = self.flags["schema"], self.flags.get("unused", ())
         whole = Codebook.completed(schema, trained, unused).stored
         known = set(map(key, whole["variables"]))
         more = {name: {"type": "text"} for name in kept if key(name) not in known}

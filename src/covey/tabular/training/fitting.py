@@ -41,7 +41,7 @@ from covey.tabular.training.rounds import Rounds, Routines
 Group = TypeVar("Group")
 
 # The user does not choose these flags. A run keeps them as it began.
-_FIXED = ("by_person", "without_accuracy")
+_FIXED = ("by_person", "without_accuracy", "exact_statistics")
 
 
 @with_keywords
@@ -200,8 +200,7 @@ class Train(Analysis[Training]):
         if stored:  # its features count as asked for
             named = [*(cohort.columns.numeric or ()), *(each.name for each in stored.features)]
             cohort = replace(cohort, columns=replace(cohort.columns, numeric=named))
-        # A run from before the preprocessing was private goes on as it began.
-        is_covered = self.epsilon is not None and not (stored and not stored.private)
+        is_covered = self.epsilon is not None and not flags.get("exact_statistics")
         conditions = await cohort.steps()
         holdout = splitting.Holdout.of(flags)
         hides_clients = is_covered and self.protect == "clients"
@@ -252,8 +251,8 @@ class Train(Analysis[Training]):
         if stored is not None:
             return {name: stored.flags[name] for name in _FIXED if name in stored.flags}
         by_person = splitting.has_ids(cohort.clients) and self.protect != "rows"
-        chosen = by_person, cohort.policy.min_rows > 1
-        return {name: True for name, is_so in zip(_FIXED, chosen, strict=True) if is_so}
+        chosen = {"by_person": by_person, "without_accuracy": cohort.policy.min_rows > 1}
+        return {name: True for name, is_so in chosen.items() if is_so}
 
     def _routines(self, cohort: Cohort, name: str, flags: Json) -> Routines:
         models = 1 + validation.MOST_CLIENTS if self.leave_one_out else 1
