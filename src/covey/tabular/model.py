@@ -10,7 +10,7 @@ import numpy as np
 
 from covey import program, queries
 from covey.core.errors import InputError, RunError, warn
-from covey.data import ClientData, hashes_of
+from covey.data import ClientData
 from covey.frame import Cohort, Data, FileOptions, People, Rules, as_names, with_keywords
 from covey.frame.cells import listed
 from covey.program.store import Folder
@@ -21,6 +21,7 @@ from covey.tabular.inputs.preprocessing import Preprocessing
 from covey.tabular.options import Decision
 from covey.tabular.predictions import Predictions
 from covey.tabular.results import Evaluation, Training, withheld
+from covey.tabular.training import trained_rows
 from covey.tabular.training.splitting import Holdout, Untrained
 
 NOTES = ("trained_rows", "classes", "ranges")  # in a run's folder, beside settings and weights
@@ -42,7 +43,6 @@ class Model:
         if run.weights is None:
             raise RunError(f"The run in {run.directory} has no weights yet. Train it again.")
         self._notes = {name: dict(notes.get(name, {})) for name in NOTES}
-        self._trained_rows = self._notes["trained_rows"].get("clients")
         self.run, self.label = run, steps.label.name
         self.features = [feature.name for feature in steps.features]
         self.classes = None
@@ -160,34 +160,19 @@ class Model:
 
     def _rows_to_score(self, clients: ClientData, all_rows: bool) -> tuple[ClientData, str]:
         """Also returns how they relate to the rows of training."""
-        steps, ids = self._preprocessing, clients.client_ids
-        trained = self._trained_rows or dict.fromkeys(ids)  # with no note, anyone may have trained
-        same = dict.fromkeys((name for name in ids if name in trained), False)
-        if same:
-            now = training_hashes(steps, clients)
-            same = {name: trained[name] == now.get(name, "") for name in same}
-        scored = "held-out" if any(same.values()) else "new"
-        changed = [name for name in same if not same[name]]
-        if changed:
+        steps = self._preprocessing
+        unchanged, doubt = trained_rows.recognise(self._notes["trained_rows"], steps, clients)
+        scored = "held-out" if unchanged else "new"
+        if doubt:
             scored = "perhaps trained on"
-            why = f"The rows of {listed(changed, 5)} differ from the table of training"
             warn(
-                f"{why if self._trained_rows else 'The model has no record of its rows'}, so all "
-                "are scored. If the model was trained on some of them, the result is too good."
+                f"{doubt}, so all are scored. If the model was trained on some of them, the result "
+                "is too good."
             )
-        if (all_rows or not steps.flags["test_fraction"]) and any(same.values()):
+        if (all_rows or not steps.flags["test_fraction"]) and unchanged:
             warn("The model was trained on most of these rows: the result is too good.")
             return clients, "trained on"
-        unchanged = frozenset(name for name in same if same[name])
         return Untrained(Holdout.of(steps.flags), unchanged).of(clients), scored
-
-
-def training_hashes(steps: Preprocessing, clients: ClientData) -> dict[str, str]:
-    """Each client's hash of the examples that it would train on."""
-    holdout = Holdout.of(steps.flags)
-    if holdout.fraction:
-        clients = holdout.view(test=False).of(clients)
-    return hashes_of(steps.examples(clients))
 
 
 def load(run: str | os.PathLike[str]) -> Model:

@@ -22,7 +22,7 @@ from covey.tabular.inputs import bins, counting, features, private, profile
 from covey.tabular.inputs import label as labels
 from covey.tabular.inputs.counting import Counts
 from covey.tabular.inputs.preprocessing import MODEL, Examples, Json, Labelled, Preprocessing
-from covey.tabular.model import Model, training_hashes
+from covey.tabular.model import Model
 from covey.tabular.options import (
     Aggregator,
     Algorithm,
@@ -35,7 +35,7 @@ from covey.tabular.options import (
     Unit,
 )
 from covey.tabular.results import Training, withheld
-from covey.tabular.training import algorithms, splitting, trees, validation
+from covey.tabular.training import algorithms, splitting, trained_rows, trees, validation
 from covey.tabular.training.rounds import Rounds, Routines
 
 Group = TypeVar("Group")
@@ -346,7 +346,8 @@ class Train(Analysis[Training]):
             source = validation.Unmasked(steps.label.name).of(train_rows)
         train = steps.examples(source)
         test = None if test_rows is None else steps.examples(test_rows)
-        notes["trained_rows"] = {"clients": _hashes(data, steps, train)}
+        hides_clients = self.epsilon is not None and self.protect == "clients"
+        notes["trained_rows"] = trained_rows.note(_hashes(data, steps, train), hides_clients)
         rounds = Rounds(routines, steps, counts[0], train, len(cohort.clients))
         models = validation.without_each(train, rounds.weights) if self.leave_one_out else []
         run = rounds.run(train, test, self.out, notes, progress)
@@ -434,7 +435,7 @@ def _hashes(data: frame.Data | None, steps: Preprocessing, train: ClientData) ->
     people = {name: steps.flags.get(name) for name in ("where", "person")}
     with warnings.catch_warnings(action="ignore"):
         again = steps.read_labelled(subset(data, train.client_ids), None, FileOptions(), **people)
-        return training_hashes(steps, again.clients)
+        return trained_rows.hashes(steps, again.clients)
 
 
 async def _attach_sizes(run: program.Run, rows: ClientData, counts: Counts) -> None:
