@@ -11,6 +11,7 @@ from program.runs import letters
 from covey import aggregators, learning, privacy
 from covey.privacy.mechanisms import Gaussian, Tree
 from covey.program import EarlyStopping, RunError, open_run, report, sweep, train
+from covey.program.store import Folder
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +100,17 @@ def test_a_run_that_names_no_accountant_stays_with_rdp(dp, tmp_path):
     assert stored["settings"]["privacy"].pop("accountant") == "pld"
     (tmp_path / "run.json").write_text(json.dumps(stored))
     assert go(rounds=3).privacy.epsilon == pytest.approx(rdp(dp, dp.GaussianDpEvent(2.0), 3))
+
+
+def test_other_noise_for_a_run_by_rdp_gets_a_hint(tmp_path):
+    def claim(noise):
+        process = {"aggregator": f"private_mean({noise})"}
+        with Folder(tmp_path).claimed({"process": process, "privacy": {"accountant": "rdp"}}):
+            (tmp_path / "metrics.jsonl").write_text('{"round": 1}')
+
+    claim(2.0)
+    with pytest.raises(RunError, match=r"(?s)is now 'private_mean\(1.9\)'.*accounted by RDP"):
+        claim(1.9)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,6 @@ from covey.frame import (
     Frame,
     Identified,
     cells,
-    parse,
     quoted,
 )
 from covey.plans import methods
@@ -76,10 +75,12 @@ def read_plan(plan: PlanLike) -> Plan:
 
 
 def of_content(content: dict[str, Any], source: str) -> Plan:
-    with spelling_keywords(), _in(source):
+    with _in(source):
         _only(content, _KEYS, "A plan")
-        schema = {key: content[key] for key in _SCHEMA if key in content}
-        codebook.Codebook.of(schema)  # it refuses mistakes in the variables
+    schema = {key: content[key] for key in _SCHEMA if key in content}
+    with spelling_keywords():
+        codebook.Codebook.of(schema, source)  # it refuses mistakes in the variables
+    with spelling_keywords(), _in(source):
         sql, sql_options = _sql(content.get("sql"))
         plan = Plan(
             content=content,
@@ -97,7 +98,7 @@ def of_content(content: dict[str, Any], source: str) -> Plan:
         )
         person = _text(content["person"], "person") if "person" in content else None
         check_integer("most_rounds", content.get("most_rounds", 1), least=1)
-        _check_cohort(plan, person)
+        _cohort(plan, person)  # it refuses mistakes in what all analyses share
         entries = _table(content.get("analyses", {}), "[analyses]")
         if not 0 < len(entries) <= _MOST_ANALYSES:
             raise InputError(
@@ -106,10 +107,9 @@ def of_content(content: dict[str, Any], source: str) -> Plan:
             )
         for name, entry in entries.items():
             with _in(f"[analyses.{name}]"):
-                plan.analyses[name] = _planned(
+                plan.analyses[name] = _checked(
                     plan, name, _table(entry, "It"), person, list(entries)
                 )
-                _check(plan, name)
     return plan
 
 
@@ -118,7 +118,7 @@ def _in(place: str) -> Iterator[None]:
     try:
         yield
     except CoveyError as error:
-        raise InputError(f"{place}: {str(error).removeprefix('The schema: ')}") from None
+        raise InputError(f"{place}: {error}") from None
 
 
 def _sql(given: Any) -> tuple[str | None, dict[str, Any]]:
@@ -142,7 +142,8 @@ def _derived(name: str, given: Any) -> Derived:
     return Derived(name, **texts)
 
 
-def _check_cohort(plan: Plan, person: str | None) -> None:
+def _cohort(plan: Plan, person: str | None) -> Cohort:
+    """Without any rows."""
     clients = with_policy(plan.clients_of("", Table.empty(plan.row_type)), Policy())
     with _in("person"):
         clients = Identified(person).of(clients)
@@ -150,7 +151,7 @@ def _check_cohort(plan: Plan, person: str | None) -> None:
         with _in(f"[derived] {view.column}"):
             clients = view.of(clients)
     with _in("where"):
-        Cohort(clients).where(plan.where)
+        return Cohort(clients).where(plan.where)
 
 
 def _planned(
@@ -165,19 +166,14 @@ def _planned(
     method = _text(entry.get("method"), "method").replace("-", "_")
     if method not in methods.METHODS:
         raise InputError(f"method: There is no {method!r}. {_hint(method, methods.METHODS)}")
-    fields = [
-        f for f in dataclasses.fields(methods.analysis_class(method)) if f.init and f.name != "out"
-    ]
+    fields = _settings(method)
     choosing = _CHOOSING if method in ("table_one", *methods.MODELS) else ()
     for key in entry.keys() & _ELSEWHERE.keys():
         raise InputError(f"{key}: An analysis cannot have it. {_ELSEWHERE[key]}.")
     _only(entry, [*_COMMON, *choosing, *(field.name for field in fields)], method)
-    for field in fields:
-        if (
-            field.default is field.default_factory is dataclasses.MISSING
-            and field.name not in entry
-        ):
-            raise InputError(f"{field.name}: {method} needs it. Add a line {field.name} = ...")
+    for key in _required(method):
+        if key not in entry:
+            raise InputError(f"{key}: {method} needs it. Add a line {key} = ...")
     settings = {field.name: entry[field.name] for field in fields if field.name in entry}
     earlier = {}
     for key in settings.keys() & _EARLIER.keys():
@@ -199,6 +195,18 @@ def _planned(
     )
 
 
+def _settings(method: str) -> list[dataclasses.Field[Any]]:
+    fields = dataclasses.fields(methods.analysis_class(method))
+    return [field for field in fields if field.init and field.name != "out"]
+
+
+def _required(method: str) -> list[str]:
+    missing = dataclasses.MISSING
+    return [
+        each.name for each in _settings(method) if each.default is each.default_factory is missing
+    ]
+
+
 def _earlier(plan: Plan, key: str, name: Any) -> str:
     wanted = " or ".join(_EARLIER[key])
     if (
@@ -214,25 +222,58 @@ def _earlier(plan: Plan, key: str, name: Any) -> str:
     return name
 
 
-def _check(plan: Plan, name: str) -> None:
-    """Works out all that it would ask. An error is put down to the first key that fails by
-    itself."""
+def _checked(
+    plan: Plan, name: str, entry: dict[str, Any], person: str | None, names: list[str]
+) -> Planned:
+    """Like `_planned`. A mistake is put down to the key without which there is none, or else to a
+    required key that makes it by itself."""
+
+    def check_with(keys: Iterable[str]) -> None:
+        trial = _planned(plan, name, {key: entry[key] for key in keys}, person, names)
+        _check(dataclasses.replace(plan, analyses=plan.analyses | {name: trial}), name)
+
+    planned = _planned(plan, name, entry, person, names)
+    mistake = _mistake(check_with, entry)
+    if mistake is None:
+        return planned
+    required = _required(planned.method)
+    for key in entry:
+        if key not in ("method", *required) and not _mistake(check_with, entry.keys() - {key}):
+            raise InputError(f"{key}: {mistake}")
+    if _mistake(check_with, ["method", *required]) == mistake:
+        for key in required:
+            if len(required) == 1 or _mistake(_check_alone, plan, key, entry[key]) == mistake:
+                raise InputError(f"{key}: {mistake}")
+    raise InputError(mistake)
+
+
+def _mistake(check: Callable[..., None], *arguments: Any) -> str | None:
     try:
-        variables = plan.blank(name)[1].variables
-        columns = plan.analyses[name].columns
-        for column in [*(columns.select or ()), *(columns.ignore or ())]:
-            cells.spelled(variables, column)
-        for frame in plan.frames(name):
-            _check_event(plan, frame)
-        plan.digest_of(name)
-    except (CoveyError, TypeError, AttributeError) as error:
-        key = _faulty_key(plan, name, str(error))
-        message = (
-            str(error)
-            if isinstance(error, CoveyError)
-            else f"A value is of the wrong kind ({error})."
-        )
-        raise InputError(f"{key}: {message}" if key else message) from error
+        check(*arguments)
+    except CoveyError as error:
+        return str(error)
+    except (TypeError, AttributeError) as error:
+        return f"A value is of the wrong kind ({error})."
+    return None
+
+
+def _check(plan: Plan, name: str) -> None:
+    """Works out all that the analysis would ask."""
+    variables = plan.blank(name)[1].variables
+    columns = plan.analyses[name].columns
+    for column in [*(columns.select or ()), *(columns.ignore or ())]:
+        cells.spelled(variables, column)
+    for frame in plan.frames(name):
+        _check_event(plan, frame)
+    plan.digest_of(name)
+
+
+def _check_alone(plan: Plan, key: str, text: Any) -> None:
+    """One key of a model of times to events."""
+    role = {"formula": "formula", "time": "time", "event": "outcome"}.get(key)
+    if role is not None:
+        cohort = _cohort(plan, plan.content.get("person"))
+        _check_event(plan, Frame(**{role: text}).resolved(cohort.variables, cohort.client))
 
 
 def _check_event(plan: Plan, frame: Frame) -> None:
@@ -246,31 +287,6 @@ def _check_event(plan: Plan, frame: Frame) -> None:
     if not any(written <= {*events, *others} for events, others in EVENT_CODINGS):
         example = f"{quoted(str(name))} == {levels[-1]!r}"
         raise InputError(f'Which value of {name!r} is meant? Say so, as in "{example}".')
-
-
-def _faulty_key(plan: Plan, name: str, message: str) -> str | None:
-    """The key that the message names, or whose text has a part that it names."""
-    entry = {
-        key: value
-        for key, value in plan.analyses[name].entry.items()
-        if key not in ("method", "title")
-    }
-    for key in entry:
-        if message.startswith(f"{key}="):
-            return key
-    for part in re.findall(r"'([^']+)'|\"([^\"]+)\"", message.partition(" Its ")[0]):
-        for key, value in entry.items():
-            texts = value if isinstance(value, list) else [value]
-            if any(_has_part(str(text), "".join(part)) for text in texts):
-                return key
-    return next((key for key in entry if f"{key}=" in message or key in message.split()), None)
-
-
-def _has_part(text: str, part: str) -> bool:
-    with contextlib.suppress(CoveyError):
-        if any(node.label == part for node in parse(text).walk()):
-            return True
-    return text == part
 
 
 def _only(entry: Mapping[str, Any], allowed: Collection[str], whose: str) -> None:

@@ -194,7 +194,7 @@ class Comparison:
                 yield f"A run of {title} is not finished."
             elif len(ends := {member.planned for member in group} - {None}) > 1:
                 yield f"The seeds of {title} have unequal rounds: {_listed(ends)}."
-            if found := [line for other in others for line in differences(first, other)]:
+            if found := [each for other in others for each in differences(first, other)]:
                 yield f"The runs of {title} differ in more than their seed: {found[0]}."
 
     def __repr__(self) -> str:

@@ -169,16 +169,22 @@ class Folder:
         stored = self.settings()
         if "privacy" not in given:  # a guarantee that the round does not bear out is dropped
             stored.pop("privacy", None)
-        if found := list(settings.differences(stored, given)):
-            shown = found[:10] + [f"and {len(found) - 10} more"] * (len(found) > 10)
-            by_rdp = stored.get("privacy", {}).get("accountant") == "rdp"
-            shown += [_BY_RDP] * (by_rdp and any("noise_multiplier" in line for line in found))
-            drawn = ("initial weights", "loss on a fixed batch")
-            shown += [_UNSEEDED] * any(name in line for name in drawn for line in found)
-            raise RunError(
-                f"The run in {self.path} has other settings or data:\n  " + "\n  ".join(shown)
-                + "\nResume it with what it began with, or train in another folder."
-            )  # fmt: skip
+        changed = list(settings.differences(stored, given))
+        if not changed:
+            return
+        lines = list(map(str, changed[:10]))
+        if len(changed) > 10:
+            lines.append(f"and {len(changed) - 10} more")
+        keys = {key for each in changed for key in each.path}
+        if "aggregator" in keys and stored.get("privacy", {}).get("accountant") == "rdp":
+            lines.append(_BY_RDP)
+        if keys & {"initial weights", "loss on a fixed batch"}:
+            lines.append(_UNSEEDED)
+        listed = "\n  ".join(lines)
+        raise RunError(
+            f"The run in {self.path} has other settings or data:\n  {listed}\n"
+            "Resume it with what it began with, or train in another folder."
+        )
 
 
 def _size(values: Mapping[str, Any]) -> int:

@@ -8,7 +8,7 @@ that the user made. What is only to be shown goes under `process/readable`, whic
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,11 +40,21 @@ def readable(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, _MEASURED: process | words}
 
 
-def differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
-    """A sentence for each setting that differs."""
+class Difference(NamedTuple):
+    """A setting by its `path` of keys, with its two values in words."""
+
+    path: tuple[str, ...]
+    was: str
+    now: str
+
+    def __str__(self) -> str:
+        return f"{'/'.join(self.path)} was {self.was} and is now {self.now}"
+
+
+def differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterator[Difference]:
     if not (isinstance(stored, dict) and isinstance(given, dict)):
         if not _same(stored, given, _TOLERANCE if path[:1] == (_MEASURED,) else 0.0):
-            yield f"{'/'.join(path)} was {_shown(stored)} and is now {_shown(given)}"
+            yield Difference(path, _shown(stored), _shown(given))
         return
     was = now = dict[str, str]()
     if path == (_MEASURED,):
@@ -52,7 +62,7 @@ def differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterator
     for key in {**stored, **given}:
         found = list(differences(stored.get(key), given.get(key), (*path, key)))
         if found and key in was and key in now and was[key] != now[key]:
-            found = [f"{_MEASURED}/{key} was {was[key]} and is now {now[key]}"]
+            found = [Difference((_MEASURED, key), was[key], now[key])]
         yield from found
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from covey.frame import Expression, sides
 from covey.report import (
     Axis,
     Band,
@@ -61,8 +62,9 @@ class Fit(Fitted):
 def _subject(fit: Fitted) -> str:
     if fit.family:
         model = f"{FAMILIES[fit.family].title} {'mixed model' if fit.random else 'regression'}"
-        outcome = fit.outcome.partition(" (other values")[0]
-        return f"{model[0].upper()}{model[1:]} of {fit.label(outcome.partition(' = ')[0])}"
+        outcome = Expression.of(str(sides(fit.formula)[0]))
+        name = fit.labels.get(outcome.label, outcome.name or outcome.label)
+        return f"{model[0].upper()}{model[1:]} of {name}"
     model = "Cox regression" if fit.kind == "cox" else "Fine and Gray's regression"
     return f"{model}, {_strata(fit)}"
 

@@ -417,7 +417,7 @@ def _begun(out: Path, flags: Json) -> tuple[int, Preprocessing | None]:
         {option(name): value for name, value in each.items() if name not in _FIXED}
         for each in (steps.flags, flags)
     )
-    changed = list(settings.differences(stored, given))
+    changed = list(map(str, settings.differences(stored, given)))
     if changed:
         raise RunError(
             f"The run in {out} began with other options: {'; '.join(changed)}. "

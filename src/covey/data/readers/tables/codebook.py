@@ -77,8 +77,9 @@ class Codebook:
     site: str | None
 
     @classmethod
-    def of(cls, schema: SchemaLike) -> Self:
-        stored, source = content(schema), "The schema" if isinstance(schema, Mapping) else schema
+    def of(cls, schema: SchemaLike, title: str = "The schema") -> Self:
+        """`title` is what a message calls a schema that is no file."""
+        stored, source = content(schema), title if isinstance(schema, Mapping) else schema
         try:
             _only(stored, ("version", "client", "site", "variables", "sites"), "the file")
             entries = _table(stored.get("variables"), "[variables]")
