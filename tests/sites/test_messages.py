@@ -63,7 +63,17 @@ def test_another_version_is_named(parties):
 @pytest.mark.parametrize("text", ["", "[" * 10**5, "1" * 10**5, '{"nonce": "n"}', "\udc80"])
 def test_an_order_that_is_none_is_refused(text):
     with pytest.raises(Refusal):
-        messages.parse(text, (protocol.DESCRIBE, protocol.COMPUTE))
+        protocol.parse_order(text)
+
+
+@pytest.mark.parametrize("extra", ["more", "\udc80"])
+def test_an_order_has_exactly_its_keys(extra):
+    rows = {"part": None, "steps": ["\udc80"]}
+    order = {"nonce": "n", "describe": rows}
+    assert protocol.parse_order(json.dumps(order)) == order
+    for wrong in (order | {extra: 1}, order | {"describe": rows | {extra: 1}}, {"describe": rows}):
+        with pytest.raises(Refusal, match="does not have the form"):
+            protocol.parse_order(json.dumps(wrong))
 
 
 def test_chunks_are_full_and_lose_nothing(monkeypatch):

@@ -7,6 +7,7 @@ that stream to its upload and the other subtracts it.
 
 import json
 from collections.abc import Mapping
+from typing import TypedDict
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -19,8 +20,12 @@ from covey.sites.keys import Key, derive
 from covey.sites.messages import checked, quoted
 from covey.sites.studies.study import Study
 
-OFFER = {"key": str, "signature": str}
 Cohort = Mapping[str, Mapping[str, str]]  # each site's offer
+
+
+class _Offer(TypedDict):
+    key: str
+    signature: str
 
 
 class Masks:
@@ -68,7 +73,7 @@ def check_cohort(study: Study, request: str, cohort: Cohort) -> None:
 
 
 def check_offer(study: Study, request: str, name: str, offer: Mapping[str, str]) -> None:
-    checked(offer, OFFER)
+    checked(offer, _Offer)
     try:
         statement = _statement(study, request, name, offer["key"])
         signed = study.sites[name].signed(statement, bytes.fromhex(offer["signature"]))

@@ -4,11 +4,14 @@ The signature covers the header, which holds the size and hash of the body. So a
 speaks before it reads a body.
 """
 
+import contextlib
 import functools
 import importlib.metadata
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypedDict
+
+import msgspec
 
 from covey.core.errors import Refusal
 from covey.core.representation.codec import Buffer
@@ -21,6 +24,8 @@ PREFIX = 66  # the bytes before the header
 POLL = 20.0  # seconds for which the coordinator holds a message when it has nothing to ask
 _DOMAIN = b"covey message\n"
 
+Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
 
 class Header(NamedTuple):
     """A site counts its messages within the coordinator's `session`, so none can be replayed. A
@@ -32,15 +37,18 @@ class Header(NamedTuple):
     sender: str
     session: str = ""
     nonce: str = ""
-    count: int = 0  # type: ignore[assignment]
+    count: Natural = 0  # type: ignore[assignment]
     request: str = ""
     step: str = ""
-    index: int = 0  # type: ignore[assignment]
+    index: Natural = 0  # type: ignore[assignment]
     last: bool = True
-    size: int = 0
+    size: Natural = 0
     hash: str = ""
     software: str = ""
     version: int = VERSION
+
+
+_HeaderFields = TypedDict("_HeaderFields", Header.__annotations__)  # type: ignore[misc]
 
 
 class OtherVersion(Refusal):
@@ -130,7 +138,7 @@ def opened(start: bytes, parties: dict[str, Party], largest: int = CHUNK) -> Hea
         raise Refusal(f"The signature is bad: it was not made with the key of {party.name}.")
     if fields.get("version") != VERSION:
         raise OtherVersion(party.name, fields)
-    header = Header(**checked(fields, Header.__annotations__))
+    header = Header(**checked(fields, _HeaderFields))
     if header.size > largest:
         raise Refusal(f"A message holds at most {largest:,} bytes, not {header.size:,}.")
     return header
@@ -142,34 +150,22 @@ def verified(header: Header, body: Buffer) -> Buffer:
     return body
 
 
-def parse(text: Buffer | str, shape: Any) -> Any:
-    """JSON of this shape."""
+def parse(text: Buffer | str, kind: Any) -> Any:
+    """JSON of this type."""
     try:
         value = json.loads(text if isinstance(text, str) else bytes(text).decode())
     except (ValueError, RecursionError):
         raise Refusal("The message is not JSON.") from None
-    return checked(value, shape)
+    return checked(value, kind)
 
 
-def checked(value: Any, shape: Any) -> Any:
-    """A shape is a class, None, a dict of shapes, a list of one shape, or a tuple of choices.
-    An `int` is a natural number."""
-    if not _fits(value, shape):
-        raise Refusal("The message does not have the form that this version of covey expects.")
-    return value
-
-
-def _fits(value: Any, shape: Any) -> bool:
-    if isinstance(shape, tuple):
-        return any(_fits(value, choice) for choice in shape)
-    if isinstance(shape, list):
-        return type(value) is list and all(_fits(item, shape[0]) for item in value)
-    if isinstance(shape, dict):
-        same = type(value) is dict and value.keys() == shape.keys()
-        return same and all(_fits(value[name], shape[name]) for name in shape)
-    if shape is int:
-        return type(value) is int and 0 <= value < 2**63
-    return value is None if shape is None else type(value) is shape
+def checked(value: Any, kind: Any) -> Any:
+    """`value`, if msgspec finds it to be of this type, with no keys that a TypedDict lacks."""
+    with contextlib.suppress(msgspec.ValidationError, UnicodeError):
+        converted = msgspec.convert(value, kind)  # it drops unknown keys
+        if converted == value:
+            return converted
+    raise Refusal("The message does not have the form that this version of covey expects.")
 
 
 def quoted(value: object) -> str:

@@ -7,7 +7,7 @@ import dataclasses
 import json
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -33,25 +33,53 @@ from covey.privacy import flow
 from covey.sites.catalog import Entry
 from covey.sites.fixed_point import Layout, largest
 from covey.sites.keys import sha256
+from covey.sites.messages import Natural, checked, parse
 
 MOST_BYTES = 4 << 30  # of a broadcast or an upload
 MOST_OF_UNKNOWN_SIZE = 64 << 20
 UPLOADS = "<uploads>"
 
-# An order is the same for all sites. Its hash names the request. Each site also gets its `OWN`.
-ROWS = {"part": (str, None), "steps": [str]}
-DESCRIBE = {"nonce": str, "describe": ROWS}
-COMPUTE = {
-    "nonce": str,
-    "call": str,
-    "name": str,
-    "plan": str,  # the digest of the stages
-    "stage": int,
-    "sites": [str],
-    "rows": [ROWS],
-    "broadcast": {"size": int, "hash": str},
-}
-OWN = {"marks": [(str, None)], "values": str, "state": (str, None), "forget": [str]}
+
+class RowsAsked(TypedDict):
+    part: str | None
+    steps: list[str]
+
+
+class Broadcast(TypedDict):
+    size: Natural
+    hash: str
+
+
+class Describe(TypedDict):
+    nonce: str
+    describe: RowsAsked
+
+
+class Compute(TypedDict):
+    nonce: str
+    call: str
+    name: str
+    plan: str  # the digest of the stages
+    stage: Natural
+    sites: list[str]
+    rows: list[RowsAsked]
+    broadcast: Broadcast
+
+
+class Own(TypedDict):
+    """What each site gets beside an order to compute."""
+
+    marks: list[str | None]
+    values: str
+    state: str | None
+    forget: list[str]
+
+
+def parse_order(text: str) -> dict[str, Any]:
+    """A `Describe` or a `Compute`. An order is the same for all sites, and its hash names the
+    request."""
+    order = parse(text, dict)
+    return checked(order, Describe if "describe" in order else Compute)
 
 
 class SiteStage:

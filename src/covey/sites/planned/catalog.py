@@ -8,7 +8,7 @@ import functools
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypedDict
 
 from covey.core.errors import Refusal
 from covey.data.digest import fingerprint
@@ -26,6 +26,13 @@ def identity(request: Request) -> str:
         name: value for name, value in request.settings().items() if name not in request.learned
     }
     return fingerprint([request.name, settings])
+
+
+class _Settings(TypedDict):
+    """Of a request: the fingerprint of those that the plan gives, and the others."""
+
+    planned: str
+    learned: dict[str, Any]
 
 
 class PlanCatalog(Catalog):
@@ -67,7 +74,7 @@ class PlanCatalog(Catalog):
         refuse_unplanned(method, keywords)
 
     def _request(self, reference: Reference, kind: type[Kind]) -> Kind:
-        named = parse(reference.settings, {"planned": str, "learned": dict})
+        named = parse(reference.settings, _Settings)
         request = self._requests.get(named["planned"])
         if not isinstance(request, kind) or not named["learned"].keys() <= set(request.learned):
             raise Refusal(

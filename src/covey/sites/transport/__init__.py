@@ -3,18 +3,25 @@ mailbox."""
 
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from covey.core.checks import require
 from covey.core.representation.values import RuntimeValue
 from covey.sites.fixed_point import Layout
+from covey.sites.messages import Natural
 from covey.sites.protocol import SiteStage
 
 Reasons = dict[str, str | None]  # why each site has not answered; None if it was restarted
 
-DESCRIPTION = {"type": str, "mark": str, "min_rows": int}  # what a site tells of its data
+
+class Description(TypedDict):
+    """What a site tells of its data."""
+
+    type: str
+    mark: str
+    min_rows: Natural
 
 
 class Interrupted(Exception):
@@ -32,7 +39,7 @@ class Gathering(typing.Protocol):
     absent: Reasons
 
     def describe(self, least: int) -> dict[str, dict[str, Any]]:
-        """Each site's `DESCRIPTION`."""
+        """Each site's `Description`."""
 
     def begin(self, least: int, own: Mapping[str, Any], broadcast: list[memoryview]) -> None:
         """Has the sites compute a stage."""

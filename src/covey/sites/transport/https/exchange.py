@@ -170,7 +170,7 @@ class Exchange:
             expected = step.name, step.chunks.get(site, 0)
             try:
                 if header.kind == "decline":
-                    reason = messages.parse(body, (str, None))
+                    reason = messages.parse(body, str | None)
                     step.declined[site] = reason and messages.printable(reason)
                 elif header.kind == "answer" and (header.step, header.index) == expected:
                     step.take(site, header.index, body, header.last)

@@ -17,7 +17,7 @@ from covey.sites.keys import sha256
 from covey.sites.masks import check_offer
 from covey.sites.messages import CHUNK, Body
 from covey.sites.protocol import SiteStage, check_finite, limit_of
-from covey.sites.transport import DESCRIPTION, Interrupted, Reasons
+from covey.sites.transport import Description, Interrupted, Reasons
 from covey.sites.transport.https.exchange import Exchange, Step
 
 _INLINE = 1 << 16  # bytes of a broadcast that goes with the order
@@ -33,7 +33,7 @@ class Gathering:
         self.absent: Reasons = {}
 
     def describe(self, least: int) -> dict[str, dict[str, Any]]:
-        return self._answers(least, {}, [], lambda _, body: messages.parse(body, DESCRIPTION))
+        return self._answers(least, {}, [], lambda _, body: messages.parse(body, Description))
 
     def begin(self, least: int, own: Mapping[str, Any], broadcast: list[memoryview]) -> None:
         """Waits until the sites have computed a stage, and fixes the cohort."""

@@ -6,7 +6,7 @@ import contextlib
 import json
 import logging
 import threading
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -24,8 +24,16 @@ from covey.sites.work import Uploads, Work
 
 Reply = tuple[Header, bytes]
 
-_ORDER = {"order": str, "own": (protocol.OWN, None), "broadcast": (str, None)}
-_UPLOAD = {"cohort": dict, "magnitudes": [float]}
+
+class _Order(TypedDict):
+    order: str
+    own: protocol.Own | None
+    broadcast: str | None
+
+
+class _Upload(TypedDict):
+    cohort: dict[str, Any]
+    magnitudes: list[float]
 
 
 class Ready(NamedTuple):
@@ -70,8 +78,8 @@ class Site:
         self._session = header.session
         try:
             if header.kind == "order":
-                return self._order(header, messages.parse(body, _ORDER))
-            return self._upload(header, messages.parse(body, _UPLOAD))
+                return self._order(header, messages.parse(body, _Order))
+            return self._upload(header, messages.parse(body, _Upload))
         except _Overtaken as overtaken:
             return overtaken.args[0]
         except Lost:
@@ -82,7 +90,7 @@ class Site:
         return self.line.send("decline", Body.json(reason), request=header.request)
 
     def _order(self, header: Header, given: dict[str, Any]) -> Reply:
-        order = messages.parse(given["order"], (protocol.DESCRIBE, protocol.COMPUTE))
+        order = protocol.parse_order(given["order"])
         if (request := header.request) != sha256(given["order"].encode()):
             raise Refusal("The request is not named by its order.")
         if "describe" in order:
@@ -97,7 +105,7 @@ class Site:
             if request in self.state.cohorts:
                 raise Refusal("The site has answered this very request before.")
             self.state.empty_outbox()
-            own = messages.checked(given["own"], protocol.OWN)
+            own = messages.checked(given["own"], protocol.Own)
             asked = [order[key] for key in ("name", "stage", "rows", "broadcast")]
             self.work.begin_round(sha256(json.dumps(asked).encode()))
             uploads = self.work.compute(order, own, lambda: self._fetch(request, order, given))

@@ -54,7 +54,7 @@ class Answers:
     def uploads(self, own: bytes) -> list[Upload]:
         """A request that is refused costs only its own analysis. Any other failure may be
         temporary, and is raised."""
-        values, uploads = messages.parse(own, [(protocol.OWN, None)]), []
+        values, uploads = messages.parse(own, list[protocol.Own | None]), []
         if len(values) != len(self._order.requests):
             raise Refusal("The order does not have the site's values for each request.")
         self._work.begin_round(self._letter)
@@ -72,7 +72,7 @@ class Answers:
                 shutil.rmtree(folder)
 
     def _upload(self, name: str, request: Request, own: dict[str, Any] | None) -> Upload:
-        order = messages.parse(request.order, (protocol.DESCRIBE, protocol.COMPUTE))
+        order = protocol.parse_order(request.order)
         self._work.note_request(name, order)
         if "describe" in order:
             description = self._work.describe(order["describe"])

@@ -23,7 +23,7 @@ from covey.sites.fixed_point import Layout, Total
 from covey.sites.keys import Key
 from covey.sites.masks import check_offer
 from covey.sites.studies.study import Study
-from covey.sites.transport import DESCRIPTION
+from covey.sites.transport import Description
 from covey.sites.transport.mailbox import letters
 from covey.sites.transport.mailbox.folder import Mailbox
 from covey.sites.transport.mailbox.letters import Letter, Order, Post, Reply, Request, Upload
@@ -223,7 +223,7 @@ class Rounds:
             return
         check_offer(self.study, letters.OFFER, site, reply.offer)
         if self.study.plan is not None:
-            described = messages.checked(reply.description, DESCRIPTION)
+            described = messages.checked(reply.description, Description)
             if described["type"] != str(self.study.plan.row_type):
                 raise Refusal("Its rows do not have the plan's variables.")
         if kind == letters.ANSWER and order and reply.order == order[0] and site not in sums.sites:

@@ -20,7 +20,7 @@ from covey.sites.fixed_point import Layout
 from covey.sites.keys import sha256
 from covey.sites.protocol import SiteStage, check_finite
 from covey.sites.runtime import Call, SiteRuntime
-from covey.sites.transport import DESCRIPTION, Reasons
+from covey.sites.transport import Description, Reasons
 from covey.sites.transport.mailbox.letters import Request
 from covey.sites.transport.mailbox.rounds import PAUSE, Rounds, Wanted
 
@@ -139,7 +139,7 @@ class _Gathering:
         if self._runtime.rounds.study.plan is not None:
             return self._runtime.rounds.descriptions
         descriptions = self._ask({}, b"")["descriptions"]
-        return {site: messages.checked(descriptions[site], DESCRIPTION) for site in self.cohort}
+        return {site: messages.checked(descriptions[site], Description) for site in self.cohort}
 
     def begin(self, least: int, own: Mapping[str, Any], broadcast: list[memoryview]) -> None:
         sent = b"".join(broadcast)
