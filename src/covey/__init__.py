@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from covey import compiler, runtime
 from covey.backends import jax_computation, python_computation, tf_computation
 from covey.compiler.explain import explain
+from covey.core.checks import lazy_names
 from covey.core.computation import Computation
 from covey.core.datasets.dataset import Dataset
 from covey.core.errors import (
@@ -136,14 +137,11 @@ __all__ = [
 ]
 
 
+_subpackage, __dir__ = lazy_names(__name__, __all__, {})
+
+
 def __getattr__(name: str) -> Any:
     """Imports a subpackage on first use, so that `import covey` stays quick."""
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version(__name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+    return _subpackage(name)

@@ -1,9 +1,10 @@
-"""Checks of arguments. Each returns the value in its plain form, or names the limit."""
+"""Checks of arguments, which return the value in its plain form or name the limit, and imports on
+first use."""
 
 import importlib
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
@@ -58,3 +59,20 @@ def require(module: str, *, extra: str) -> ModuleType:
         raise MissingExtraError(
             f"This needs {package}, which is not installed: pip install 'covey[{extra}]'."
         ) from error
+
+
+def lazy_names(
+    package: str, public: Collection[str], names_by_module: Mapping[str, Collection[str]]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of a package that imports its `public` names on first use.
+    A module may be relative to the package. A name that no module has is a module itself."""
+    modules = {name: module for module, names in names_by_module.items() for name in names}
+
+    def load(name: str) -> Any:
+        if name in modules:
+            return getattr(importlib.import_module(modules[name], package), name)
+        if name in public:
+            return importlib.import_module(f"{package}.{name}")
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return load, lambda: list(public)

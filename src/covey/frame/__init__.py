@@ -6,8 +6,9 @@ query then gets each client's complete `Cases`. An `Analysis` puts it all behind
 load on first use.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from covey.core.checks import lazy_names
 
 if TYPE_CHECKING:
     from covey.frame import cells, roles, summaries
@@ -90,18 +91,18 @@ __all__ = [
     "visible_ids",
     "with_keywords",
 ]
-_MODULES = {
-    "analysis": ["Analysis"],
-    "cohort": ["Cohort", "Flow", "Exclusion", "read"],
-    "design": ["Cases", "Column", "Design", "Frame", "Learned"],
-    "models.effects": ["passes_alone"],
-    "events": ["EVENT_CODINGS"],
-    "formulas.expressions": ["BOOLEAN_LEVELS", "Expression"],
-    "formulas.syntax": ["Node", "parse", "quoted", "sides"],
-    "ids": ["put_ids_away"],
-    "models.model": ["ModelFrame"],
-    "models.settling": ["MODEL_QUERIES", "analyse", "frame_requests", "model_frame"],
-    "options": [
+_NAMES = {
+    ".analysis": ["Analysis"],
+    ".cohort": ["Cohort", "Exclusion", "Flow", "read"],
+    ".design": ["Cases", "Column", "Design", "Frame", "Learned"],
+    ".events": ["EVENT_CODINGS"],
+    ".formulas.expressions": ["BOOLEAN_LEVELS", "Expression"],
+    ".formulas.syntax": ["Node", "parse", "quoted", "sides"],
+    ".ids": ["put_ids_away"],
+    ".models.effects": ["passes_alone"],
+    ".models.model": ["ModelFrame"],
+    ".models.settling": ["MODEL_QUERIES", "analyse", "frame_requests", "model_frame"],
+    ".options": [
         "Columns",
         "FileOptions",
         "Options",
@@ -110,22 +111,10 @@ _MODULES = {
         "as_names",
         "with_keywords",
     ],
-    "reading": ["Data", "column_types", "is_path", "is_remote", "read_columns"],
-    "results": ["Findings", "Limits"],
-    "site_tables": ["harmonised"],
-    "terms": ["Category", "NaturalSpline", "Number", "Term"],
-    "views": ["Derived", "Identified", "Where", "person_of", "variables_of", "visible_ids"],
+    ".reading": ["Data", "column_types", "is_path", "is_remote", "read_columns"],
+    ".results": ["Findings", "Limits"],
+    ".site_tables": ["harmonised"],
+    ".terms": ["Category", "NaturalSpline", "Number", "Term"],
+    ".views": ["Derived", "Identified", "Where", "person_of", "variables_of", "visible_ids"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    return importlib.import_module(f"{__name__}.{name}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_names(__name__, __all__, _NAMES)

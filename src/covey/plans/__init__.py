@@ -5,8 +5,9 @@ work.
 sites' policy. `covey.sites.run_study` runs it at real sites. The names load on first use.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from covey.core.checks import lazy_names
 
 if TYPE_CHECKING:
     from covey.plans.mocking import mock
@@ -15,20 +16,10 @@ if TYPE_CHECKING:
     from covey.plans.running import Progress, run
 
 __all__ = ["Plan", "Progress", "mock", "read_plan", "run"]
-_MODULES = {
-    "Plan": "plan",
-    "Progress": "running",
-    "mock": "mocking",
-    "read_plan": "reading",
-    "run": "running",
+_NAMES = {
+    ".mocking": ["mock"],
+    ".plan": ["Plan"],
+    ".reading": ["read_plan"],
+    ".running": ["Progress", "run"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_names(__name__, __all__, _NAMES)

@@ -3,8 +3,9 @@
 They meet in a mailbox, or over HTTPS with the extra `sites`. The names load on first use.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from covey.core.checks import lazy_names
 
 if TYPE_CHECKING:
     from covey.core.errors import Refusal, SiteError
@@ -36,26 +37,17 @@ __all__ = [
     "run_site",
     "run_study",
 ]
-_MODULES = {
-    **dict.fromkeys(["Refusal", "SiteError"], "core.errors"),
-    **dict.fromkeys(["Sites", "connect"], "sites.coordinator"),
-    **dict.fromkeys(["Study", "read_study"], "sites.studies.study"),
-    **dict.fromkeys(["change_study", "new_study"], "sites.studies.making"),
-    "run_study": "sites.planned.running",
-    "keygen": "sites.keys",
-    "read_audit": "sites.audit.summary",
-    "read_ledger": "sites.ledger",
-    "protocol_of": "sites.review.protocol",
-    "rehearse": "sites.review.rehearsal",
-    "run_site": "sites.site",
+_NAMES = {
+    "covey.core.errors": ["Refusal", "SiteError"],
+    ".audit.summary": ["read_audit"],
+    ".coordinator": ["Sites", "connect"],
+    ".keys": ["keygen"],
+    ".ledger": ["read_ledger"],
+    ".planned.running": ["run_study"],
+    ".review.protocol": ["protocol_of"],
+    ".review.rehearsal": ["rehearse"],
+    ".site": ["run_site"],
+    ".studies.making": ["change_study", "new_study"],
+    ".studies.study": ["Study", "read_study"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"covey.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_names(__name__, __all__, _NAMES)

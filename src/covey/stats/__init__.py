@@ -5,8 +5,9 @@ for sums of a fixed shape, so it runs unchanged at real sites. They load on firs
 loads JAX.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from covey.core.checks import lazy_names
 
 if TYPE_CHECKING:
     from covey.plans.reporting import report
@@ -32,15 +33,17 @@ __all__ = [
     "table_one",
     "validate",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # A study's report takes prediction models too, so it lives above both packages.
-    module = "covey.plans.reporting" if name == "report" else f"{__name__}.methods.{name}"
-    return getattr(importlib.import_module(module), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+# A study's report takes prediction models too, so it lives above both packages.
+_NAMES = {
+    "covey.plans.reporting": ["report"],
+    ".methods.cox": ["cox"],
+    ".methods.cumulative_incidence": ["cumulative_incidence"],
+    ".methods.fine_gray": ["fine_gray"],
+    ".methods.glm": ["glm"],
+    ".methods.kaplan_meier": ["kaplan_meier"],
+    ".methods.propensity": ["propensity"],
+    ".methods.rates": ["rates"],
+    ".methods.table_one": ["table_one"],
+    ".methods.validate": ["validate"],
+}
+__getattr__, __dir__ = lazy_names(__name__, __all__, _NAMES)

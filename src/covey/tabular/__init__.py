@@ -4,8 +4,9 @@ Each function does the work of the command of its name, and takes that command's
 keywords. They load on first use, so that the command can read `options` without importing JAX.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from covey.core.checks import lazy_names
 
 if TYPE_CHECKING:
     from covey.tabular.describing import inspect, stats, top_words
@@ -13,16 +14,9 @@ if TYPE_CHECKING:
     from covey.tabular.training.fitting import train
 
 __all__ = ["Model", "inspect", "load", "stats", "top_words", "train"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"Model": "model", "load": "model", "train": "training.fitting"}.get(
-        name, "describing"
-    )
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+_NAMES = {
+    ".describing": ["inspect", "stats", "top_words"],
+    ".model": ["Model", "load"],
+    ".training.fitting": ["train"],
+}
+__getattr__, __dir__ = lazy_names(__name__, __all__, _NAMES)
