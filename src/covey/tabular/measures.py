@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from covey.formats import records
+from covey.frame.summaries import auc_of_bins
 from covey.queries import Count, Policy, Rows
 from covey.tabular.inputs.bins import cuts
 from covey.tabular.inputs.label import UNKNOWN, Amount, Classes, Label
@@ -265,15 +266,9 @@ def _skill(a: float, b: float, aa: float, ab: float, bb: float, rows: float) -> 
 
 
 def _auc(no: np.ndarray, yes: np.ndarray) -> list[float]:
-    """With the variance of DeLong, DeLong and Clarke-Pearson (1988), on the scale of log odds."""
-    if not (no.any() and yes.any()):
-        return [math.nan] * 3
-    beaten = (np.cumsum(no) - no / 2) / no.sum()
-    beating = 1 - (np.cumsum(yes) - yes / 2) / yes.sum()
-    auc = yes @ beaten / yes.sum()
-    pairs = ((yes, beaten), (no, beating))
-    variance = sum(n @ (shares - auc) ** 2 / (n.sum() - 1) / n.sum() for n, shares in pairs)
-    ends = _around(np.log(auc / (1 - auc)), np.sqrt(variance) / (auc * (1 - auc)))[1:]
+    """Its interval is taken on the scale of log odds."""
+    auc, error = np.array(auc_of_bins(no, yes))
+    ends = _around(np.log(auc / (1 - auc)), error / (auc * (1 - auc)))[1:]
     return [auc, *(1 / (1 + np.exp(-ends)))]
 
 

@@ -8,6 +8,7 @@ and `find_groups` prepare, and `of_numbers` and `of_text` give what `covey stats
 
 from covey.frame.design import Frame
 from covey.frame.summaries import categories, columns, numbers
+from covey.frame.summaries.auc import auc_of_bins
 from covey.frame.summaries.bloom_table import PRIME, BloomTable
 from covey.frame.summaries.categories import DIGITS, RARE, Categories, tabulate
 from covey.frame.summaries.columns import (
@@ -43,6 +44,7 @@ __all__ = [
     "Numbers",
     "Summary",
     "TextSummary",
+    "auc_of_bins",
     "bin_edges",
     "count_below",
     "escaped",

@@ -8,15 +8,18 @@ by the count gives that word back; taking it out of its other cells then frees m
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
+
+from covey.core.errors import SiteError
 
 PRIME = 2**31 - 1  # the product of two residues fits in int64
 
 _HASHES = 3
 _CELLS_PER_WORD = 1.35  # peeling stalls below 1.222
 _LEAST_CELLS = 1024  # for each hash. In fewer, two words too often share all their cells.
+_ABOVE_LEAST = 2500  # words that need more cells than that
 _PIECE = 3  # bytes
 _SHIFTS = 8 * np.arange(_PIECE)
 
@@ -24,10 +27,25 @@ _SHIFTS = 8 * np.arange(_PIECE)
 class BloomTable:
     """The layout of a table for `capacity` distinct words of at most `max_bytes` each."""
 
+    TRIES = 4
+
     def __init__(self, capacity: int, max_bytes: int) -> None:
         self._third = max(math.ceil(capacity * _CELLS_PER_WORD / _HASHES), _LEAST_CELLS)
         self._pieces = -(-max_bytes // _PIECE)
         self.shape = (_HASHES * self._third, 2 + self._pieces)
+
+    @classmethod
+    async def gather(
+        cls, ask: Callable[[int], Awaitable[np.ndarray]], words: int, max_bytes: int
+    ) -> dict[bytes, int]:
+        """The counts of about so many `words`. `ask(capacity)` gives the sum of the clients'
+        tables, and is called until all of one can be decoded, at most `TRIES` times."""
+        for attempt in range(cls.TRIES):  # in a table of another size, other words share cells
+            capacity = max(words, _ABOVE_LEAST) << attempt if attempt else words
+            counts, undecoded = cls(capacity, max_bytes).decode(await ask(capacity))
+            if not undecoded:
+                return counts
+        raise SiteError("The sum of the sites' tables of values cannot be read. Ask again.")
 
     def encode(self, words: Sequence[bytes], counts: np.ndarray) -> np.ndarray:
         """The table of words that have no zero byte."""

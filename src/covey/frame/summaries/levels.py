@@ -6,13 +6,12 @@ table, and only the sum of the tables is decoded. How often a level occurs is a 
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from covey.core.errors import SiteError
 from covey.data import ClientData
 from covey.frame import cells
 from covey.frame.design import Frame
@@ -22,7 +21,6 @@ from covey.queries import Count, Query, Request, Rows, check_size, policy_of
 _HASHES, _CELLS = 3, 2048  # of a sketch
 _FULLEST = 0.1  # where a larger share of its cells pass, a rare name would too often pass by chance
 _WIDTHS = (24, 96, 768)  # bytes of an entry. A longer one is withheld
-_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class _AboutLevels(Query):
     """Its broadcast `labels` name some of the frame's categories, groups or described variables."""
 
     frame: Frame
-    most_asks = _TRIES * 2
+    most_asks = BloomTable.TRIES * 2
 
     def counted(self, rows: Rows, labels: Sequence[str]) -> Iterator[tuple[list[str], Count]]:
         """For each label, its different names at this client with their counts."""
@@ -130,14 +128,12 @@ async def _common(clients: ClientData, frame: Frame, labels: list[str]) -> list[
     names = int(passing[:, 0].sum())
     if passing.mean(axis=2).max() > _FULLEST:  # many names then share a cell
         names = min(int(sketch["widths"].sum()), 8 * names)
-    for attempt in range(_TRIES):  # in a table of another size, other names share their cells
-        capacity = max(names, 2500 * bool(attempt)) << attempt
+
+    def ask(capacity: int) -> Awaitable[np.ndarray]:
         asked = {"labels": labels, "passing": passing, "capacity": capacity, "width": width}
-        table = await LevelTable(frame).ask(clients, **asked)
-        entries, undecoded = BloomTable(capacity, width).decode(table)
-        if not undecoded:
-            return [tuple(json.loads(entry)) for entry in entries]
-    raise SiteError("The sum of the sites' tables of values cannot be read. Ask again.")
+        return LevelTable(frame).ask(clients, **asked)
+
+    return [tuple(json.loads(entry)) for entry in await BloomTable.gather(ask, names, width)]
 
 
 def _entry(position: int, name: str) -> bytes:

@@ -15,9 +15,10 @@ from covey.queries import Request, together
 from covey.report import Block, Note, Table
 from covey.report.wording import WITHHELD, count, interval
 from covey.stats import outcomes
-from covey.stats.base import Statistic, Stored, Weights, name_for
+from covey.stats.base import Statistic, Weights, name_for
 from covey.stats.survival import competing, curves, timeline
 from covey.stats.survival.curves import FollowUp, ratio
+from covey.stats.survival.results import OverTime
 from covey.stats.survival.timeline import Grid
 from covey.stats.survival.wording import drawn_curve, intervals_in_words, points_table
 
@@ -52,23 +53,16 @@ class Curve:
 
 
 @dataclass(kw_only=True)
-class Incidence(Stored):
+class Incidence(OverTime):
     """`groups` has each curve. In pandas, a row for each point."""
 
-    time: str
-    outcome: str
-    by: str | None = None
-    entry: str | None = None
-    weights: str | None = None
     competing_events: float
     marks: list[float]
     groups: dict[str, Curve]
     grid: list[float] | None = None
 
     def subject(self) -> str:
-        return (
-            f"Cumulative incidence by {self.label(self.by)}" if self.by else "Cumulative incidence"
-        )
+        return self.of_groups("Cumulative incidence")
 
     def body(self) -> list[Block | None]:
 

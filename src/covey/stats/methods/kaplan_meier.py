@@ -18,10 +18,11 @@ from covey.queries import Request, together
 from covey.report import Block, Note, Table
 from covey.report.wording import WITHHELD, count, interval, number
 from covey.stats import outcomes
-from covey.stats.base import Statistic, Stored, Weights, name_for
+from covey.stats.base import Statistic, Weights, name_for
 from covey.stats.regression.inference import Test, critical, quadratic_form
 from covey.stats.survival import curves, timeline
 from covey.stats.survival.curves import FollowUp, ratio
+from covey.stats.survival.results import OverTime
 from covey.stats.survival.timeline import Grid, Timeline
 from covey.stats.survival.wording import drawn_curve, intervals_in_words, points_table
 
@@ -61,14 +62,9 @@ class Curve:
 
 
 @dataclass(kw_only=True)
-class Curves(Stored):
+class Curves(OverTime):
     """`groups` has each curve. In pandas, a row for each point."""
 
-    time: str
-    outcome: str
-    by: str | None = None
-    entry: str | None = None
-    weights: str | None = None
     robust: bool | None = None
     marks: list[float]
     groups: dict[str, Curve]
@@ -78,7 +74,7 @@ class Curves(Stored):
     rounded: bool | None = None
 
     def subject(self) -> str:
-        return f"Survival by {self.label(self.by)}" if self.by else "Survival"
+        return self.of_groups("Survival")
 
     def body(self) -> list[Block | None]:
 

@@ -297,9 +297,9 @@ class Validate(Statistic[Validation]):
         sums = await model.ask(Calibration(model.frame, family), cuts=cuts, ends=ends)
         rows, (errors, squares) = model.flow.analysed, sums["squares"]
         if family == "binomial":
-            auc = _auc(*sums["bins"].T)
-            if model.has_repeats:  # DeLong's error is that of independent rows
-                auc = Measure(auc.estimate)
+            area, error = summaries.auc_of_bins(*sums["bins"].T)
+            # DeLong's error is that of independent rows.
+            auc = Measure(area, None if model.has_repeats or math.isnan(error) else error)
             measures = {"auc": auc, "brier_score": Measure(float(errors / rows))}
         else:
             measures = {
@@ -317,18 +317,6 @@ def _ends(name: str, measure: Measure) -> tuple[float, float]:
         return estimate - reach, estimate + reach
     odds, factor = estimate / (1 - estimate), math.exp(reach / (estimate * (1 - estimate)))
     return odds / (odds + factor), odds * factor / (1 + odds * factor)
-
-
-def _auc(without: np.ndarray, with_event: np.ndarray) -> Measure:
-    """With DeLong's error, from the counts in narrow bins."""
-    lower = (np.cumsum(without) - without / 2) / without.sum()
-    higher = 1 - (np.cumsum(with_event) - with_event / 2) / with_event.sum()
-    auc = with_event @ lower / with_event.sum()
-    variance = sum(
-        rows @ (places - auc) ** 2 / rows.sum() / max(rows.sum() - 1, 1)
-        for rows, places in ((with_event, lower), (without, higher))
-    )
-    return Measure(float(auc), math.sqrt(variance))
 
 
 def _bins(model: ModelFrame, sums: dict[str, Any], counts_events: bool) -> list[Bin]:

@@ -8,7 +8,7 @@ et al., "Differentially private set union", 2020. The others give the means and 
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ import numpy as np
 import covey
 from covey import Dataset, analytics, privacy
 from covey.analytics import gaussian
-from covey.core.errors import Refusal, SiteError, option
+from covey.core.errors import Refusal, option
 from covey.data import ClientData
 from covey.frame import cells
 from covey.frame.cells import Column, listed
@@ -34,7 +34,7 @@ Tally = dict[tuple[str, str], float]  # by column and ballot
 
 _SUMS = (0.6, 0.2, 0.2)  # how the three sums share the budget, in 1 / variance
 _VOTES, _MOST_COLUMNS = 5, 200  # a client names so many levels of a column
-_LONGEST, _TRIES = 768, 4  # bytes of a vote that a site sends
+_LONGEST = 768  # bytes of a vote that a site sends
 _LEVEL, _POWER, _MOST_POWER = "=", "^", 100  # a ballot names a level, or a bound of 4 ** power
 
 
@@ -152,13 +152,12 @@ async def _of_rows(clients: ClientData, kinds: Kinds, weights: dict[str, float])
 async def _from_tables(clients: ClientData, kinds: Kinds) -> dict[str, int]:
     sizes = await VoteSizes(kinds).ask(clients)
     width = 96 if sizes["long"] == 0 else _LONGEST
-    for attempt in range(_TRIES):  # in a table of another size, other votes share their cells
-        capacity = max(int(sizes["votes"]), 2500 * bool(attempt)) << attempt
-        table = await Votes(kinds).ask(clients, capacity=capacity, width=width)
-        counts, undecoded = BloomTable(capacity, width).decode(table)
-        if not undecoded:
-            return {vote.decode(): count for vote, count in counts.items()}
-    raise SiteError("The sum of the sites' tables of values cannot be read. Ask again.")
+
+    def ask(capacity: int) -> Awaitable[np.ndarray]:
+        return Votes(kinds).ask(clients, capacity=capacity, width=width)
+
+    counts = await BloomTable.gather(ask, int(sizes["votes"]), width)
+    return {vote.decode(): count for vote, count in counts.items()}
 
 
 @dataclass(frozen=True)
@@ -204,7 +203,7 @@ class VoteSizes(_AboutVotes):
 @dataclass(frozen=True)
 class Votes(_AboutVotes):
     sends = "The levels and magnitudes that enough of the site's people have, in one sum"
-    most_asks = _TRIES
+    most_asks = BloomTable.TRIES
 
     def measure(self, rows: Rows, capacity: int, width: int) -> np.ndarray:
         check_size(capacity, width)
