@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import threading
+import types
 import urllib.parse
 
 import numpy as np
@@ -17,6 +18,7 @@ from sites.network import Network, estimates
 
 import covey
 from covey.sites import Refusal
+from covey.sites.planned import running
 
 WEIGHTED = """
 [analyses.balance]
@@ -138,6 +140,29 @@ def test_parties_can_keep_watching(tmp_path, data, monkeypatch):
         stop.set()
         for site in sites:
             site.join()
+
+
+def test_waiting_does_no_work_until_a_file_arrives(tmp_path, data, monkeypatch):
+    network = Network(tmp_path, data, trial.VARIABLES + trial.RATES)
+    events, by_mailbox = [], running._by_mailbox
+
+    def work(*arguments):
+        events.append("work")
+        return by_mailbox(*arguments)
+
+    def sleep(_):
+        events.append("sleep")
+        if events[-5:] == ["sleep"] * 5:
+            events.append("visit")
+            network.all_visit()
+        assert len(events) < 200
+
+    clock = types.SimpleNamespace(sleep=sleep, monotonic=lambda: 0.0)
+    monkeypatch.setattr(running, "_by_mailbox", work)
+    monkeypatch.setattr(running, "time", clock)
+    monkeypatch.setattr("covey.sites.transport.mailbox.folder.time", clock)
+    assert network.run(wait=True).done
+    assert events.count("work") <= 2 * events.count("visit")  # for the replies, and its own order
 
 
 def test_staff_can_look_before_anything_leaves(tmp_path, data):

@@ -21,6 +21,8 @@ from covey.sites.transport.mailbox.folder import Mailbox
 from covey.sites.transport.mailbox.rounds import PAUSE, Rounds
 from covey.sites.transport.mailbox.runtime import MailboxRuntime, Waiting
 
+_LONGEST_WAIT = 60.0  # seconds. A damaged file may be replaced by one of the same size.
+
 
 def run_study(
     study: PathLike,
@@ -49,9 +51,11 @@ def run_study(
     hub = approved.key_of(key, coordinator=True)
     with state_folder(approved, hub, state) as folder:
         while True:
+            box = None if mailbox is None else Mailbox(mailbox)
+            files = box.sizes() if box and wait else {}
             finished = _Finished(approved, folder)
             plan_run = PlanRun(approved.plan, out, finished.results(), approved.settings["removed"])
-            if mailbox is None:
+            if box is None:
                 connection = {
                     "key": key,
                     "deadline": deadline,
@@ -60,11 +64,13 @@ def run_study(
                 }
                 progress = _over_https(approved, plan_run, folder, connection)
             else:
-                progress = _by_mailbox(approved, hub, plan_run, folder, Mailbox(mailbox))
+                progress = _by_mailbox(approved, hub, plan_run, folder, box)
             finished.keep(progress.analyses)
             if progress.done or not wait:
                 return progress
             time.sleep(PAUSE)
+            if box and progress.waiting_for:
+                box.wait_for_change(files, PAUSE, _LONGEST_WAIT)
 
 
 def _by_mailbox(

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import time
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,6 +38,13 @@ class Mailbox:
             )
         files = (entry for entry in entries if entry["type"] == "file")
         return {entry["name"].rpartition("/")[2]: entry["size"] for entry in files}
+
+    def wait_for_change(self, sizes: dict[str, int], pause: float, most: float) -> None:
+        """Looks after each `pause` until its files are not those `sizes`, for at `most` so many
+        seconds."""
+        until = time.monotonic() + most
+        while self.sizes() == sizes and time.monotonic() < until:
+            time.sleep(pause)
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
