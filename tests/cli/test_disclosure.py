@@ -53,6 +53,7 @@ def test_record_numbers_are_never_fetched(table, monkeypatch):
     table = table | {"bed_id": [f"BED-{row // 18}" for row in range(360)]}
     results = [tabular.stats(table, **RULES), tabular.inspect(table, **RULES)]
     results.append(tabular.train(table, label="ill", model="trees", rounds=1, **RULES).results)
+    covey.stats.table_one(table, **RULES)
     assert results[0]["columns"]["mrn"] == {"kind": "id"} and "mrn" in results[2]["left_out"]
     seen = json.dumps(results) + repr(decoded)
     assert "east" in repr(decoded) and "MRN-" not in seen and "BED-" not in seen

@@ -1,3 +1,6 @@
+import contextlib
+import sqlite3
+
 import pandas as pd
 import pytest
 
@@ -28,3 +31,25 @@ def test_a_model_keeps_the_missing_code_of_one_column(covey, write, tmp_path):
         r["probability of 1"] for r in covey("predict", tmp_path / "run", new).rows
     )
     assert zero == absent != one
+
+
+def test_the_commands_take_a_databases_address(covey, tmp_path, need):
+    need("sqlalchemy")
+    table = pd.DataFrame({"site": ["a", "b"] * 20, "x": range(40), "y": [0, 0, 1, 1] * 10})
+    with contextlib.closing(sqlite3.connect(tmp_path / "ehr")) as database:
+        table.to_sql("visits", database, index=False)
+    address, run, out = f"sqlite:///{tmp_path}/ehr#visits", tmp_path / "run", tmp_path / "out.csv"
+    assert covey("inspect", address, "--client site --json").json["rows"] == 40
+    fit = covey("glm", address, "x~1 --client site --json").json
+    assert fit["terms"]["Intercept"]["estimate"] == pytest.approx(19.5)
+    assert covey("train", address, "--client site --label y --rounds 1 --out", run).code == 0
+    out.write_text("earlier")
+    assert covey("predict", run, address, "--out", out).code == 0
+    assert len(pd.read_csv(out)) == 40
+
+
+@pytest.mark.parametrize("address", ["nosuch://me:s3cret@db/ehr", "postgresql:/me:s3cret@db/ehr"])
+def test_a_mistyped_address_shows_no_password(covey, address, need):
+    need("sqlalchemy")
+    result = covey("inspect", address)
+    assert result.code == 2 and "s3cret" not in result.out + result.err

@@ -24,19 +24,21 @@ app = typer.Typer(
     "3 a failure of the system or of sites, 130 interrupted.",
 )
 
+# These are text, since a Path would spoil a database's address.
 Table = Annotated[
-    Path,
+    str,
     typer.Argument(
         metavar="PATH",
-        help="A CSV, TSV, Excel, Parquet, JSON Lines, SPSS, Stata or SAS file, or a folder.",
+        help="A CSV, TSV, Excel, Parquet, JSON Lines, SPSS, Stata or SAS file, a folder, or a "
+        "database's ADDRESS#TABLE.",
     ),
 ]
 Data = Annotated[
-    Path,
+    str,
     typer.Argument(
         metavar="PATH",
         help="A CSV, TSV, Excel, Parquet, JSON Lines, SPSS, Stata or SAS file, a folder of them, "
-        "or a study's folder.",
+        "a database's ADDRESS#TABLE, or a study's folder.",
     ),
 ]
 Trained = Annotated[

@@ -77,12 +77,16 @@ _FLAGS: dict[str, tuple[Any, Any]] = {
     "csv": (Annotated[Path | None, flag("Also write the table to this file.", "FILE")], None),
 }
 _PATH = Annotated[
-    Path, typer.Argument(metavar="PATH", help="A table, a folder of tables, or a study's folder.")
+    str,
+    typer.Argument(
+        metavar="PATH",
+        help="A table, a folder of tables, a database's ADDRESS#TABLE, or a study's folder.",
+    ),
 ]
 
 
 def _command(method: str, flags: str, help: str, example: str) -> Command:
-    def command(path: Path, csv: Path | None, as_json: bool, **given: Any) -> None:
+    def command(path: str, csv: Path | None, as_json: bool, **given: Any) -> None:
         result = getattr(stats, method)(path, **_keywords(given))
         output.present(result, as_json)
         if csv is not None:

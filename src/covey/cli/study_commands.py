@@ -54,9 +54,9 @@ def also_at_sites(command: Command) -> Command:
     added = inspect.signature(_coordinating).parameters
 
     @functools.wraps(command)
-    def either(path: Path, **options: Any) -> None:
+    def either(path: str, **options: Any) -> None:
         given = {name: options.pop(name) for name in added}
-        if given["key"] is None and (path / "study.json").is_file():
+        if given["key"] is None and Path(path, "study.json").is_file():
             raise InputError(f"{path} is a study. Give the coordinator's private key with --key.")
         with sites.connect(path, **given) if given["key"] else contextlib.nullcontext(path) as data:
             command(path=data, **options)

@@ -97,7 +97,7 @@ class Predictions(Reportable):
     def write(self, out: str | os.PathLike[str], as_json: bool = False) -> None:
         """Saves `lines` in a file."""
         out, table = Path(out), [self._path, *self._path.glob("*")] if self._path else []
-        if out.exists() and any(map(out.samefile, table)):
+        if out.exists() and any(each.exists() and out.samefile(each) for each in table):
             raise InputError(f"Writing {out} would overwrite the table. Choose another file.")
         with out.open("w", encoding="utf-8", newline="") as file:
             file.writelines(self.lines(as_json))

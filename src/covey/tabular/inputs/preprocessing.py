@@ -165,8 +165,8 @@ class Preprocessing:
         if failures[0].args == failures[1].args:
             raise failures[0]
         raise InputError(
-            f"{data} cannot be read.\n  With the {option('columns')} of training: {failures[0]}\n"
-            f"  With a header of its own: {failures[1]}"
+            f"The table cannot be read.\n  With the {option('columns')} of training: "
+            f"{failures[0]}\n  With a header of its own: {failures[1]}"
         )
 
     def _schema_with(self, schema: Any, kept: list[str]) -> Any:

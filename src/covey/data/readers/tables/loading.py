@@ -119,7 +119,7 @@ def require_path(given: str | os.PathLike[str]) -> Path:
         shown = without_passwords(str(path), given, path)
         message = f"There is no file or folder {shown}."
         if re.match(r"[\w+]{2,}:[/\\]", shown):
-            message += " If this is a database's address, give it in a TOML file."
+            message += " A database's address is written like postgresql://reader@db/ehr."
         raise MissingFileError(message)
     return path
 
