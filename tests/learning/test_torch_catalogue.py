@@ -457,6 +457,14 @@ def stateful(t, kind):
             self.calls += 1
             return t.F.cross_entropy(output / self.calls, label)
 
+    class Normalised:
+        def __init__(self, first):
+            self.scale = first
+
+        def __call__(self, output, label):
+            self.scale = self.scale * 2
+            return t.F.cross_entropy(output / self.scale, label)
+
     class Decaying(t.nn.CrossEntropyLoss):
         def forward(self, output, label):
             self.scale.mul_(0.5)
@@ -478,6 +486,8 @@ def stateful(t, kind):
             return module.head(x) * float(module.calls[0])
 
         return t.Net(counting, head=t.mlp(), calls=np.zeros(1)), t.F.cross_entropy
+    if kind in ("tensor", "scalar"):
+        return t.mlp(), Normalised(t.torch.ones(()) if kind == "tensor" else np.float64(1))
     if kind == "object":
         return t.mlp(), Counter()
     return t.mlp(), changed(
@@ -485,7 +495,7 @@ def stateful(t, kind):
     )
 
 
-@pytest.mark.parametrize("kind", ["module", "array", "object", "buffer"])
+@pytest.mark.parametrize("kind", ["module", "array", "object", "tensor", "scalar", "buffer"])
 def test_python_state_starts_anew_for_each_client(t, kind):
     (module, loss), columns = stateful(t, kind), {"x": TABLE, "y": CLASSES}
     losses = clients_losses(adapted(module, columns, "auto", loss=loss), t)

@@ -238,3 +238,15 @@ def test_a_stream_that_can_be_read_only_once_is_refused(torch):
     process = learning.build_fed_avg(linear(torch), torch.optim.SGD)
     with pytest.raises(covey.InputError, match="start from the beginning"):
         process.next(process.initialize(), [torch.utils.data.DataLoader(Once(), 4)])
+
+
+def test_a_stream_of_varying_length_is_read_to_its_end(torch):
+    lengths = iter([2, 5])  # when it is counted, and when it is trained on
+
+    class Growing(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return zip(TABLE[: next(lengths)], CLASSES, strict=False)
+
+    process = learning.build_fed_avg(linear(torch), torch.optim.SGD)
+    _, metrics = process.next(process.initialize(), [torch.utils.data.DataLoader(Growing(), 1)])
+    assert metrics["train"]["num_examples"] == 5

@@ -50,12 +50,14 @@ def python_state(root: Any) -> dict[Any, Any]:
     any."""
     state = {}
     for holder, name, part in Reach(root, can_copy).links:
-        if type(part) in ATOMS:
+        if type(part) in ATOMS or isinstance(part, np.generic):
             state[id(holder), name] = repr(part)
         elif isinstance(part, _CONTAINERS):
             state[id(holder), name] = str(len(part))
         elif type(part) is np.ndarray:
             state[id(holder), name] = str(checksum(part, whole=part.nbytes <= ARRAY_BYTES))
+        elif type(part) is torch.Tensor:  # an exported graph shows writes, but no replacement
+            state[id(holder), name] = str(id(part))
     return state
 
 

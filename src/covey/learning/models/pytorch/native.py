@@ -379,7 +379,7 @@ class _Batches:
         if number := next(self._passes):  # sessions count up from 0, and passes from far above
             later = self._session._replace(number=self._session.number + (number << 12))
             batches, _ = later.batches(np)
-        for batch in itertools.islice(batches, len(self)):
+        for batch in itertools.islice(batches, MOST_STEPS.get()):
             self.taken += 1
             yield tensors(batch, self._type, self._device)
 
