@@ -45,19 +45,21 @@ class Attributes:
                 array[...] = saved
 
 
-def python_state(root: Any) -> dict[Any, Any]:
-    """The numbers, texts, lengths and arrays that some code reaches, to see whether it changes
-    any."""
+def python_state(code: tuple[torch.nn.Module, Any]) -> dict[Any, Any]:
+    """The numbers, texts, lengths and arrays that a module and its objective reach, to see whether
+    they change any."""
     state = {}
-    for holder, name, part in Reach(root, can_copy).links:
+    module, _ = code
+    buffers = {id(vars(layer)["_buffers"]) for layer in module.modules()}  # compared by value
+    for holder, name, part in Reach(code, can_copy).links:
         if type(part) in ATOMS or isinstance(part, np.generic):
             state[id(holder), name] = repr(part)
         elif isinstance(part, _CONTAINERS):
             state[id(holder), name] = str(len(part))
         elif type(part) is np.ndarray:
             state[id(holder), name] = str(checksum(part, whole=part.nbytes <= ARRAY_BYTES))
-        elif type(part) is torch.Tensor:  # an exported graph shows writes, but no replacement
-            state[id(holder), name] = str(id(part))
+        elif type(part) is torch.Tensor and id(holder) not in buffers:
+            state[id(holder), name] = str(id(part))  # an exported graph shows only writes in place
     return state
 
 
