@@ -8,9 +8,11 @@ import pytest
 
 import covey
 from covey import Dataset, analytics
-from covey.analytics import histograms, summary
+from covey.analytics import by_sums, histograms, summary
 
 NAN = math.nan
+NUMBER_FIELDS = ("count", "missing", "sum", "mean", "variance", "min", "max", "quartiles")
+NUMBER_FIELDS += ("histogram", "edges")
 
 
 def dealt(columns, clients=7):
@@ -166,6 +168,29 @@ def test_summaries(table, by, monkeypatch):
         assert {g: s.clients for g, s in found.items()} == {
             g: sum(g in groups for groups in members) for g in found
         }
+
+
+@pytest.mark.parametrize("by", [None, "ward"])
+def test_sketches_and_sums_give_the_same_summary(by):
+    rng = np.random.default_rng(0)
+    columns = {"site": rng.integers(0, 6, 300), "ward": rng.choice(["a", "b"], 300)}
+    columns |= {"grade": rng.integers(0, 9, 300), "note": rng.choice(["", "x", "y"], 300)}
+    columns["dose"] = np.where(rng.random(300) < 0.1, NAN, rng.lognormal(3, 1, 300))
+    clients = covey.data.read_table(columns, "site")
+    sketched = analytics.summarize(clients, by=by, exact=True)
+    summed = covey.queries.run(by_sums.summarize(clients, by, exact=True))
+    shown = covey.tabular.stats(clients, by=by)
+    groups = [(sketched[g], summed[g], shown["groups"][g]) for g in "ab"] if by else None
+    for one, other, table in groups or [(sketched, summed, shown)]:
+        assert (one.clients, one.rows) == (other.clients, other.rows) == (6, table["rows"])
+        assert one.columns["note"] == other.columns["note"]
+        assert one.columns["note"].counts == table["columns"]["note"]["commonest"]
+        for name in ("grade", "dose"):
+            column = table["columns"][name] | {"variance": table["columns"][name]["deviation"] ** 2}
+            for field in NUMBER_FIELDS:
+                expected = pytest.approx(getattr(one.columns[name], field), rel=1e-12)
+                assert getattr(other.columns[name], field) == expected
+                assert column[field] == expected
 
 
 def check_column(found, values):
