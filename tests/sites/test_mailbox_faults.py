@@ -41,9 +41,9 @@ def network(tmp_path, monkeypatch):
         mask.name = self.offer["key"], context
         return mask
 
-    def noted(self, terms, magnitudes, mask):
+    def noted(self, terms, magnitudes, mask, *more):
         hidden[mask.name].add(b"".join(term.tobytes() for term in terms))
-        return encode(self, terms, magnitudes, mask)
+        return encode(self, terms, magnitudes, mask, *more)
 
     monkeypatch.setattr(masks.Masks, "among", named)
     monkeypatch.setattr(fixed_point.Layout, "encode", noted)
