@@ -65,6 +65,11 @@ def stored(fn: Callable[..., Any], *args: jax.Array) -> Any:
     return lax.cond(lax.optimization_barrier(True), fn, never, *args)
 
 
+def barrier(*operands: jax.Array) -> list[jax.Array] | None:
+    """The rule for `optimization_barrier` on scalars, which makes it hold against fusion too."""
+    return None if any(x.ndim for x in operands) else stored(lambda *xs: list(xs), *operands)
+
+
 # The matrix products and sums in a small batch's gradient, in forms that suit a CPU.
 
 # With no more rows than this, a matrix library spends longer repacking than multiplying.
@@ -389,7 +394,8 @@ def _sum_for_each_output(
     return jnp.stack(sums).reshape(1, *space, *kernel.shape[-2:])
 
 
-RULES: dict[core.Primitive, Callable[..., jax.Array | None]] = {
+RULES: dict[core.Primitive, Callable[..., Any]] = {
+    lax.optimization_barrier_p: barrier,
     lax.conv_general_dilated_p: convolution,
     lax.dot_general_p: dot_general,
     lax.reduce_sum_p: reduce_sum,
