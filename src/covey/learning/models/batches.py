@@ -12,6 +12,7 @@ from covey.core.datasets.lazy import LazyDataset
 from covey.core.datasets.table import row_type_of
 from covey.core.errors import FederatedTypeError, warn
 from covey.core.representation import structs
+from covey.core.representation.containers import TUPLE, split
 from covey.core.types import StructType, Type, to_type
 from covey.learning.metrics.sums import one_per_example
 from covey.learning.trees import Array, Batch, Tree, leaves
@@ -54,9 +55,8 @@ def roles(batch: Batch) -> Examples:
     """Without fields x and y, every field but the label and `sample_weight` is an input."""
     if isinstance(batch, tuple | list) and not hasattr(batch, "_fields"):
         return Examples(*batch)
-    outline = structs.outline(batch)
-    assert isinstance(outline, StructType)
-    fields = dict(zip(outline.names, structs.children(batch, outline), strict=True))
+    container, children = split(batch) or (TUPLE, [])
+    fields = dict(zip(container.names(len(children)), children, strict=True))
     weight = fields.pop("sample_weight", None)
     if "x" in fields and "y" in fields:
         return Examples(fields["x"], fields["y"], weight)
@@ -148,5 +148,5 @@ def count_rows(data: Dataset) -> int:
 
 
 def rows_in(batch: Batch) -> int:
-    first: Array = leaves(batch)[0]
+    first: Array = batch if hasattr(batch, "ndim") else leaves(batch)[0]
     return first.shape[0]

@@ -9,10 +9,8 @@ not, so a merge inside the call would make the bits depend on which shards share
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import itertools
-import platform
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -33,6 +31,7 @@ from covey.core.representation import structs
 from covey.core.representation.values import RuntimeValue
 from covey.core.traversal import kernels
 from covey.core.types import SequenceType, StructType
+from covey.runtime.local import allocator
 from covey.runtime.shards import LARGE, Chunk, Partial, Row, Strategy, owned
 
 Values = list[RuntimeValue]
@@ -258,10 +257,7 @@ class FusedStage:
             states = jax.tree.map(lambda x: jnp.zeros((self.room, *x.shape), x.dtype), carried)
             return lax.fori_loop(np.int32(0), edges[-1], shard, (states, self._buffers()))
 
-        if platform.libc_ver()[0] == "glibc":
-            # It keeps what one thread has freed, such as the arrays that a ClientData was made
-            # from, out of reach of the others. The compiler's memory would come on top of that.
-            ctypes.CDLL(None).malloc_trim(0)
+        allocator.prepare()
         return tuned_jit(stage, platform=self.strategy.platform)
 
     def _buffers(self) -> Values:

@@ -396,4 +396,5 @@ def tensors(batch: Batch, type_: Type, device: str = "cpu") -> Batch:
         x.astype(np.int64 if x.dtype == np.int32 else x.dtype)
         for x in structs.leaves_of(batch, type_)
     )
-    return structs.build((to_torch(x).to(device) for x in wide), type_)
+    columns = map(to_torch, wide)
+    return structs.build(columns if device == "cpu" else (x.to(device) for x in columns), type_)

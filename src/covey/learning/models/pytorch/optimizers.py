@@ -1,5 +1,6 @@
 """Steps on a PyTorch module, with an optimiser of PyTorch's or of Optax's."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from covey.learning.optimizers import Optimizer, by_round, for_round
 
 _optax_step = jax.jit(optax_step, static_argnums=0)
 _optax_start = jax.jit(optax_start, static_argnums=0)
-
+_FUSABLE = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
 
 # Takes a step, given the batch's loss and a function that scores the batch again.
 StepFunction = Callable[[torch.Tensor, Callable[[], Scored]], None]
@@ -61,8 +62,7 @@ def stepper(
     toward, offset = jax.tree.map(
         lambda array: to_torch(array).to(replica.device), (None if pull is None else toward, offset)
     )
-    closure = inspect.signature(recipe.optimizer.step).parameters.get("closure")
-    searches = closure is not None and closure.default is closure.empty  # as LBFGS does
+    searches, fusable = _needs_closure(type(recipe.optimizer)), _fusable_groups(recipe.optimizer)
     period, steps = len(session.data) if recipe.interval == "epoch" else 1, itertools.count(1)
 
     def differentiate(loss: torch.Tensor) -> torch.Tensor:
@@ -94,11 +94,43 @@ def stepper(
             recipe.optimizer.step(evaluate)
         else:
             differentiate(loss)
+            for group in fusable:  # those kernels need a dense gradient for all, in every step
+                group["fused"] = group["fused"] is not False and all(map(_is_due, group["params"]))
             recipe.optimizer.step()
         if recipe.scheduler and next(steps) % period == 0:
             recipe.scheduler.step()
 
     return step
+
+
+@functools.cache
+def _needs_closure(kind: type[torch.optim.Optimizer]) -> bool:
+    """As LBFGS does."""
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _fusable_groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """The groups that PyTorch can step in one pass, if the user has left that choice to it."""
+    if type(optimizer) not in _FUSABLE or optimizer.state:
+        return []
+    return [
+        group
+        for group in optimizer.param_groups
+        if group["foreach"] is None
+        and group["fused"] is None
+        and not (group["differentiable"] or group.get("capturable"))
+        and all(
+            p.dtype == torch.float32 and p.is_cpu and p.is_contiguous() for p in group["params"]
+        )
+    ]
+
+
+def _is_due(parameter: torch.Tensor) -> bool:
+    gradient = parameter.grad
+    if gradient is None:
+        return not parameter.requires_grad
+    return not gradient.is_sparse and gradient.is_contiguous()
 
 
 def require_no_state(correction: Correction) -> None:
@@ -199,8 +231,8 @@ def _optax_stepper(
         new, state = jax.block_until_ready(
             _optax_step(optimizer, session.round, correction, gradient, state, weights())
         )
-        for name, parameter in replica.parameters.items():
-            parameter.detach().copy_(to_torch(new[name]))
+        for name in replica.parameters:
+            replica.write(name, new[name])
 
     return step
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from covey.core.datasets.from_pytorch import to_numpy
+from covey.core.datasets.table import aligned
 from covey.core.errors import InputError
 from covey.core.kernel import PLATFORM
 from covey.core.user_code.draws import reseed
@@ -19,6 +20,8 @@ from covey.core.user_code.freezing import Holder
 from covey.learning.models.base import Parts
 from covey.learning.models.pytorch import private
 from covey.learning.models.pytorch.attributes import Attributes
+
+_SMALL = 1 << 14  # bytes. Aligning a smaller array costs more than copying it.
 
 
 class Replica:
@@ -60,11 +63,19 @@ class Replica:
 
     def load(self, parts: Parts) -> None:
         for name, array in (*parts.trainable.items(), *parts.buffers.items()):
-            self[name].detach().copy_(to_torch(array))
+            self.write(name, array)
         for name, array in parts.frozen.items():
             tensor, known = to_torch(array), self._frozen.get(name)
             if known is None or known.data_ptr() != tensor.data_ptr() or self.device == "cpu":
                 self[name].data, self._frozen[name] = tensor.to(self.device), tensor
+
+    def write(self, name: str, array: Any) -> None:
+        """Copies go through NumPy, since each of PyTorch's calls hands the GIL to another
+        worker."""
+        if self.device == "cpu":
+            to_numpy(self[name])[...] = array
+        else:
+            self[name].detach().copy_(to_torch(array))
 
     def reseed(self, words: Any) -> None:
         """Seeds the generators that the module holds, which are the same in every copy."""
@@ -76,10 +87,10 @@ class Replica:
             parameter.grad = None
 
     def changes(self, start: Mapping[str, Any]) -> dict[str, Any]:
-        return {n: _final(self[n].detach().cpu() - to_torch(array)) for n, array in start.items()}
+        return {name: _final(np.subtract, to_numpy(self[name]), x) for name, x in start.items()}
 
     def read(self, names: Collection[str]) -> dict[str, Any]:
-        return {name: _final(self[name].detach().clone()) for name in names}
+        return {name: _final(_copy, to_numpy(self[name])) for name in names}
 
     def versions(self, names: Collection[str] | None = None) -> dict[str, Any]:
         """Marks that differ once a tensor is replaced or written to."""
@@ -196,11 +207,16 @@ def to_torch(array: Any) -> Any:
     return torch.from_numpy(array)
 
 
-def _final(tensor: Any) -> np.ndarray:
-    """Read-only, so that the runtime need not copy it."""
-    array = to_numpy(tensor.contiguous())
-    array.flags.writeable = False
-    return array
+def _final(operation: Callable[..., object], first: np.ndarray, *others: Any) -> np.ndarray:
+    """The operation's result, read-only and aligned so that the runtime need not copy it."""
+    result = (np.empty if first.nbytes < _SMALL else aligned)(first.shape, first.dtype)
+    operation(first, *others, out=result)
+    result.flags.writeable = False
+    return result
+
+
+def _copy(array: np.ndarray, out: np.ndarray) -> None:
+    out[...] = array
 
 
 def _copied(module: torch.nn.Module, replaced: dict[int, Any]) -> torch.nn.Module:
