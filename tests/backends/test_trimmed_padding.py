@@ -3,10 +3,16 @@ import numpy as np
 import pytest
 
 import covey
+from covey.backends.jax import traced_dataset
 
 
-@pytest.mark.parametrize(("convolves", "padded"), [(True, [5, 5, 5, 9, 9, 14, 23]), (False, None)])
-def test_trimming_changes_only_the_padding(convolves, padded):
+@pytest.mark.parametrize(
+    ("convolves", "slow", "padded"),
+    [(True, 18, [5, 5, 5, 9, 9, 14, 23]), (True, 19, None), (False, 18, None)],
+)
+def test_trimming_changes_only_the_padding(convolves, slow, padded, monkeypatch):
+    monkeypatch.setattr(traced_dataset, "_SLOW_STEP", slow)  # 9 rows take 18 multiplications
+
     def step(state, batch, mask):
         rows = jnp.pad(batch, (0, 1))
         values = jnp.convolve(rows, jnp.array([0.0, 1.0]), "valid") if convolves else batch

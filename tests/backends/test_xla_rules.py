@@ -180,6 +180,17 @@ def test_totals_of_large_arrays(shape):
     assert_same(lambda x: (x * 2).sum(), integers(np.random.default_rng(0), shape))
 
 
+@pytest.mark.parametrize("axes", [(1,), (3,), (3, 1), (4,)])
+def test_sums_of_few_terms(axes):
+    assert_same(lambda x: x.sum(axes), integers(np.random.default_rng(0), (70, 2, 80, 2, 1)))
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_barrier_passes_its_values_on(shape):
+    x = integers(np.random.default_rng(0), shape)
+    assert_same(lambda x: lax.optimization_barrier((x.sum() > 0, x + 1)), x)
+
+
 def test_long_sums_stay_accurate():
     found = tuned_jit(lambda x: x.sum(0))(np.full((10**6, 2), 0.1, np.float32))
     np.testing.assert_allclose(found, 1e5, rtol=1e-5)

@@ -54,6 +54,9 @@ EXPRESSIONS = {
         F.hardswish(x) + F.hardsigmoid(x) + F.logsigmoid(x) + x.softmax(1) + x.log_softmax(2)
         F.layer_norm(x, (6,)) + F.rms_norm(x, (4, 6)) + F.group_norm(x, 2) + F.glu(x).sum()
         F.batch_norm(x, None, None, training=True) + F.dropout(x, 0.5, False)
+        F.group_norm(x.view(-1, 4, 2, 3), 2, x[0, :, 0], x[0, :, 1])
+        F.group_norm(x[:, 0], 2)
+        F.adaptive_avg_pool2d(x, (3, 2)).sum() + F.adaptive_avg_pool2d(x.view(-1, 2, 3, 4), (2, 3))
         F.conv1d(x, x[0].view(4, 2, 3), x[0, :, 0], 2, 2, 2, groups=2)
         F.conv2d(x[:, None], x[0].view(4, 1, 2, 3), padding="same")
         F.max_pool1d(x, 3, 2, 1) + F.avg_pool1d(x, 2) + F.adaptive_avg_pool1d(x, 4)[..., :3]

@@ -127,8 +127,13 @@ def reduce_sum(x: jax.Array, *, axes: Sequence[int], **_: Any) -> jax.Array | No
     """The rule for `reduce_sum`: a bias's gradient, which XLA would sum a column at a time, and
     the total of a large array, which it would first store.
 
-    A sum of slices fuses with the code that makes the array, and leaves an eighth to store.
+    A sum of slices fuses with the code that makes the array, and leaves an eighth to store. A few
+    terms, as in the gradient of upsampling, are added that way too.
     """
+    terms = [x.shape[axis] for axis in axes]
+    if x.dtype == jnp.float32 and x.size > _CACHED and math.prod(terms) <= _CHAINS:
+        front = jnp.moveaxis(x, axes, range(len(axes)))
+        return _total([front[index] for index in positions(terms)])
     if len(axes) == x.ndim and x.dtype == jnp.float32 and x.size > 2 * _CACHED and len(x) >= 8:
         rows = len(x) // 8
         folded = _total([x[start : start + rows] for start in range(0, 8 * rows, rows)])

@@ -32,6 +32,7 @@ from covey.core.types import Type, join
 # `reduce` compiles its step once for each size that a batch may have, up to this many.
 MAX_SIZES = 32
 _FEW_CONVOLUTIONS = 8  # three layers, with their gradients
+_SLOW_STEP = 10**8  # multiplications, which take some milliseconds
 _MOST = np.iinfo(np.int32).max
 
 
@@ -197,9 +198,9 @@ class TracedDataset:
         outline = structs.outline(state)
         whole = jax.make_jaxpr(lambda: structs.leaves_of(loop(batches.width), outline))()
         # A convolution's cost is in its rows, so less padding is worth compiling the step twice,
-        # unless it is long. A dense layer's cost is in reading its weights.
-        used = [equation.primitive for equation in equations(whole.jaxpr)]
-        if 0 < used.count(lax.conv_general_dilated_p) <= _FEW_CONVOLUTIONS:
+        # if that is short and slow. A dense layer's cost is in reading its weights.
+        found = [e for e in equations(whole.jaxpr) if e.primitive is lax.conv_general_dilated_p]
+        if len(found) <= _FEW_CONVOLUTIONS and sum(map(_multiplications, found)) >= _SLOW_STEP:
             return loop(batches.width, -(-batches.width // 2))
         return structs.build(jaxpr_as_fun(whole)(), outline)
 
@@ -276,6 +277,12 @@ class TracedDataset:
         if name in ("columns", "filter", "flat_map", "unique"):
             raise Untraceable(f"it uses Dataset.{name}; do that in `preprocess` instead")
         raise AttributeError(f"A Dataset has no attribute {name!r}.")
+
+
+def _multiplications(convolution: Any) -> int:
+    kernel, result = convolution.invars[1].aval, convolution.outvars[0].aval
+    channels = kernel.shape[convolution.params["dimension_numbers"].rhs_spec[0]]
+    return result.size * kernel.size // max(channels, 1)
 
 
 def regular_span(size: int, rows: Array) -> Callable[[Array], tuple[Array, Array]]:

@@ -221,17 +221,19 @@ def _mean_pool(count: int, x: Array, *settings: Any) -> Array:
 
 
 def _adaptive_mean(x: Array, sizes: Sizes) -> Array:
-    for axis, size in zip(range(-len(sizes), 0), sizes, strict=True):
+    channels = -len(sizes) - 1
+    x = jnp.moveaxis(x, channels, -1)
+    for axis, size in enumerate(sizes, channels):
         steps = np.arange(size + 1) * x.shape[axis] / size
         parts = (
             lax.slice_in_dim(x, int(a), math.ceil(b), axis=axis)
             for a, b in itertools.pairwise(steps)
         )
         x = jnp.concatenate([part.mean(axis, keepdims=True) for part in parts], axis)
-    return x
+    return jnp.moveaxis(x, -1, channels)
 
 
-# Normalisation.
+# Normalisation. It keeps the channels last, where the convolutions around it have them.
 
 
 def _standardized(x: Array, axes: Sizes, epsilon: float) -> tuple[Array, Array, Array]:
@@ -240,9 +242,9 @@ def _standardized(x: Array, axes: Sizes, epsilon: float) -> tuple[Array, Array, 
     return (x - mean) * lax.rsqrt(variance + epsilon), mean, variance
 
 
-def _scaled(x: Array, weight: Array | None, bias: Array | None, shape: Sizes) -> Array:
-    x = x if weight is None else x * weight.reshape(shape)
-    return x if bias is None else x + bias.reshape(shape)
+def _scaled(x: Array, weight: Array | None, bias: Array | None) -> Array:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
 
 
 def _by_channel(x: Array) -> Sizes:
@@ -250,31 +252,40 @@ def _by_channel(x: Array) -> Sizes:
 
 
 def _layer_norm(x: Array, shape: Sizes, weight: Any, bias: Any, epsilon: float, _: bool) -> Array:
-    return _scaled(_standardized(x, range(-len(shape), 0), epsilon)[0], weight, bias, shape)
+    return _scaled(_standardized(x, range(-len(shape), 0), epsilon)[0], weight, bias)
 
 
 def _rms_norm(x: Array, shape: Sizes, weight: Any, epsilon: float | None) -> Array:
     power = jnp.square(x).mean(range(-len(shape), 0), keepdims=True)
     power += float(jnp.finfo(x.dtype).eps) if epsilon is None else epsilon
-    return _scaled(x * lax.rsqrt(power), weight, None, shape)
+    return _scaled(x * lax.rsqrt(power), weight, None)
 
 
 def _group_norm(x: Array, groups: int, weight: Any, bias: Any, epsilon: float, _: bool) -> Array:
-    grouped = _standardized(x.reshape(x.shape[0], groups, -1), [2], epsilon)[0]
-    return _scaled(grouped.reshape(x.shape), weight, bias, _by_channel(x))
+    x, space = jnp.moveaxis(x, 1, -1), range(1, x.ndim - 1)
+
+    def group_means(values: Array) -> Array:
+        """One for each channel, so that the large array need not be reshaped."""
+        means = values.mean(space, keepdims=True)
+        grouped = means.reshape(x.shape[0], groups, x.shape[-1] // groups)
+        return jnp.broadcast_to(grouped.mean(2, keepdims=True), grouped.shape).reshape(means.shape)
+
+    centred = x - group_means(x)
+    found = centred * lax.rsqrt(group_means(jnp.square(centred)) + epsilon)
+    return jnp.moveaxis(_scaled(found, weight, bias), -1, 1)
 
 
 def _batch_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *more: Any) -> Any:
     """Also gives the running statistics, if it changes them."""
-    (train, momentum, epsilon, _), shape, running = more, _by_channel(x), []
+    (train, momentum, epsilon, _), x, running = more, jnp.moveaxis(x, 1, -1), []
     if train:
-        found, own_mean, own_variance = _standardized(x, [0, *range(2, x.ndim)], epsilon)
-        count = jnp.asarray(x.size // x.shape[1], x.dtype)
+        found, own_mean, own_variance = _standardized(x, range(x.ndim - 1), epsilon)
+        count = jnp.asarray(x.size // x.shape[-1], x.dtype)
         pairs = (mean, own_mean), (variance, own_variance * (count / (count - 1)))
         running = [a + momentum * (b.ravel() - a) for a, b in pairs if a is not None]
     else:
-        found = (x - mean.reshape(shape)) * lax.rsqrt(variance.reshape(shape) + epsilon)
-    return _scaled(found, weight, bias, shape), *lax.stop_gradient(running)
+        found = (x - mean) * lax.rsqrt(variance + epsilon)
+    return jnp.moveaxis(_scaled(found, weight, bias), -1, 1), *lax.stop_gradient(running)
 
 
 def _instance_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *more: Any) -> Any:
@@ -282,11 +293,11 @@ def _instance_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, *
     own_statistics, momentum, epsilon, _ = more
     if not own_statistics:
         return _batch_norm(x, weight, bias, mean, variance, *more)
-    found, means, variances = _standardized(x, range(2, x.ndim), epsilon)
+    found, means, variances = _standardized(jnp.moveaxis(x, 1, -1), range(1, x.ndim - 1), epsilon)
     count = math.prod(x.shape[2:])
     pairs = (mean, means), (variance, variances * (count / (count - 1)))
     running = [a + momentum * (b.mean(0).ravel() - a) for a, b in pairs if a is not None]
-    return _scaled(found, weight, bias, _by_channel(x)), *lax.stop_gradient(running)
+    return jnp.moveaxis(_scaled(found, weight, bias), -1, 1), *lax.stop_gradient(running)
 
 
 # Recurrent layers. A cell takes its state, and the products of its input and of its state.
