@@ -15,17 +15,20 @@ from covey.learning.models.pytorch import private
 
 _ROWS = 32  # in a usual batch
 
-# Nanoseconds on one core, natively and compiled, for each unit of a kind of work. Compiling saves
-# the calls and fuses elementwise code. PyTorch has the better kernels for convolutions and LSTMs.
+# Nanoseconds on one of two busy cores, natively and compiled, for each unit of a kind of work.
+# Compiling saves the calls, and the Python around each step. PyTorch has the better kernels for
+# LSTMs and convolutions, above all those with groups, or with strides, whose gradient XLA pads.
 _COSTS = {
-    "calls": (15_000, 1_000),
-    "elements": (0.3, 0.2),
-    "products": (0.02, 0.02),
-    "convolutions": (0.02, 0.03),
-    "convolutions of few channels": (0.05, 0.03),
-    "grouped convolutions": (0.1, 1.0),
-    "LSTM products": (0.02, 0.04),
-    "attention": (0.03, 0.05),
+    "steps": (2_000_000, 0),
+    "calls": (45_000, 3_000),
+    "elements": (0.5, 0.6),
+    "products": (0.04, 0.04),
+    "convolutions": (0.022, 0.025),
+    "strided convolutions": (0.025, 0.08),
+    "convolutions of few channels": (0.12, 0.13),
+    "grouped convolutions": (0.7, 1.8),
+    "LSTM products": (0.033, 0.047),
+    "attention": (0.06, 0.1),
 }
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # the position of the left operand
 
@@ -36,7 +39,7 @@ class Census(private.Interceptor):
 
     def __init__(self, rows: int) -> None:
         super().__init__()
-        self.work, self.draws, self._rows = collections.Counter[str](), 0, rows
+        self.work, self.draws, self._rows = collections.Counter(steps=1), 0, rows
 
     def counting(self) -> Any:
         return self if private.CAN_INTERCEPT else contextlib.nullcontext()
@@ -68,9 +71,9 @@ def _arithmetic(name: str, args: Any, outputs: list[torch.Tensor]) -> tuple[str,
     if name in _PRODUCTS:
         return "products", outputs[0].numel() * args[_PRODUCTS[name]].shape[-1]
     if name == "convolution":
-        return _convolution(outputs[0], args[0], args[1], *args[6:9:2])
+        return _convolution(outputs[0], args[0], args[1], args[3], *args[6:9:2])
     if name == "convolution_backward":
-        kind, amount = _convolution(*args[:3], *args[7:10:2])
+        kind, amount = _convolution(*args[:3], args[4], *args[7:10:2])
         return kind, amount * sum(args[10][:2])
     if name.startswith("mkldnn_rnn_layer"):
         each_step = args[1].numel() + args[2].numel()
@@ -86,8 +89,12 @@ def _arithmetic(name: str, args: Any, outputs: list[torch.Tensor]) -> tuple[str,
 
 
 def _convolution(
-    output: Any, x: Any, weight: Any, transposed: bool, groups: int
+    output: Any, x: Any, weight: Any, strides: list[int], transposed: bool, groups: int
 ) -> tuple[str, int]:
-    kind = "convolutions" if min(weight.shape[:2]) >= 16 else "convolutions of few channels"
-    kind = kind if groups == 1 else "grouped convolutions"
+    if groups > 1:
+        kind = "grouped convolutions"
+    elif min(weight.shape[:2]) < 16:
+        kind = "convolutions of few channels"
+    else:
+        kind = "strided convolutions" if max(strides) > 1 else "convolutions"
     return kind, (x if transposed else output).numel() * math.prod(weight.shape[1:])
