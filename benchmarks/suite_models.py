@@ -85,6 +85,71 @@ def resnet18():
     return nn.Sequential(block(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1), *stages, pooled(512))
 
 
+def pretrained():
+    """ResNet-18 with timm's weights for ImageNet, which are downloaded, and a new last layer."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    stored = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    blocks = ["", *(f"layer{stage}.{number}." for stage in range(1, 5) for number in range(2))]
+    parts = ["conv1", "bn1", "conv2", "bn2", "downsample.0", "downsample.1"]
+    names = [a + b for a in blocks for b in parts if f"{a}{b}.weight" in stored]
+    module = resnet18()
+    layers = (each for each in module.modules() if isinstance(each, nn.Conv2d | nn.BatchNorm2d))
+    for name, layer in zip(names, layers, strict=True):
+        layer.load_state_dict({key: stored[f"{name}.{key}"] for key in layer.state_dict()})
+    return module
+
+
+def letters():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), dense(3136, 512)),
+    )
+
+
+def grouped():
+    def layer(before, after, stride):
+        convolution = nn.Conv2d(before, after, 3, stride, 1)
+        return nn.Sequential(convolution, nn.GroupNorm(4, after), nn.SiLU())
+
+    steps = [(3, 16, 1), (16, 16, 1), (16, 32, 2), (32, 32, 1), (32, 64, 2)]
+    return nn.Sequential(*itertools.starmap(layer, steps), pooled(64))
+
+
+class Phrases(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(3000, 64), nn.Linear(192, 10)
+        self.filters = nn.ModuleList(nn.Conv1d(64, 64, size) for size in (3, 4, 5))
+
+    def forward(self, x):
+        x = self.table(x).transpose(1, 2)
+        return self.head(torch.cat([each(x).relu().amax(2) for each in self.filters], 1))
+
+
+class Ratings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items = nn.Embedding(20_000, 32), nn.Embedding(20_000, 32)
+        self.head = dense(96, 64, 32)
+
+    def forward(self, x):
+        user, item = self.users(x[:, 0]), self.items(x[:, 1])
+        return self.head(torch.cat([user, item, user * item], 1))
+
+
+class BothWays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cells = nn.LSTM(9, 32, 2, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, x):
+        return self.head(self.cells(x)[0].mean(1))
+
+
 class Recurrent(nn.Module):
     def __init__(self, kind, start, width, hidden):
         super().__init__()
@@ -132,4 +197,10 @@ CASES = {
     "separable": Case(separable, (3, 32, 32), clients=8),
     "vgg": Case(vgg, (3, 32, 32), clients=6),
     "resnet18": Case(resnet18, (3, 32, 32), clients=4),
+    "letters": Case(letters, (1, 28, 28)),
+    "grouped": Case(grouped, (3, 32, 32), clients=8),
+    "phrases": Case(Phrases, (40,), tokens=3000),
+    "ratings": Case(Ratings, (2,), tokens=20_000, clients=20),
+    "both-ways": Case(BothWays, (30, 9)),
 }
+PRETRAINED = {"pretrained": Case(pretrained, (3, 64, 64), clients=4)}
