@@ -312,6 +312,22 @@ def test_optimizers(t, name):
     same(*check(t, t.mlp(), t.nn.CrossEntropyLoss(), {"x": TABLE, "y": CLASSES}, optimizer, 2))
 
 
+@pytest.mark.parametrize("name", ["nesterov", "adam"])
+@pytest.mark.parametrize("rows", [2, 4])
+def test_a_weight_that_only_some_batches_reach_is_stepped_as_in_pytorch(t, name, rows):
+    def forward(m, x):
+        return m.always(x) + (m.sometimes(x) if len(x) == rows else 0)
+
+    module = t.Net(forward, always=t.nn.Linear(5, 3), sometimes=t.nn.Linear(5, 3))
+    columns, optimizer = {"x": TABLE, "y": CLASSES}, lambda own: OPTIMIZERS[name](t, own)
+    same(*check(t, module, t.nn.CrossEntropyLoss(), columns, optimizer, 2))
+
+
+def test_sparse_gradients_are_stepped_as_in_pytorch(t):
+    module = t.Net(lambda m, x: m.table(x).mean(1), table=t.nn.Embedding(9, 3, sparse=True))
+    same(*check(t, module, t.nn.CrossEntropyLoss(), {"x": TOKENS, "y": CLASSES}))
+
+
 def hugging_face(t, name):
     transformers = t.need("transformers")
     columns = {"input_ids": TOKENS, "attention_mask": np.int32(TOKENS > 0)}

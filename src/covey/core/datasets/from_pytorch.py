@@ -58,10 +58,10 @@ def generators_of(source: Any) -> list[Any]:
 
 def to_numpy(tensor: Any) -> np.ndarray:
     """An array on a tensor's memory, if that is the CPU's."""
-    torch, tensor = sys.modules["torch"], tensor.detach().cpu()
+    torch = sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
-    return tensor.numpy()
+        return tensor.detach().cpu().view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy(force=True)
 
 
 class Rows(LazyDataset):

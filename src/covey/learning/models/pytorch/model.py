@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from covey.backends.jax.traced_dataset import TracedDataset
@@ -26,7 +27,21 @@ from covey.learning.trees import Array, Tree, Weights
 _WORTHWHILE = 1.1  # the least estimated speed-up that repays the wait for the compiler
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Reading a module loads much of PyTorch, and makes many objects that last. Python would search
+    all of them for cycles several times over, which takes about a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class TorchModel(NativeModel):
+    @_without_garbage_collection()
     def __init__(self, engine: str, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.engine, self._compiled = engine, CompiledModel(self)
@@ -102,6 +117,7 @@ class TorchModel(NativeModel):
         """JAX code has datasets of its own kinds."""
         return self._compiled if isinstance(data, TracedDataset | EagerDataset) else super()
 
+    @_without_garbage_collection()
     def _in_jax(self, typed: Function, known: tuple[Tree, ...]) -> Kernel:
         native = functools.partial(self.python_kernel, typed, known)
         kernel = CompiledKernel(copy.copy(typed), native)
