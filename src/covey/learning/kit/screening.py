@@ -59,10 +59,10 @@ def screen(result: Upload, weight: Array | float, buffers: Tree, kept: Tree) -> 
     valid = all_finite((result.update, moves, result.kept, weight)) & (weight >= 0)
     usable = valid & (result.examples > 0)
     # Or else XLA would compile the end of this check anew into the code for each array.
-    usable, weight = jax.lax.optimization_barrier((usable, jnp.where(usable, weight, 0)))
-    sent = result.update, jax.tree.map(lambda move: move * weight, moves), result.metrics
+    usable, share = jax.lax.optimization_barrier((usable, jnp.where(usable, weight, 0)))
+    sent = result.update, jax.tree.map(lambda move: move * share, moves), result.metrics
     update, moves, metrics = select(usable, sent, jax.tree.map(jnp.zeros_like, sent))
-    tally = Tally(weight, moves, metrics, ((result.examples > 0) & ~valid).astype(jnp.int32))
+    tally = Tally(share, moves, metrics, ((result.examples > 0) & ~valid).astype(jnp.int32))
     return Screened(update, tally, select(usable, result.kept, kept))
 
 

@@ -71,9 +71,9 @@ def _arithmetic(name: str, args: Any, outputs: list[torch.Tensor]) -> tuple[str,
     if name in _PRODUCTS:
         return "products", outputs[0].numel() * args[_PRODUCTS[name]].shape[-1]
     if name == "convolution":
-        return _convolution(outputs[0], args[0], args[1], args[3], *args[6:9:2])
+        return _convolution(outputs[0], args[0], args[1], args[3], args[6], args[8])
     if name == "convolution_backward":
-        kind, amount = _convolution(*args[:3], args[4], *args[7:10:2])
+        kind, amount = _convolution(args[0], args[1], args[2], args[4], args[7], args[9])
         return kind, amount * sum(args[10][:2])
     if name.startswith("mkldnn_rnn_layer"):
         each_step = args[1].numel() + args[2].numel()

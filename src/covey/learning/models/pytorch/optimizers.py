@@ -62,7 +62,10 @@ def stepper(
     toward, offset = jax.tree.map(
         lambda array: to_torch(array).to(replica.device), (None if pull is None else toward, offset)
     )
-    searches, fusable = _needs_closure(type(recipe.optimizer)), _fusable_groups(recipe.optimizer)
+    searches, fusable = (
+        _needs_closure(type(recipe.optimizer).step),
+        _fusable_groups(recipe.optimizer),
+    )
     period, steps = len(session.data) if recipe.interval == "epoch" else 1, itertools.count(1)
 
     def differentiate(loss: torch.Tensor) -> torch.Tensor:
@@ -104,9 +107,9 @@ def stepper(
 
 
 @functools.cache
-def _needs_closure(kind: type[torch.optim.Optimizer]) -> bool:
-    """As LBFGS does."""
-    closure = inspect.signature(kind.step).parameters.get("closure")
+def _needs_closure(step: Callable[..., Any]) -> bool:
+    """As that of LBFGS does."""
+    closure = inspect.signature(step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
 
