@@ -223,6 +223,23 @@ def test_two_analyses_do_not_differ_by_a_few_people(tmp_path, first, second):
     assert not failures(tmp_path, 'old = "age > 70"', second | {"where": "age > 50"})
 
 
+@pytest.mark.parametrize("other", [{"method": "table_one"}, {"method": "stats", "by": "grade"}])
+def test_two_tables_do_not_differ_by_a_few_people_without_a_group(tmp_path, other):
+    by_visits = {"method": "table_one", "by": "visits > 0", "select": ["days"]}
+    for gaps, failed in [(0, []), (5, []), (1, ["a1"])]:
+        rows = trial.rows()
+        rows["visits"] = rows.visits.mask(rows.index.isin(range(10, 10 + gaps)))
+        why = failures(tmp_path, "", by_visits, other | {"select": ["days", "grade"]}, rows=rows)
+        assert list(why) == failed
+    cure = why["a1"].split('"')[1]
+    assert cure == "(visits > 0) is not missing"
+    plan = tomllib.loads(trial.VARIABLES) | {
+        "where": [cure],
+        "analyses": {"a": by_visits, "b": other},
+    }
+    assert not run(plan, tmp_path / "data").failed
+
+
 def test_a_finished_analysis_stands_against_one_that_is_put_before_it(tmp_path):
     failures(tmp_path, "", mean_of("days"))
     analyses = {"new": mean_of("days", where="age > 60"), "old": mean_of("days", where="age > 61")}

@@ -395,3 +395,85 @@ def test_a_small_site_may_lack_a_levels_events_by_chance(local_events):
     ]
     rows = rows.assign(ill=rows.ill.mask(rows.index % 4 == 0, 0))
     assert stats.glm(rows, "ill ~ ward", family="binomial", **RULES).events == rows.ill.sum()
+
+
+@pytest.fixture
+def arms(rows):
+    """In the first arm of ward a, three people had an event, and in the other cells a third."""
+    number = rows.index
+    rows = rows.assign(arm=number // 3 % 2, in_a=(rows.ward == "a") * 1)
+    is_rare = (rows.arm == 0) & (rows.ward == "a")
+    return rows.assign(ill=np.where(is_rare, number < 3, number // 6 % 3 == 0) * 1)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [("arm * ward", {}), ("arm * in_a", {}), ("ward / arm", {}), ("arm", {"subgroups": "ward"})],
+)
+def test_a_number_with_two_values_is_a_category_in_an_interaction(arms, formula, options):
+    calls = [
+        lambda rows: stats.glm(rows, f"ill ~ {formula}", family="binomial", **options, **RULES),
+        lambda rows: stats.cox(rows, formula, time="days", event="ill", **options, **RULES),
+    ]
+    enough = arms.assign(ill=arms.ill.mask(arms.index.isin([6, 7]), 1))
+    for call in calls:
+        with pytest.raises(Refusal, match=r"The outcome at a value of .*fewer than 5 people"):
+            call(arms)
+        assert call(enough).events == enough.ill.sum()
+
+
+def test_the_events_of_a_count_rest_on_enough_at_each_of_two_values(arms):
+    def fit(has_events):
+        falls = np.where(arms.arm == 1, arms.index % 4, has_events * (1 + arms.index % 2))
+        return stats.glm(arms.assign(falls=falls), "falls ~ arm", family="poisson", **RULES)
+
+    for has_events, lack in [(arms.index < 3, "5 people"), (arms.site == 0, "3 sites")]:
+        with pytest.raises(Refusal, match=f"The outcome at a value of arm .*fewer than {lack}"):
+            fit(has_events)
+    assert math.exp(fit(arms.index < 8).params["Intercept"]) == pytest.approx(7 / 90, rel=1e-4)
+
+
+def test_a_few_do_not_hold_the_weight_at_one_of_two_values(rows):
+    weight = np.where(rows.smokes, np.where(rows.index < 20, 1, 0.05), 1)
+    with pytest.raises(Refusal, match="Most of the weight of a value of smokes"):
+        stats.glm(rows.assign(weight=weight), "bp ~ smokes", weights="weight", **RULES)
+
+
+@pytest.mark.parametrize("as_rows", [False, True])
+def test_a_rates_error_does_not_give_one_persons_count(rows, as_rows):
+    def rates(most):
+        table = rows.assign(id=rows.index, falls=rows.died.mask(rows.index == 1, most))
+        if as_rows:
+            table = table.loc[table.index.repeat(table.falls.clip(1))].assign(falls=rows.died)
+        return stats.rates(table, event="falls", time="days", by="ward", **RULES)
+
+    assert rates(4).groups["a"].events == rows.died[:60].sum() + 3
+    in_a_group, in_all = rates(20), rates(50)
+    assert math.isnan(in_a_group.groups["a"].rate.high) and in_a_group.overall.events == 154
+    assert np.isnan([each.events for each in (in_all.overall, *in_all.groups.values())]).all()
+
+
+def test_the_time_at_risk_is_not_that_of_one_person(rows):
+    for call in (stats.rates, stats.kaplan_meier):
+        with pytest.raises(Refusal, match="Most of the time at risk"):
+            call(rows.assign(days=rows.days.mask(rows.index == 1, 999_999)), **TIMES, **RULES)
+    long = rows.assign(days=rows.days.mask(rows.index == 1, 15_000))
+    assert stats.rates(long, **TIMES, **RULES).overall.time == long.days.sum()
+
+
+def test_the_balance_does_not_give_the_variance_of_an_arm_with_an_outlier(rows):
+    rows = rows.assign(bp=rows.bp.mask(rows.index == 0, 300))
+    result = stats.propensity(rows, "smokes ~ bp + days", **RULES)
+    bp, days = result.balance["bp"], result.balance["days"]
+    assert np.isnan([bp.before.smd, bp.after.smd, *bp.before.means]).all()
+    assert days.before.means == pytest.approx(rows.groupby("smokes").days.mean().tolist())
+    assert "nan" not in str(result)
+
+
+def test_a_study_of_several_patients_is_no_person(rows):
+    rows = rows.assign(patient_id=rows.index, study_id=rows.index // 12 + 100)
+    fit = stats.glm(rows, "bp ~ C(study_id)", **RULES)
+    assert fit.flow.people is None and len(fit.params) == 15
+    for table in (rows.assign(study_id=rows.index + 7), rows.rename(columns={"patient_id": "id"})):
+        with pytest.raises(covey.CoveyError, match=r"record number.*name it in categorical"):
+            stats.glm(table, "bp ~ study_id", **RULES)

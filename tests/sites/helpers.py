@@ -39,12 +39,11 @@ def make_study(folder, names, program=None, url=None, also=(), **rules):
 def threads(study, paths, **options):
     """Runs a site for each path. Leave it after the coordinator has stopped."""
     folder, stop = study.path.parent, threading.Event()
+    run_site = covey.sites.run_site  # it loads on first use, and threads would race to import it
 
     def site(name):
         own = {"key": folder / f"{name}.key", "state": folder / f"{name}-state"}
-        covey.sites.run_site(
-            study.path, data=paths[name], approve=study.digest, stop=stop, **own, **options
-        )
+        run_site(study.path, data=paths[name], approve=study.digest, stop=stop, **own, **options)
 
     running = [threading.Thread(target=site, args=[name], daemon=True) for name in paths]
     for thread in running:

@@ -19,6 +19,8 @@ from covey.frame.views import Identified, visible_ids
 from covey.queries import Query, Rows, policy_of
 
 _CODE = re.compile(r"(?!-?\d*\.\d+$)\S*\d\S*")  # like 17 or P-017, and no fraction
+# Of the names of ids, those that cannot mean a row or a visit, as `id` can.
+_SURELY_A_PERSON = re.compile("pat|person|subj|participant|mrn|ssn|nhs", re.IGNORECASE)
 _MANY = 10  # values at one client, which are more than a category usually has
 
 
@@ -29,7 +31,8 @@ class IdMarks(Query):
     columns: tuple[str, ...]
 
     def measure(self, rows: Rows) -> tuple[dict[str, int], ...]:
-        return tuple(_marks(rows.columns[name]) for name in self.columns)
+        people = 0 if rows.person is None else int(rows.person.max(initial=-1)) + 1
+        return tuple(_marks(rows.columns[name]) | {"people": people} for name in self.columns)
 
 
 def _marks(column: cells.Column) -> dict[str, int]:
@@ -72,15 +75,16 @@ def put_ids_away(
 
 def _by_values(clients: ClientData, columns: list[str]) -> tuple[str, ...]:
     answers = queries.run(IdMarks(tuple(columns)).ask(Identified().of(clients)))
-    return tuple(
-        name for name, marks in zip(columns, answers, strict=True) if _are_ids(name, marks)
-    )
+    has_person = any(_SURELY_A_PERSON.search(name) for name in visible_ids(clients))
+    by_name = zip(columns, answers, strict=True)
+    return tuple(name for name, marks in by_name if _are_ids(name, marks, has_person))
 
 
-def _are_ids(name: str, marks: dict[str, np.ndarray]) -> bool:
+def _are_ids(name: str, marks: dict[str, np.ndarray], has_person: bool) -> bool:
     are_codes = bool(marks["beyond_flags"] and 2 * marks["codes"] > marks["values"])
     if key(name) == "subject":  # words are topics
         return are_codes
-    if key(name).startswith("study"):  # a few codes are studies
-        return are_codes and bool(marks["many"])
+    if key(name).startswith("study"):  # a few codes are studies, as are those of several people
+        has_several_people = has_person and 2 * marks["values"] <= marks["people"]
+        return are_codes and bool(marks["many"]) and not has_several_people
     return are_codes or bool(marks["many"])

@@ -126,6 +126,47 @@ class Differences(Check):
                 policy.require_unnoticed(differing, what, "Use one of them in both places.")
 
 
+@dataclass(frozen=True)
+class Ungrouped(Check):
+    """The cohort's table leaves out the rows without a group. If those are a few people, another
+    table that has them shows all their values by subtraction. These are the `groups` that one table
+    needs, and those of `others`. Each count stops at the policy's limit."""
+
+    sends = "Whether two of the plan's tables differ in only a few people, who have no group"
+    groups: tuple[str, ...]
+    others: tuple[tuple[str, ...], ...]
+
+    def measure(self, rows: Rows) -> np.ndarray:
+        rows = self.among(rows)
+        included = _has_all(self.groups, rows)
+        differing = [rows.count_where(included != _has_all(each, rows)) for each in self.others]
+        return np.minimum([count.people for count in differing], rows.policy.least)
+
+    async def require(self, clients: ClientData, shown: Collection[tuple[str, ...]]) -> None:
+        """Of the `others`, only those count that are `shown`."""
+        for other, people in zip(self.others, await self.ask(clients), strict=True):
+            if other in shown:
+                gaps = [
+                    text
+                    for text in (*self.groups, *other)
+                    if text not in self.groups or text not in other
+                ]
+                cure = " and ".join(f"({text}) is not missing" for text in gaps)
+                policy_of(clients).require_unnoticed(
+                    people,
+                    f"Between this table and another, the lack of {' or '.join(gaps)}",
+                    f'Add "{cure}" to the `where` of the whole plan, or leave one table out.',
+                )
+
+
+def _has_all(texts: Iterable[str], rows: Rows) -> np.ndarray:
+    known = np.ones(len(rows), bool)
+    for text in texts:
+        names, codes = Expression.of(text, rows.columns).categories(rows.columns)
+        known &= np.array(list(map(bool, names)), bool)[codes]
+    return known
+
+
 def _numbers(text: str, rows: Rows) -> np.ndarray:
     return Expression.of(text, rows.columns).numbers(rows.columns)
 
@@ -154,12 +195,15 @@ def _people(rows: Rows, first: np.ndarray, second: np.ndarray) -> int:
 
 class Usage(NamedTuple):
     """Of an analysis: its own conditions, the columns that it reads, and the `variables` of its
-    results, which are columns or expressions."""
+    results, which are columns or expressions. A table has `described` some of them, in the rows
+    that have its `groups`."""
 
     where: tuple[str, ...]
     columns: list[str]
     variables: list[str]
     is_private: bool
+    described: frozenset[str]
+    groups: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -175,7 +219,8 @@ class Checks:
 
     def queries(self, name: str) -> list[Check]:
         """All that `require` may ask for an analysis."""
-        return [*self._uncomputed(name), *self._steps(name), *self._differences(name)]
+        compared = [*self._differences(name), *self._ungrouped(name)]
+        return [*self._uncomputed(name), *self._steps(name), *compared]
 
     async def require(self, clients: ClientData, name: str, finished: Collection[str]) -> None:
         """Of two analyses that differ too little, the one that is `finished` stands, or else the
@@ -187,6 +232,8 @@ class Checks:
             checks += [check.require(clients) for check in self._steps(name)]
             for check in self._differences(name):
                 checks.append(check.require(clients, self._shown(standing, check.conditions)))
+            for table in self._ungrouped(name):
+                checks.append(table.require(clients, self._other_groups(name, standing)))
         await together(*checks)
 
     def _read(self, name: str) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -235,6 +282,22 @@ class Checks:
             pairs = [pair for pair in pairs if computed.intersection(pair)]
             if pairs:
                 yield Differences(conditions, tuple(pairs))
+
+    def _ungrouped(self, name: str) -> Iterator[Ungrouped]:
+        usage, others = self.usage[name], self._other_groups(name, self.usage)
+        if others:
+            yield Ungrouped((*self.where, *usage.where), usage.groups, others)
+
+    def _other_groups(self, name: str, names: Iterable[str]) -> tuple[tuple[str, ...], ...]:
+        """The other groups of those tables that describe one of its variables, under the same
+        conditions."""
+        table = self.usage[name]
+        groups = {
+            other.groups
+            for other in (self.usage[each] for each in names)
+            if other.described & table.described and set(other.where) == set(table.where)
+        }
+        return tuple(sorted(groups - {table.groups}))
 
     def _shown(self, names: Iterable[str], conditions: tuple[str, ...]) -> list[str]:
         """The variables of which these analyses give results for the rows that meet the

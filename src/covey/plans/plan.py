@@ -289,7 +289,20 @@ class Plan:
                 if all(cells.find_column(types, each) for each in expression.node.columns()):
                     variables.append(as_written(expression))
         is_private = planned.settings.get("epsilon") is not None
-        return Usage(planned.where, columns, sorted(set(variables)), is_private)
+        return Usage(planned.where, columns, sorted(set(variables)), is_private, *self._table(name))
+
+    def _table(self, name: str) -> tuple[frozenset[str], tuple[str, ...]]:
+        """What an analysis describes without weights, and the groups that its rows must have."""
+        described: set[str] = set()
+        groups: set[str] = set()
+        if self.analyses[name].method in ("table_one", "stats", "inspect"):
+            types = column_types(self.blank(name)[1].clients)
+            for frame in (frame for frame in self.frames(name) if frame.weights is None):
+                design = frame.design(types)
+                described.update(map(as_written, design.described.values()))
+                if not frame.missing_group:
+                    groups.update(as_written(x) for x in design.grouping if not design.is_site(x))
+        return frozenset(described - groups), tuple(sorted(groups))
 
     @functools.cached_property
     def _cache(self) -> dict[tuple[Any, ...], Any]:

@@ -145,6 +145,12 @@ class Policy:
         limit = np.minimum(self.min_rows - 0.5, np.divide(people, 2))
         return np.square(total) < limit * squares
 
+    def withholds_sum(self, sizes: Spread) -> np.ndarray:
+        """Given how `sizes` such as times at risk lie around 0, where a few outliers make up most
+        of their sum."""
+        sums = (field.sum(axis=-1) for field in (sizes.distance, sizes.squares, sizes.count.people))
+        return self.withholds_weights(*sums) & self.dominate(sizes)
+
     def withholds_rank(self, at_most: Any, at_least: Any) -> np.ndarray:
         """Where a quantile or an extreme is too near the end, given how many people have a value of
         `at_most` that, and of `at_least` that."""

@@ -206,7 +206,8 @@ def _client_work(part: Part, policy: Policy) -> Any:
         if [(x.dtype, x.shape) for x in packed] != [(t.dtype, t.shape) for t in returns.tensors]:
             raise InputTypeError(
                 f"{query.name} must return the same shapes and types for any rows as for none. "
-                "np.bincount gives integers for no rows: use covey.queries.sum_by."
+                "np.bincount gives integers for no rows: use covey.queries.sum_by. Counts by "
+                "group need their `size`, and those of a condition `rows.count_where`."
             )
         return packed
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from covey.core.errors import InputError, option
 from covey.data import Variable, as_days
+from covey.data.readers.tables.names import is_record_number, may_be_record_number
 from covey.frame import cells
 from covey.frame.formulas.syntax import COMPARISONS, CONDITIONS, Node, parse
 
@@ -305,7 +306,13 @@ class _Checker:
     def _of_column(self, name: str) -> Kind:
         variable = self._variables[cells.spelled(self._variables, name)]
         if variable.type == "id":
-            raise InputError(f"{name!r} is a record number, which is no variable. Leave it out.")
+            cure = "Leave it out"
+            if not (variable.from_schema or is_record_number(name)) and may_be_record_number(name):
+                cure += (
+                    f", or if it holds no ids, name it in {option('categorical')} or "
+                    f"{option('numeric')}"
+                )
+            raise InputError(f"{name!r} is a record number, which is no variable. {cure}.")
         if variable.type == "list":
             raise InputError(f"The column {name!r} holds lists, which make no variable.")
         return variable.type if variable.type in ("number", "boolean", "date") else "text"

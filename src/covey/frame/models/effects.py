@@ -2,13 +2,13 @@
 however it is written. The policy decides, from the sums that are gathered here.
 
 Each variable is looked at, and each step of its computation. So are the outcome and the weights in
-each cell of the categories, and the outcome at each value of a number that has only two. Last, a
+each cell of the categories, where a number that has only two values counts as one. Last, a
 combination of the columns may pick out a few people where no single one does. Such people have a
 high leverage, which shows where to look.
 """
 
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,16 +67,52 @@ def _cells(cases: Cases) -> Iterator[tuple[np.ndarray, int]]:
         yield np.ravel_multi_index(positions, shape, mode="clip"), math.prod(shape)
 
 
-def _numbers(design: Design) -> list[str]:
-    """The labels of the terms that are numbers as they are, if there is an outcome."""
-    labels = [label for label, term in design.terms.items() if isinstance(term, Number)]
-    return labels if "outcome" in design.roles else []
+def _with_numbers(design: Design) -> list[tuple[str, ...]]:
+    """The labels of each number, and of each product of numbers or of numbers and categories."""
+    numbers = [label for label, term in design.terms.items() if isinstance(term, Number)]
+    products = [tuple(node.label for node in product) for product in design.products]
+    crossed = [
+        labels
+        for labels in products
+        if set(labels) & set(numbers) and set(labels) <= {*numbers, *design.frame.categories}
+    ]
+    return list(dict.fromkeys([*((label,) for label in numbers), *crossed]))
 
 
-def _fourfold(cases: Cases, label: str, mean: float, outcome_mean: float) -> Count:
-    """The table of a number against the outcome, each below its mean or not."""
-    cell = 2 * (cases.factors[label] >= mean) + (cases.outcome >= outcome_mean)
-    return cases.rows.count(cell, 4).reshape(2, 2)
+def _by_sides(
+    cases: Cases, labels: tuple[str, ...], means: Mapping[str, float], outcome_mean: float
+) -> dict[str, Any]:
+    """About the cells of a product, in which each number is below its mean or not. So is the
+    outcome in `by_side`, and in `by_event` it is 0 or not."""
+    shape, positions = [], []
+    for label in labels:
+        term, values = cases.design.terms[label], cases.factors[label]
+        shape.append(len(term.levels) if isinstance(term, Category) else 2)
+        positions.append(values if isinstance(term, Category) else values >= means[label])
+    check_size(*shape, 32)
+    cell, size = np.ravel_multi_index(positions, shape, mode="clip"), math.prod(shape)
+    by_side, by_event = (
+        cases.rows.count(2 * cell + is_higher, 2 * size).reshape(size, 2)
+        for is_higher in (_outcome(cases) >= outcome_mean, _outcome(cases) != 0)
+    )
+    return {
+        **_sizes(cases, cell, size),
+        "by_side": (by_side, _elsewhere(by_side)),
+        "by_event": (by_event, _elsewhere(by_event)),
+    }
+
+
+def _sizes(cases: Cases, cell: np.ndarray, size: int) -> dict[str, Any]:
+    """For each cell its count, and the sums of its people's weights and of their squares."""
+    of_person, weights = cases.rows.sums_by_person(cases.weight, cell)
+    return {
+        "count": cases.rows.count(cell, size),
+        "weights": sum_by(of_person, np.array([weights, weights**2]).T, size),
+    }
+
+
+def _outcome(cases: Cases) -> np.ndarray:
+    return np.zeros(len(cases)) if cases.outcome is None else cases.outcome
 
 
 def _elsewhere(outcomes: Count) -> np.ndarray:
@@ -97,18 +133,15 @@ class EffectSums(Query):
 
     def measure(self, rows: Rows, learned: Learned, centre: Any, scale: Any) -> dict[str, Any]:
         cases = self.frame.cases(rows, learned)
-        outcome = np.zeros(len(cases)) if cases.outcome is None else cases.outcome
-        by_cell = []
-        for cell, size in _cells(cases):
-            of_person, weights = cases.rows.sums_by_person(cases.weight, cell)
-            by_cell.append(
-                {
-                    "count": cases.rows.count(cell, size),
-                    "events": cases.rows.count(np.where(outcome > 0, cell, -1), size),
-                    "outcome": sum_by(cell, outcome, size),
-                    "weights": sum_by(of_person, np.array([weights, weights**2]).T, size),
-                }
-            )
+        outcome = _outcome(cases)
+        by_cell = [
+            {
+                **_sizes(cases, cell, size),
+                "events": cases.rows.count(np.where(outcome > 0, cell, -1), size),
+                "outcome": sum_by(cell, outcome, size),
+            }
+            for cell, size in _cells(cases)
+        ]
         columns = _whitened(cases, centre, scale, np.eye(len(centre) + 1))
         known = (values[np.isfinite(values)] for _, values in _sorted_variables(cases))
         return {
@@ -130,7 +163,7 @@ class EffectSpreads(Query):
         variables = list(zip(_sorted_variables(cases), means, strict=True))
         mean_of = {name: mean for (name, _), mean in variables}
         cells = zip(_cells(cases), outcomes, strict=True)
-        outcome = np.zeros(len(cases)) if cases.outcome is None else cases.outcome
+        outcome = _outcome(cases)
         columns = _whitened(cases, **whitening)
         leverage = cases.rows.by_person(np.square(columns).sum(axis=1))
         if cases.rows.person is not None:
@@ -139,8 +172,8 @@ class EffectSpreads(Query):
             cases.rows.spread(outcome - mean[cell], cell, size) for (cell, size), mean in cells
         ]
         tables = [
-            _fourfold(cases, label, mean_of[label], outcomes[0][0])
-            for label in _numbers(cases.design)
+            _by_sides(cases, labels, mean_of, outcomes[0][0])
+            for labels in _with_numbers(cases.design)
         ]
         return {
             "variables": tuple(
@@ -148,7 +181,8 @@ class EffectSpreads(Query):
                 for (_, values), mean in variables
             ),
             "outcomes": tuple((spread, _elsewhere(spread.count)) for spread in by_cell),
-            "fourfold": tuple((table, _elsewhere(table)) for table in tables),
+            "by_sides": tuple(tables),
+            "duration": () if cases.time is None else cases.rows.spread(cases.duration),
             "by_leverage": (columns.T * leverage) @ columns,
         }
 
@@ -219,7 +253,10 @@ async def _check(
         is_local = policy.is_local(spread.count, elsewhere) & spread.others_are_equal
         if frame.time is None or frame.baseline:
             policy.require(spread.count[is_local & _shown_outcomes(frame)], what, _MERGE)
-    _check_fourfold(no_cases, spreads)
+    _check_two_valued(no_cases, spreads)
+    if frame.time is not None and policy.withholds_sum(spreads["duration"]):
+        cure = "If it has a code such as 99999, give that as `missing` in a schema."
+        raise _too_few(policy, "Most of the time at risk", cure)
     sizes, axes = np.linalg.eigh(spreads["by_leverage"])
     suspects = axes[:, sizes * policy.min_rows > 1][:, -_DIRECTIONS:]
     if suspects.size:
@@ -228,18 +265,27 @@ async def _check(
             raise _too_few(policy, "A combination of the terms", "Leave one of them out.")
 
 
-def _check_fourfold(no_cases: Cases, spreads: dict[str, Any]) -> None:
-    """A number with two values is a category in effect, and with an outcome of two values the
-    estimate and its error give the counts of their table."""
+def _check_two_valued(no_cases: Cases, spreads: dict[str, Any]) -> None:
+    """A number with two values is a category in effect, alone or in a product. The estimates and
+    their errors give the counts of an outcome of two values in each cell, and the events of a
+    count."""
     design, policy = no_cases.design, no_cases.rows.policy
     names = [name for name, _ in _sorted_variables(no_cases)]
-    by_name = dict(zip(names, spreads["variables"], strict=True))
-    is_shown, (outcome, _) = _shown_outcomes(design.frame), spreads["outcomes"][0]
-    for label, (table, elsewhere) in zip(_numbers(design), spreads["fourfold"] or (), strict=True):
-        if by_name[label].is_constant.all() and outcome.is_constant.all():
+    by_name = zip(names, spreads["variables"], strict=True)
+    two_valued = {name for name, spread in by_name if spread.is_constant.all()}
+    outcome, _ = spreads["outcomes"][0]
+    if outcome.is_constant.all():
+        counted, is_shown = "by_side", _shown_outcomes(design.frame)
+    else:
+        counted, is_shown = "by_event", np.array([False, True])
+    for labels, cell in zip(_with_numbers(design), spreads["by_sides"] or (), strict=True):
+        if set(labels) <= {*two_valued, *design.frame.categories}:
+            name, cure = f"value of {':'.join(labels)}", "Leave the term out."
+            policy.require(cell["count"], f"A {name}", cure)
+            _check_weights(policy, cell, f"a {name}")
+            table, elsewhere = cell[counted]
             too_little = policy.few_people(table.people) | policy.is_local(table, elsewhere)
-            what = f"The outcome at a value of {label}"
-            policy.require(table[too_little & is_shown], what, "Leave the term out.")
+            policy.require(table[too_little & is_shown], f"The outcome at a {name}", cure)
 
 
 def _shown_outcomes(frame: Frame) -> np.ndarray:
@@ -254,10 +300,7 @@ def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ..
     for name, cell in zip(levels, crossed, strict=True):
         policy.require(cell["count"], "A" + name[1:], _MERGE)
     for name, cell in zip(["all rows", "a group", *levels], cells, strict=True):
-        total, squares = cell["weights"].T
-        if policy.withholds_weights(total, squares, cell["count"].people).any():
-            cure = f"Trim {option('weights')}, or leave it out."
-            raise _too_few(policy, f"Most of the weight of {name}", cure)
+        _check_weights(policy, cell, name)
     events = everyone["events"]
     if design.frame.baseline and policy.few_people(events.people).any():
         raise _too_few(policy, "The event in all rows", "")
@@ -265,6 +308,13 @@ def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ..
         policy.require(events, "The event", "See that all sites record it.")
     for name, cell in zip(levels, crossed, strict=True) if design.frame.baseline else ():
         policy.require(cell["events"].of_people, f"The event in {name}", _MERGE)
+
+
+def _check_weights(policy: Policy, cell: dict[str, Any], name: str) -> None:
+    total, squares = cell["weights"].T
+    if policy.withholds_weights(total, squares, cell["count"].people).any():
+        cure = f"Trim {option('weights')}, or leave it out."
+        raise _too_few(policy, f"Most of the weight of {name}", cure)
 
 
 def _too_few(policy: Policy, what: str, cure: str) -> Refusal:

@@ -19,7 +19,7 @@ from covey.core.errors import InputError, option
 from covey.frame import Cohort, Learned, ModelFrame
 from covey.queries import Query, Request, Rows, sum_by
 from covey.report import Axis, Block, Chart, Line, Note, Reference, Table
-from covey.report.wording import count, number
+from covey.report.wording import NONE, count, number
 from covey.stats.base import Statistic, Stored, name_for
 from covey.stats.methods.glm import Glm
 from covey.stats.regression.fit import Fit
@@ -54,7 +54,9 @@ class BalanceSums(Query):
         weights = replace(self.weighting, treated=float(treated)).weights(eta, cases.outcome)
         x -= centre
         bins = np.minimum(special.expit(eta) * _BINS, _BINS - 1).astype(np.intp)
+        checked = () if rows.policy.is_open else x.T
         return {
+            "spreads": tuple(cases.rows.spread(column, arm, 2) for column in checked),
             "plain": sum_by(arm, x, 2),
             "squares": sum_by(arm, x**2, 2),
             "weighted": sum_by(arm, x * weights[:, None], 2),
@@ -106,7 +108,12 @@ class Balance(Stored):
         rows, records = [], []
         for name, each in self.balance.items():
             rows.append(
-                [each.title, *each.before.means, f"{each.before.smd:.3f}", f"{each.after.smd:.3f}"]
+                [
+                    each.title,
+                    *each.before.means,
+                    _written(each.before.smd),
+                    _written(each.after.smd),
+                ]
             )
             numbers = [*each.before.means, each.before.smd, *each.after.means, each.after.smd]
             keys = [
@@ -242,6 +249,9 @@ class Propensity(Statistic[Balance]):
         before, after = sums["plain"] / sizes[:, None], sums["weighted"] / weight[:, None]
         variances = (sums["squares"] - sizes[:, None] * before**2) / (sizes[:, None] - 1)
         spread = np.sqrt(variances[1] if self.estimand == "att" else variances.mean(axis=0))
+        for at, by_arm in enumerate(sums["spreads"] or ()):
+            if model.policy.dominate(by_arm).any():  # a mean and the difference give a variance
+                before[:, at] = after[:, at] = math.nan
 
         def difference(means: np.ndarray, at: int) -> Difference:
             smd = float((means[1, at] - means[0, at]) / spread[at]) if spread[at] else math.nan
@@ -278,6 +288,10 @@ class Propensity(Statistic[Balance]):
             flow=model.flow,
             notes=model.notes,
         )
+
+
+def _written(smd: float) -> str:
+    return NONE if math.isnan(smd) else f"{smd:.3f}"
 
 
 async def _fitted(fitting: Awaitable[Fit]) -> Any:

@@ -17,7 +17,7 @@ from covey import frame as frames
 from covey.core.checks import check_instance, check_number
 from covey.core.errors import InputError, option
 from covey.frame import Cohort, Frame, Learned, ModelFrame, cells
-from covey.queries import Policy, Query, Request, Rows, check_size, sum_by
+from covey.queries import Policy, Query, Request, Rows, Spread, check_size, sum_by
 from covey.report import Block, Note, Table
 from covey.report.wording import NONE, WITHHELD, interval, p_value
 from covey.stats import outcomes
@@ -46,7 +46,17 @@ class RateSums(Query):
             "with_event": cases.rows.count(np.where(cases.outcome > 0, cases.group, -1), groups),
             "without_event": cases.rows.count(np.where(cases.outcome > 0, -1, cases.group), groups),
             "most_events": np.any(cases.rows.by_person(cases.outcome) > 1),
+            "spreads": () if rows.policy.is_open else _spreads_of_events(cases),
         }
+
+
+def _spreads_of_events(cases: frames.Cases) -> tuple[Spread, Spread]:
+    """How the people's numbers of events lie around 0, in all and by group. A spread adds up the
+    squares of a person's rows, so those are scaled to give the square of the person's sum."""
+    rows, events = cases.rows, np.abs(cases.outcome)
+    if rows.person is not None:
+        events = np.sqrt(events * rows.by_person(events)[rows.person])
+    return rows.spread(events), rows.spread(events, cases.group, len(cases.design.groups))
 
 
 @dataclass(frozen=True)
@@ -322,13 +332,18 @@ def _withheld(model: ModelFrame, answer: dict[str, Any], has_time: bool) -> np.n
     """For all rows and each group. Of a prevalence, those without the event are known too."""
     policy, events = model.policy, answer["with_event"]
     few_without = not has_time and policy.withholds(answer["without_event"])
-    by_group = policy.withholds_cells(events, also=few_without)
+    has_outliers, outliers_by_group = False, False
+    if not policy.is_open:
+        overall, groups = answer["spreads"]
+        has_outliers = bool(policy.dominate(overall) and events.rows.any())
+        outliers_by_group = (policy.dominate(groups) | has_outliers) & (events.rows > 0)
+    by_group = policy.withholds_cells(events, also=few_without | outliers_by_group)
     is_alone = (
         by_group.any()
         and not (events.rows[~by_group] > 0).any()
         and policy.few_people(events.people.sum())
     )
-    return np.append(is_alone or by_group.sum() == 1, by_group)
+    return np.append(is_alone or has_outliers or by_group.sum() == 1, by_group)
 
 
 class _Rates:
