@@ -65,6 +65,7 @@ class Frame:
     @classmethod
     def of(cls, formula: str, **roles: Any) -> "Frame":
         """From a formula like `outcome ~ age + sex`."""
+        syntax.parse(formula)
         outcome, right = syntax.sides(formula)
         if outcome is None:
             raise InputError(f"A formula is like 'outcome ~ age + sex', but {formula!r} has no ~.")

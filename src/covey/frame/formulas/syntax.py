@@ -83,9 +83,9 @@ def parse(text: str) -> Node:
 
 
 def sides(formula: str) -> tuple[str | None, str]:
-    """The text before the `~`, if there is one, and the text after it."""
-    parse(formula)
-    for token in _TOKEN.finditer(formula):
+    """The text before the `~`, if there is one, and the text after it. Neither is parsed, so the
+    latter may have random terms."""
+    for token in _TOKEN.finditer(check_instance("A formula", formula, str, "text")):
         if token[0] == "~":
             return formula[: token.start()].strip(), formula[token.end() :].strip()
     return None, formula
