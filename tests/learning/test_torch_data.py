@@ -250,3 +250,30 @@ def test_a_stream_of_varying_length_is_read_to_its_end(torch):
     process = learning.build_fed_avg(linear(torch), torch.optim.SGD)
     _, metrics = process.next(process.initialize(), [torch.utils.data.DataLoader(Growing(), 1)])
     assert metrics["train"]["num_examples"] == 5
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda ds: ds.batch(4).map(lambda batch: (2 * batch[0], batch[1])),
+        lambda ds: ds.batch(4).map(lambda batch: (2 * batch[0], batch[1])).take(2),
+        lambda ds: ds.batch(4).repeat(2).take(4),
+        lambda ds: ds.repeat(2).batch(4),
+        lambda ds: ds.repeat(2, reshuffle=1).batch(4),
+    ],
+)
+def test_lazy_steps_are_reshuffled_as_they_are_on_arrays(torch, steps):
+    def passes(rows):
+        batches = steps(ClientData.from_function(["a"], lambda _: rows).dataset("a"))
+        return batches.is_lazy, [x.tolist() for x, _ in batches.repeat(2, reshuffle=7)]
+
+    _, expected = passes(covey.Dataset.from_tensor_slices((TABLE, CLASSES)))
+    assert passes(items(torch)) == (True, expected)
+
+
+def test_repeated_rows_of_a_loader_are_refused_for_privacy_once_they_are_in_memory(torch):
+    loader = torch.utils.data.DataLoader(items(torch), 4)
+    batches = ClientData.from_function(["a"], lambda _: loader).dataset("a")
+    learning.kit.require_original_rows(batches.unbatch())
+    with pytest.raises(covey.InputError, match="each row once"):
+        learning.kit.require_original_rows(batches.repeat(2).take(len(batches)).unbatch())

@@ -13,7 +13,7 @@ import numpy as np
 from covey.core.checks import check_integer
 from covey.core.datasets.dataset import Dataset
 from covey.core.datasets.lazy import LazyDataset, Seeds
-from covey.core.datasets.permutation import permutation
+from covey.core.datasets.permutation import permutation, to_key
 from covey.core.representation import structs
 from covey.core.types import BFLOAT16
 from covey.core.user_code.draws import SeededDraws, is_generator, pytorchs_generator
@@ -47,7 +47,7 @@ def dataset_of(value: Any) -> Dataset:
 def generators_of(source: Any) -> list[Any]:
     """The random generators that a loader or a dataset holds, or its sampler or transforms."""
     library = _library()
-    kinds = library.Dataset, library.DataLoader, library.Sampler, _Mapped
+    kinds = library.Dataset, library.DataLoader, library.Sampler, _MappedItems
 
     def enters(value: Any) -> bool:
         return can_copy(value) or callable(value) or isinstance(value, kinds)
@@ -84,23 +84,33 @@ class Rows(LazyDataset):
 
     def batch(self, size: int, *, drop_remainder: bool = False) -> Any:
         size = check_integer("The batch size", size, least=1)
-        loader = _library().DataLoader(self.source, size, drop_last=drop_remainder)
-        return Batches(loader)._changed(_owner=self._owner)
+        batches = Batches(_library().DataLoader(self.source, size, drop_last=drop_remainder))
+        batches._inherit(self)
+        return batches
 
     def take(self, count: int) -> Any:
         return Dataset.take(self, count)
 
+    def repeat(self, count: int, *, reshuffle: Any = None) -> Any:
+        if _is_stream(self.source):
+            return super().repeat(count, reshuffle=reshuffle)
+        passes = [
+            np.arange(len(self)) if reshuffle is None else self._permutation(to_key(reshuffle), n)
+            for n in range(check_integer("The count", count))
+        ]
+        return self._select(np.concatenate([np.arange(0), *passes]))._derived_from(self)
+
     def map(self, function: Callable[[Any], Any]) -> Any:
         if _is_stream(self.source):
             return super().map(function)
-        return self._over(_Mapped(self.source, function))
+        return self._over(_MappedItems(self.source, function))
 
     def column(self, position: int) -> np.ndarray:
         """One field of all items. A dataset's own `targets` spare reading its images."""
         source, chosen = _unwrapped(self.source)
         targets = getattr(source, "targets", None)
-        is_plain = position == 1 and getattr(source, "target_transform", None) is None
-        if is_plain and targets is not None and len(targets) == len(source):
+        is_label = position == 1 and getattr(source, "target_transform", None) is None
+        if is_label and targets is not None and len(targets) == len(source):
             listed = np.asarray(targets)[chosen]
             read = [_field(item, position) for item in self.take(8)]
             if np.array_equal(read, listed[:8]):
@@ -113,10 +123,13 @@ class Rows(LazyDataset):
     def _select(self, chosen: np.ndarray) -> Any:
         if _is_stream(self.source):
             return self._in_memory._select(chosen)
-        return self._over(_library().Subset(self.source, chosen.tolist()))
+        subset = _library().Subset(self.source, chosen.tolist())
+        return self._over(subset)._changed(_declared=self._declared)
 
     def _over(self, source: Any) -> Rows:
-        return Rows(source)._changed(_owner=self._owner)
+        rows = Rows(source)
+        rows._inherit(self)
+        return rows
 
 
 class Batches(LazyDataset):
@@ -136,16 +149,23 @@ class Batches(LazyDataset):
         with SeededDraws([0], [*pytorchs_generator(), *generators_of(loader)]):
             return [len(rows) for rows in loader.batch_sampler]
 
-    def _reshuffled(self, key: Any, epoch: int) -> LazyDataset:
-        if not _is_in_order(loader := self.loader):
-            return self
-        order = permutation(len(loader.dataset), key, epoch).tolist()
-        kept = "batch_size", "num_workers", "collate_fn", "drop_last", "worker_init_fn"
-        options = {name: getattr(loader, name) for name in kept}
-        return self._changed(loader=type(loader)(loader.dataset, sampler=order, **options))
+    def _permutation(self, key: Any, epoch: int) -> np.ndarray:
+        """With `drop_last`, each pass leaves out other rows."""
+        count = len(self.loader.dataset) if _is_in_order(self.loader) else self.num_examples
+        return permutation(count, key, epoch)
+
+    def _reordered(self, rows: np.ndarray, sizes: np.ndarray) -> LazyDataset | None:
+        if not _is_in_order(self.loader):
+            return None
+        bounds = itertools.pairwise([0, *np.cumsum(sizes)])
+        batches = [rows[start:stop].tolist() for start, stop in bounds]
+        kept = "num_workers", "collate_fn", "worker_init_fn"
+        options = {name: getattr(self.loader, name) for name in kept}
+        loader = _library().DataLoader(self.loader.dataset, batch_sampler=batches, **options)
+        return self._changed(loader=loader, _sizes=sizes)
 
 
-class _Mapped:
+class _MappedItems:
     def __init__(self, source: Any, function: Callable[[Any], Any]) -> None:
         self._source, self._function = source, function
 
@@ -165,9 +185,10 @@ def _drawn(items: Iterable[Any], seeds: Seeds, source: Any) -> Iterator[Any]:
         iterator = iter(items)
     while True:
         with draws:
-            item = next(iterator, iterator)
-        if item is iterator:
-            return
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return
         yield _in_numpy(item)
 
 

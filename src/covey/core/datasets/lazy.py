@@ -14,7 +14,7 @@ import numpy as np
 from covey.core.checks import check_integer
 from covey.core.datasets import elements
 from covey.core.datasets.dataset import Dataset, seed_of
-from covey.core.datasets.permutation import to_key
+from covey.core.datasets.permutation import permutation, to_key
 from covey.core.datasets.table import batch_type, row_type_of
 from covey.core.errors import FederatedTypeError, InputError
 from covey.core.representation import structs
@@ -49,9 +49,17 @@ class LazyDataset(Dataset, abc.ABC):
     def _count(self) -> Iterable[int]:
         """The number of rows in each element."""
 
+    def _reordered(self, rows: np.ndarray, sizes: np.ndarray) -> LazyDataset | None:
+        """The `rows` at these positions, in batches of these `sizes`. None if the source has an
+        order of its own, as a stream or a loader with a sampler has."""
+        return None
+
     def _reshuffled(self, key: Any, epoch: int) -> LazyDataset:
-        """These rows in another order, unless the source has an order of its own."""
-        return self
+        reordered = self._reordered(self._permutation(key, epoch), self._sizes)
+        return self if reordered is None else reordered
+
+    def _permutation(self, key: Any, epoch: int) -> np.ndarray:
+        return permutation(self.num_examples, key, epoch)
 
     def seeded(self, words: Iterable[Any]) -> Self:
         return self._changed(_seeds=tuple(map(int, words)))
@@ -71,7 +79,8 @@ class LazyDataset(Dataset, abc.ABC):
                 leaves = map(to_tensor, structs.leaves_of(element, type_), type_.tensors)
                 element = structs.build(leaves, type_)
             yield element
-        if is_empty and len(vars(self).get("_sizes", ())):
+        was_counted = "_sizes" in vars(self)
+        if is_empty and was_counted and len(self):
             raise InputError(
                 "This dataset gave its elements once, to be counted, and now gives none. Let its "
                 "`__iter__` start from the beginning each time."
@@ -102,29 +111,22 @@ class LazyDataset(Dataset, abc.ABC):
         raise InputError("This dataset is empty, so its type is unknown. Pass `element_type`.")
 
     def take(self, count: int) -> Any:
-        count = check_integer("The count", count)
-        return _Derived(
-            self, lambda seeds: itertools.islice(self._checked(seeds), count), self._sizes[:count]
-        )
+        return _Taken(self, check_integer("The count", count))
 
     def repeat(self, count: int, *, reshuffle: Any = None) -> Any:
-        def read(seeds: Seeds) -> Iterator[Any]:
-            for epoch in range(count):
-                source = self if reshuffle is None else self._reshuffled(to_key(reshuffle), epoch)
-                yield from source._checked(None if seeds is None else (*seeds, epoch + 1))
-
-        return _Derived(self, read, np.tile(self._sizes, check_integer("The count", count)))
+        return _Repeated(self, check_integer("The count", count), reshuffle)._derived_from(self)
 
     def map(self, function: Callable[[Any], Any]) -> Any:
-        mapped = _Derived(self, lambda seeds: map(function, self._checked(seeds)), self._sizes)
-        return mapped._changed(_declared=None)
+        return _Mapped(self, function)
 
     @functools.cached_property
     def _in_memory(self) -> Dataset:
         with TURNS:  # or it would take numbers from a client that trains meanwhile
             values = list(self._checked(None))
-        alike = len({tuple(map(_row_shape, _leaves(value))) for value in values}) < 2
-        whole = Dataset.from_elements(values, self.element_type if alike else self._declared)
+        same_shapes = len({tuple(map(_row_shape, _leaves(value))) for value in values}) < 2
+        whole = Dataset.from_elements(values, self.element_type if same_shapes else self._declared)
+        if self._is_multiplied:
+            whole = whole._derived_from(self)
         return whole if self._owner is None else whole._owned_by(self._owner)
 
     def __getattr__(self, name: str) -> Any:
@@ -135,6 +137,10 @@ class LazyDataset(Dataset, abc.ABC):
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         state = {name: value for name, value in vars(self).items() if name != "_in_memory"}
         return state, {"_owner": self._owner}
+
+    def _inherit(self, source: LazyDataset) -> None:
+        self._owner, self._seeds = source._owner, source._seeds
+        self._is_multiplied = source._is_multiplied
 
     def _changed(self, **fields: Any) -> Self:
         changed = copy.copy(self)
@@ -169,17 +175,62 @@ class LazyDataset(Dataset, abc.ABC):
 
 
 class _Derived(LazyDataset):
-    def __init__(
-        self, source: LazyDataset, read: Callable[[Seeds], Iterator[Any]], sizes: np.ndarray
-    ) -> None:
-        self._owner, self._declared, self._seeds = source._owner, source._declared, source._seeds
-        self.is_batched, self._reader, self._counted = source.is_batched, read, sizes
-
-    def _read(self, seeds: Seeds) -> Iterator[Any]:
-        return self._reader(seeds)
+    def __init__(self, source: LazyDataset, sizes: np.ndarray) -> None:
+        self._inherit(source)
+        self._source, self._counted = source, sizes
+        self._declared, self.is_batched = source._declared, source.is_batched
 
     def _count(self) -> Iterable[int]:
         return self._counted
+
+    def _from_source(self, rows: np.ndarray, sizes: np.ndarray) -> LazyDataset | None:
+        reordered = self._source._reordered(rows, sizes)
+        return None if reordered is None else reordered._changed(_declared=self._declared)
+
+
+class _Taken(_Derived):
+    def __init__(self, source: LazyDataset, count: int) -> None:
+        super().__init__(source, source._sizes[:count])
+        self._most = count
+
+    def _read(self, seeds: Seeds) -> Iterator[Any]:
+        return itertools.islice(self._source._checked(seeds), self._most)
+
+    def _reordered(self, rows: np.ndarray, sizes: np.ndarray) -> LazyDataset | None:
+        return self._from_source(rows, sizes)
+
+
+class _Repeated(_Derived):
+    def __init__(self, source: LazyDataset, count: int, reshuffle: Any) -> None:
+        super().__init__(source, np.tile(source._sizes, count))
+        self._epochs, self._key = count, None if reshuffle is None else to_key(reshuffle)
+
+    def _read(self, seeds: Seeds) -> Iterator[Any]:
+        for epoch in range(self._epochs):
+            source = self._source
+            if self._key is not None:
+                source = source._reshuffled(self._key, epoch)
+            yield from source._checked(None if seeds is None else (*seeds, epoch + 1))
+
+    def _reordered(self, rows: np.ndarray, sizes: np.ndarray) -> LazyDataset | None:
+        if self._key is not None:
+            return None
+        return self._from_source(rows % self._source.num_examples, sizes)
+
+
+class _Mapped(_Derived):
+    def __init__(self, source: LazyDataset, function: Callable[[Any], Any]) -> None:
+        super().__init__(source, source._sizes)
+        self._function, self._declared = function, None
+
+    def _read(self, seeds: Seeds) -> Iterator[Any]:
+        return map(self._function, self._source._checked(seeds))
+
+    def _reordered(self, rows: np.ndarray, sizes: np.ndarray) -> LazyDataset | None:
+        reordered = self._source._reordered(rows, sizes)
+        if reordered is None:
+            return None
+        return _Mapped(reordered, self._function)._changed(_declared=self._declared)
 
 
 def _leaves(element: Any) -> list[Any]:
