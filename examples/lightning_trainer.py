@@ -55,10 +55,8 @@ def loaded(weights):
 
 
 def fit(weights, loader, info):
-    module, trainer = (
-        loaded(weights),
-        lightning.Trainer(max_epochs=info.settings["epochs"], **QUIET),
-    )
+    module = loaded(weights)
+    trainer = lightning.Trainer(max_epochs=info.settings["epochs"], **QUIET)
     trainer.fit(module, loader)
     return module.state_dict(), len(loader.dataset), trainer.callback_metrics
 

@@ -26,8 +26,9 @@ def build(model, client_optimizer, *, layer, mu=1.0, temperature=0.5, **options)
             for batch in batches:
                 optimizer.zero_grad()
                 supervised = loss(batch)
-                with torch.no_grad():
-                    server(batch["x"]), previous(batch["x"])
+                with torch.no_grad():  # the hooks note their representations
+                    server(batch["x"])
+                    previous(batch["x"])
                 others = torch.stack([seen[server], seen[previous]], 1)
                 likeness = functional.cosine_similarity(seen[module][:, None], others, 2)
                 contrast = -(likeness / temperature).log_softmax(1)[:, 0].mean()

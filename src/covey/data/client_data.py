@@ -282,9 +282,10 @@ class _Computed(ClientData):
         row_type, unbatched = None, False  # of the last dataset that passed unchanged
         for client_id, argument in zip(client_ids, self._arguments(client_ids), strict=True):
             dataset = self._call(argument, client_id)
-            if dataset.is_lazy:
-                pass  # each element is checked as it is read
-            elif dataset._table.row_type is not row_type or (dataset._cuts is None) != unbatched:
+            # A lazy dataset checks each element as it is read.
+            if not dataset.is_lazy and (
+                dataset._table.row_type is not row_type or (dataset._cuts is None) != unbatched
+            ):
                 given, dataset = dataset, self._checked(dataset, client_id)
                 if dataset is given and len(dataset):
                     row_type, unbatched = dataset._table.row_type, dataset._cuts is None
@@ -294,8 +295,8 @@ class _Computed(ClientData):
         return self._function(argument)
 
     def _made(self, argument: Any, client_id: str) -> Any:
-        """PyTorch's data is made from seeded generators, and only a result shows that it is
-        such."""
+        """A function that gives PyTorch's data is called with seeded generators. Only its result
+        shows that it does, so the first such result is made twice."""
         if not self._gives_pytorch_data:
             with TURNS if self._takes_turns else contextlib.nullcontext():
                 result = self._apply(argument, client_id)

@@ -225,7 +225,8 @@ def _require_progress(history: list[dict[str, Any]]) -> None:
     """A private round is never skipped, but still reports how many updates it rejected."""
 
     def counted(record: dict[str, Any]) -> bool:
-        all_rejected = record.get("rejected") == record.get("cohort_size", 0) > 0
+        cohort_size = record.get("cohort_size", 0)
+        all_rejected = cohort_size > 0 and record.get("rejected") == cohort_size
         return record.get("skipped") is not True and not all_rejected
 
     if not history or any(map(counted, history)):

@@ -184,8 +184,9 @@ class Rounds:
         def lend(weights: Weights, buffers: Tree, function: Callable[[Any], object]) -> Parts:
             return self.model.lend_to_server(Parts(weights, buffers, frozen), function)
 
-        generators = [*pytorchs_generator(), *generators_in(self.server_step)[0]]
-        draws = SeededDraws([self.work.seed % 2**64, int(number)], generators)
+        generators, _ = generators_in(self.server_step)
+        words = self.work.seed % 2**64, int(number)
+        draws = SeededDraws(words, [*pytorchs_generator(), *generators])
         with draws, on_cpu(self.model.x64 or has_64_bits(type_of(old))):
             given = old, update, aggregator, total, number
             return self._update_server(*given, lend=None if self.layers else lend)
@@ -196,9 +197,16 @@ class Rounds:
         trainable, private, shared, buffers, _ = old
         optimizer, state = private if self.server_state else (private, ())
         weight = None if self.private else total.weight
-        before = Server(trainable, shared, state, number, self.server_optimizer, optimizer, weight)
-        before = dataclasses.replace(
-            before, _buffers=screening.averaged(buffers, total), _lend=lend
+        before = Server(
+            trainable,
+            shared,
+            state,
+            number,
+            _optimizer=self.server_optimizer,
+            _optimizer_state=optimizer,
+            _total_weight=weight,
+            _buffers=screening.averaged(buffers, total),
+            _lend=lend,
         )
         after = self.server_step(before, update)
         if not isinstance(after, Server):
@@ -223,6 +231,17 @@ class Rounds:
             ~counts,
         )
 
+    def _step_server(self, arguments: tuple[Any, ...], frozen: Value) -> Value:
+        """Compiles the server's step, or else runs it in Python if the model allows that."""
+        try:
+            return federated_map(self.update_server, arguments)
+        except Exception:  # if the step itself is at fault, it fails again in Python
+            if not self.model.runs_python:
+                raise
+        build = functools.partial(self.model.python_kernel, known=tuple(self._first))
+        step = decorator(build, [self.update_server_in_python])
+        return federated_map(step, (*arguments, frozen))
+
     def _finish(self, state: Value, clients: Value, given: Value | None = None) -> RoundOutput:
         """Aggregates the clients' results, and takes the server's step."""
         aggregate = functools.partial(self.aggregator.update, state.aggregator)
@@ -234,18 +253,8 @@ class Rounds:
         total, weights = federated_sum(clients.tally), state.weights
         # The frozen weights go round the step, which would copy them.
         old = weights.trainable, state.optimizer, state.shared, weights.buffers, state.aggregator
-        found = combined.result, combined.state, total, state.round
-        try:
-            stepped = federated_map(self.update_server, (old, *found))
-        except Exception:  # a fault of the user's is raised again below
-            if not self.model.runs_python:
-                raise
-            stepped = None
-        if stepped is None:
-            build = functools.partial(self.model.python_kernel, known=tuple(self._first))
-            step = decorator(build, [self.update_server_in_python])
-            stepped = federated_map(step, (old, *found, weights.frozen))
-        new, round_number, train, skipped = stepped
+        arguments = old, combined.result, combined.state, total, state.round
+        new, round_number, train, skipped = self._step_server(arguments, weights.frozen)
         trainable, optimizer, shared, buffers, aggregator = new
         parts = Parts(trainable, buffers, weights.frozen)
         # JAX sorts dicts. Passing through a declared type puts the keys back in their order.
@@ -311,8 +320,11 @@ class Rounds:
         if not self.client_state:
             return own
         with on_cpu(self.model.x64):
-            parts = self.model.split(self.model.initial_weights)
-            state = self.client_state(*parts[: 2 if _takes_two(self.client_state) else 1])
+            trainable, buffers, _ = self.model.split(self.model.initial_weights)
+            if _takes_buffers(self.client_state):
+                state = self.client_state(trainable, buffers)
+            else:
+                state = self.client_state(trainable)
             state = checked_copy(state, state)
         return (own, state) if self.layers else state
 
@@ -347,13 +359,11 @@ class Rounds:
     def client_weights_of(self, server: ServerState, kept: Tree) -> Weights:
         parts, state = self._at_client(server.weights, kept)
         if self.client_weights:
-            own = self.client_weights(parts.trainable, server.shared, state)
-            if isinstance(own, Snapshot):
-                own, parts = (
-                    own.weights,
-                    parts._replace(buffers=checked_copy(own.buffers, parts.buffers)),
-                )
-            parts = parts._replace(trainable=checked_copy(own, parts.trainable))
+            personal = self.client_weights(parts.trainable, server.shared, state)
+            if isinstance(personal, Snapshot):
+                parts = parts._replace(buffers=checked_copy(personal.buffers, parts.buffers))
+                personal = personal.weights
+            parts = parts._replace(trainable=checked_copy(personal, parts.trainable))
         return self.model.join(parts)
 
     def describe(self) -> dict[str, Any]:
@@ -390,8 +400,8 @@ class Rounds:
         return [what for what, applies in leaks.items() if applies]
 
 
-def _takes_two(function: Callable[..., Any]) -> bool:
-    required = [p for p in parameters(function).values() if p.default is p.empty]
+def _takes_buffers(client_state: Callable[..., Any]) -> bool:
+    required = [p for p in parameters(client_state).values() if p.default is p.empty]
     return sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in required) == 2
 
 

@@ -54,7 +54,7 @@ def _overlap(
     def statistics(output: Any, label: Any) -> dict[str, Any]:
         xp = namespace(output)
         output, label = _classes_last(output, label, class_axis)
-        counts = xp.ones_like(label, bool) if ignore is None else label != ignore
+        is_counted = xp.ones_like(label, bool) if ignore is None else label != ignore
         if label.shape == output.shape:
             predicted, actual = output > (0.5 if probabilities else 0), label == 1
             known = actual | (label == 0)
@@ -64,9 +64,10 @@ def _overlap(
             known = actual.any(-1, keepdims=True)
             if ignore is not None:  # an ignored class would otherwise score 0 in the mean
                 predicted = predicted & (classes != ignore)
-        unusable = counts & (~known | xp.isnan(output))
+        unusable = is_counted & (~known | xp.isnan(output))
         chosen = _chosen(positive, output.shape[-1], are_masks=label.shape == output.shape)
-        predicted, actual = (predicted & counts)[..., chosen], (actual & counts)[..., chosen]
+        predicted = (predicted & is_counted)[..., chosen]
+        actual = (actual & is_counted)[..., chosen]
 
         def pixels(mask: Any) -> Any:  # in floats, since int32 holds only 8,000 large images
             return mask.sum(tuple(range(1, mask.ndim - 1)), dtype=np.int32).astype(np.float32)

@@ -29,7 +29,8 @@ class Folder:
         self.path = Path(directory)
         self.metrics = self.path / "metrics.jsonl"
         self.weights = self.path / "weights.safetensors"
-        self._frozen, self._frozen_written = self.path / "frozen.safetensors", ""
+        self._frozen = self.path / "frozen.safetensors"
+        self._frozen_written = ""  # the hash of what this object has written there
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     @contextlib.contextmanager
@@ -104,10 +105,11 @@ class Folder:
         frozen = tensor_file.frozen_in(values)
         rest = {name: value for name, value in values.items() if name not in frozen}
         if _size(frozen) > _size(rest):
-            header["frozen"], values = tensor_file.digest(frozen), rest
+            values = rest
+            header["frozen"] = tensor_file.digest(frozen)
             if self._frozen_written != header["frozen"]:
-                own = formats.WEIGHTS.to_json(header | {"tree": None})
-                tensor_file.write(self._frozen, frozen, own)
+                frozen_header = formats.WEIGHTS.to_json(header | {"tree": None})
+                tensor_file.write(self._frozen, frozen, frozen_header)
                 self._frozen_written = header["frozen"]
         files.write(self.weights, tensor_file.dump(values, formats.WEIGHTS.to_json(header)))
 
