@@ -229,3 +229,8 @@ def test_lightnings_trainer_learns_the_circle(need):
     run = runpy.run_path(str(EXAMPLES / "lightning_trainer.py"))["main"](rounds=3)
     assert run.history[-1]["train"]["loss"] < 0.8 * run.history[0]["train"]["loss"]
     assert run.history[-1]["eval"]["accuracy"] > 0.75
+
+
+def test_a_function_as_flowers_evaluate_config_is_refused_at_once():
+    with pytest.raises(TypeError, match=r"evaluate_config is a dict.*Only fit_config"):
+        learning.from_flower(lambda context: None, evaluate_config=lambda number: {})

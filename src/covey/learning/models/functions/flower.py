@@ -34,24 +34,39 @@ def from_flower(
     node_config = {}
     if num_partitions is not None:
         node_config["num-partitions"] = check_integer("num_partitions", num_partitions, least=1)
-    clients = _Clients(client_fn, node_config, run_config, fit_config, evaluate_config)
-    if initial_weights is None:
-        initial_weights = clients.call("0", None, "get_parameters", {})
-    model = FunctionsModel(list(initial_weights), _Fit(clients), _Evaluate(clients), {})
     configs = {
         "run_config": run_config,
         "fit_config": fit_config,
         "evaluate_config": evaluate_config,
     }
+    for name, config in configs.items():
+        is_schedule = name == "fit_config" and callable(config)
+        if not (config is None or isinstance(config, Mapping) or is_schedule):
+            raise InputTypeError(
+                f"{name} is a dict, not {config!r}. Only fit_config may be a function of the round."
+            )
+    clients = _Clients(client_fn, node_config, run_config, fit_config, evaluate_config)
+    if initial_weights is None:
+        initial_weights = clients.call("0", None, "get_parameters", {})
+    model = FunctionsModel(list(initial_weights), _Fit(clients), _Evaluate(clients), {})
     dicts = {name: config for name, config in configs.items() if isinstance(config, dict)}
     model.edits = Edits(model.edits, objects=dicts)
     return model
 
 
 class _Clients(Holder):
-    def __init__(self, client_fn: Any, node_config: Config, *configs: Any) -> None:
+    def __init__(
+        self,
+        client_fn: Any,
+        node_config: Config,
+        run_config: Config | None,
+        fit_config: Config | Callable[[int], Config] | None,
+        evaluate_config: Config | None,
+    ) -> None:
         self.client_fn, self.node_config = client_fn, node_config
-        self.run_config, self.fit_config, self.evaluate_config = (each or {} for each in configs)
+        self.run_config = run_config or {}
+        self.fit_config = fit_config or {}
+        self.evaluate_config = evaluate_config or {}
 
     def call(self, client_id: str, data: Any, method: str, *arguments: Any) -> Any:
         """Makes the client anew, as Flower does for each message."""

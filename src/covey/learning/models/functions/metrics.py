@@ -41,13 +41,14 @@ def sums_of(metrics: Mapping[str, Any], examples: int) -> NamedSums:
         )
     values = np.zeros(_MOST_METRICS, np.float32)
     values[: len(names)] = [_number(name, metrics[name]) * examples for name in names]
-    finite, counts = np.isfinite(values), np.int32(examples > 0)
+    finite = np.isfinite(values)
+    clients = np.int32(examples > 0)  # one without examples adds nothing
     return NamedSums(
-        _spelled(text) * counts,
-        np.where(finite, values, 0) * np.float32(counts),
-        ~finite * counts,
-        counts,
-        np.int32(examples),
+        names=_spelled(text) * clients,
+        totals=np.where(finite, values, 0) * np.float32(clients),
+        not_finite=~finite * clients,
+        clients=clients,
+        num_examples=np.int32(examples),
     )
 
 

@@ -104,7 +104,8 @@ class FunctionsModel(Model):
         self._buffers = [name for name, x in self._first.items() if _is_buffer(name, x)]
         self.initial_weights = self.join(Parts(self._first, {}))
         assert isinstance(OPAQUE, StructType)
-        self.input_spec, self.loss, self.metric_set = OPAQUE, None, MetricSet({}, False, Order())
+        self.input_spec, self.loss = OPAQUE, None
+        self.metric_set = MetricSet({}, False, Order())
         self._fit, self._evaluate, self._settings = fit, evaluate, settings
         self._generators, _ = generators_in((fit, evaluate))
         self.edits = Edits(objects={"settings": settings} if isinstance(settings, dict) else {})
@@ -143,13 +144,13 @@ class FunctionsModel(Model):
             raise InputError(
                 "`fit` decides its own epochs, steps and shuffling. Pass them as `settings`."
             )
-        trained, examples, reported = self.join(start), 0, {}
-        if not is_trial():
+        if is_trial():
+            trained, examples, reported = self._like_first(self.join(start), "0"), 0, {}
+        else:
             number = int(session.round)
             settings = self._settings(number) if callable(self._settings) else self._settings
-            output = self._call(self._fit, start, session, number, settings)
-            trained, examples, reported = _returned("fit", output, "weights, num_examples, metrics")
-        after = self.split(self._like_first(trained, id_of(session.data)))
+            trained, examples, reported = self._call(self._fitted, start, session, number, settings)
+        after = self.split(trained)
         change = {name: after.trainable[name] - old for name, old in start.trainable.items()}
         sums = _sums("fit", examples, reported)
         return Outcome(change, after.buffers, sums, sums.num_examples, np.int32(1))
@@ -194,15 +195,18 @@ class FunctionsModel(Model):
         words, data = session.seeds(np), session.data
         seed = int(np.random.SeedSequence(words).generate_state(1)[0] >> 1)
         info = ClientInfo(id_of(data), number, seed, _copied(dict(settings)))
-        weights = self.join(Parts(*({n: np.array(x) for n, x in p.items()} for p in parts[:2])))
+        copies = {name: np.array(x) for name, x in (parts.trainable | parts.buffers).items()}
+        weights = self.join(Parts(copies, {}))
         value = for_own_code(data.value)  # type: ignore[attr-defined]
         generators = [*pytorchs_generator(), *self._generators, *generators_of(value)]
         with SeededDraws([*words, *site_words()], generators):
-            output = function(weights, value, info)
-            # The next client may overwrite a shared module's arrays as soon as the turn ends.
-            if number is not None and isinstance(output, tuple | list) and len(output) == 3:
-                return self._like_first(output[0], info.id), *output[1:]
-            return output
+            return function(weights, value, info)
+
+    def _fitted(self, weights: Weights, data: Any, info: ClientInfo) -> tuple[Weights, Any, Any]:
+        """Copies the result within the turn, since the next client may write to the same module."""
+        output = self._fit(weights, data, info)
+        trained, examples, reported = _returned("fit", output, "weights, num_examples, metrics")
+        return self._like_first(trained, info.id), examples, reported
 
     def _named(self, weights: Any) -> dict[str, Any]:
         return {str(i): x for i, x in enumerate(weights)} if self._is_list else dict(weights)
