@@ -41,7 +41,7 @@ class Computation:
     traced."""
 
     _client_state: ClientState | None = None
-    _source = Edits()  # over the user's function, of which the kernels have copies
+    _function_edits = Edits()  # over the user's function, of which the kernels have copies
     _resident: frozenset[int] = frozenset()  # the parameter's leaves that every party holds
     _readable: Python | None = None  # what a result passes through on its way to the caller
 
@@ -72,7 +72,8 @@ class Computation:
     @functools.cached_property
     def _edits(self) -> Edits:
         """Code that is not pure sees every change."""
-        return self._source if all(kernel.pure for kernel in kernels(self.node)) else Edits()
+        is_pure = all(kernel.pure for kernel in kernels(self.node))
+        return self._function_edits if is_pure else Edits()
 
     def __repr__(self) -> str:
         return f"<computation {self.__name__}: {self.type_signature}>"
@@ -167,8 +168,8 @@ Builder = Callable[[Function], Computation | Kernel]
 class Polymorphic:
     """A computation without declared types. It is traced once for each type of argument."""
 
-    def __init__(self, python: Python, build: Builder, source: Edits | None = None) -> None:
-        self.__name__, self._source = name_of(python), source
+    def __init__(self, python: Python, build: Builder, edits: Edits | None = None) -> None:
+        self.__name__, self._function_edits = name_of(python), edits
         functools.update_wrapper(self, python, updated=())
         self._python = python
         self._build = build
@@ -195,7 +196,7 @@ class Polymorphic:
         key = parameter and parameter.key, None if spread is None else tuple(spread)
         if key not in self._instances:
             instance = _define(Function(self._python, parameter, spread), self._build)
-            instance._source = self._source or instance._source
+            instance._function_edits = self._function_edits or instance._function_edits
             self._instances[key] = instance
         return self._instances[key]
 
@@ -248,7 +249,7 @@ def _decorate(build: Builder, keep: Python, types: list[Type], python: Python) -
 
 
 def _define(function: Function, build: Builder) -> Computation:
-    source = Edits(function.python)
+    edits = Edits(function.python)
     try:
         built = build(function)
     except FederatedTypeError as error:
@@ -256,7 +257,7 @@ def _define(function: Function, build: Builder) -> Computation:
         raise
     computation = Computation(ir.Local(built)) if isinstance(built, Kernel) else built
     computation.__name__, computation.__doc__ = function.name, function.python.__doc__
-    computation._source = source
+    computation._function_edits = edits
     return computation
 
 

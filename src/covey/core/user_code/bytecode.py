@@ -33,35 +33,35 @@ class Usage:
 
 @functools.lru_cache(maxsize=4096)
 def usage(code: types.CodeType) -> Usage:
-    found, aliases = Usage(), list[tuple[str, str]]()
+    use, aliases = Usage(), list[tuple[str, str]]()
     for each in nested(code):
-        found.names.update(each.co_names)
+        use.names.update(each.co_names)
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         for index, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                found.globals.add(step.argval)
+                use.globals.add(step.argval)
             elif step.opname == "STORE_GLOBAL":
-                found.assigned_globals.add(step.argval)
+                use.assigned_globals.add(step.argval)
             elif step.opname == "STORE_DEREF" and step.argval in code.co_freevars:
-                found.assigned_cells.add(step.argval)
+                use.assigned_cells.add(step.argval)
             elif step.opname == "STORE_ATTR":
-                found.assigned_attributes.add(step.argval)
+                use.assigned_attributes.add(step.argval)
             if step.opname.startswith(_VARIABLES) or "_LOAD_FAST" in step.opname:
                 loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
                 for above, name in enumerate(reversed(loaded)):  # a step may load two
-                    aliases += _follow(name, steps, index + 1, above, found)
+                    aliases += _follow(name, steps, index + 1, above, use)
     for local, name in reversed(aliases):
-        if local in found.changed:
-            found.changed.add(name)
+        if local in use.changed:
+            use.changed.add(name)
     parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self"}
-    found.changes_arguments = bool(parameters & found.changed)
-    if found.names & _CHANGING_FUNCTIONS:
-        found.changed |= found.passed
-    return found
+    use.changes_arguments = bool(parameters & use.changed)
+    if use.names & _CHANGING_FUNCTIONS:
+        use.changed |= use.passed
+    return use
 
 
 def _follow(
-    name: str, steps: Sequence[dis.Instruction], start: int, above: int, found: Usage
+    name: str, steps: Sequence[dis.Instruction], start: int, above: int, use: Usage
 ) -> Iterator[tuple[str, str]]:
     """Follows a value, with `above` others on it on the stack, through attributes and items to
     the step that uses it up. Yields the local variable that it is stored in, with its name."""
@@ -70,7 +70,7 @@ def _follow(
         step = steps[index]
         if not above and step.opname in _ATTRIBUTES:
             if step.argval in CHANGING_METHODS:
-                found.changed.add(name)
+                use.changed.add(name)
             name, whole = f".{step.argval}", True
             continue
         above += dis.stack_effect(step.opcode, step.arg, jump=False)
@@ -81,11 +81,11 @@ def _follow(
             continue
         in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=") and not above
         if in_place or (step.opname in _ITEM_STORES and above >= -2):
-            found.changed.add(name)
+            use.changed.add(name)
         elif step.opname.startswith("STORE_FAST") and isinstance(step.argval, str):
             yield step.argval, name
         elif whole and "CALL" in step.opname:
-            found.passed.add(name)
+            use.passed.add(name)
         return
 
 

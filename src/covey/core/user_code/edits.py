@@ -17,6 +17,7 @@ from covey.core.user_code.summary import Selection
 AS_AN_ARGUMENT = "To vary it, pass it as an argument."
 _SMALL_ARRAY = 1 << 16  # bytes
 _MOST = 2_000  # settings that are watched
+_GONE = object()  # the value of a setting that has been deleted
 
 
 class Edits:
@@ -46,7 +47,7 @@ class Edits:
         for guard in self._guards:
             guard()
         if self._settings is None:
-            self._settings = list(self._collect({}).values())[:_MOST]
+            self._settings = list(self._collect().values())[:_MOST]
         edited = [setting for setting in self._settings if setting.is_edited()]
         if edited:
             self._settings = [setting for setting in self._settings if setting not in edited]
@@ -59,10 +60,12 @@ class Edits:
     def __reduce__(self) -> tuple[Any, ...]:
         return Edits, ()
 
-    def _collect(self, settings: dict[Any, "_Setting"]) -> dict[Any, "_Setting"]:
+    def _collect(self) -> dict[Any, "_Setting"]:
+        settings: dict[Any, _Setting] = {}
         pending, seen = [self], set[int]()
         while pending:
-            if id(edits := pending.pop()) in seen:
+            edits = pending.pop()
+            if id(edits) in seen:
                 continue
             seen.add(id(edits))
             for path, holder in edits._objects.items():
@@ -72,7 +75,8 @@ class Edits:
                 reached = Reach(root, can_copy)
                 settings.update(_settings_in(root, reached))
                 called = (
-                    reach.attributes(each).get("_source") for each in reached.objects.values()
+                    reach.attributes(each).get("_function_edits")
+                    for each in reached.objects.values()
                 )
                 pending += (each for each in called if isinstance(each, Edits))
         return settings
@@ -80,7 +84,7 @@ class Edits:
 
 class _Setting:
     def __init__(
-        self, name: str, read: Callable[[], Any], is_log: Callable[[], bool] = bool
+        self, name: str, read: Callable[[], Any], is_log: Callable[[], bool] = lambda: False
     ) -> None:
         self.name, self._read, self._is_log = name, read, is_log
         self._value = self._current()
@@ -90,7 +94,7 @@ class _Setting:
         try:
             return self._read()
         except (LookupError, AttributeError, ValueError):
-            return _Setting  # it is gone
+            return _GONE
 
     def is_edited(self) -> bool:
         value = self._current()
@@ -99,7 +103,7 @@ class _Setting:
         elif type(value) in ATOMS or isinstance(value, np.generic):
             same = value is self._value or repr(value) == repr(self._value)
         else:
-            same = value is self._value or value is _Setting
+            same = value is self._value or value is _GONE
         return not same and not self._is_log()
 
 

@@ -122,13 +122,11 @@ def settings_mark(value: Any) -> int | None:
         return None
     if isinstance(value, Mapping) or any(home.startswith(_SETTINGS) for home in homes):
         with contextlib.suppress(Exception):  # it holds a file or a lock, say
-            size = (
-                len(value)
-                if isinstance(value, Mapping)
-                else value.size
-                if homes[0].startswith("pandas")
-                else 0
-            )
+            size = 0
+            if isinstance(value, Mapping):
+                size = len(value)
+            elif homes[0].startswith("pandas"):
+                size = value.size
             return zlib.crc32(pickle.dumps(value)) if size <= _MOST else None
     return None
 
@@ -168,7 +166,7 @@ class Reach:
     def contents(self, without: Container[int] = ()) -> dict[Any, Any]:
         """A mark of each variable's value, by where it is stored. Covey's own objects fill caches,
         which is no change. Of data it reads a sample."""
-        found: dict[Any, Any] = {}
+        marks: dict[Any, Any] = {}
         for holder, name, part in self.links:
             if isinstance(holder, types.FunctionType) and name in holder.__code__.co_freevars:
                 holder = cells(holder)[name]
@@ -176,19 +174,17 @@ class Reach:
                 holder = holder.__globals__
             ours = type(holder).__module__.startswith("covey.") and not isinstance(holder, dict)
             if id(holder) not in without and not ours:
-                found[id(holder), name] = repr(part) if type(part) in ATOMS else id(part)
+                marks[id(holder), name] = repr(part) if type(part) in ATOMS else id(part)
                 if isinstance(part, (dict, *COLLECTIONS)) and id(part) not in without:
-                    found[id(part)] = len(part)
-            if isinstance(part, np.ndarray) and id(part) not in without:
+                    marks[id(part)] = len(part)
+            if type(part) in ATOMS or id(part) in without:
+                continue
+            if isinstance(part, np.ndarray):
                 is_data = part.nbytes > ARRAY_BYTES or resident.held(part) is not None
-                found[id(part)] = checksum(part, whole=not is_data)
-            elif (
-                type(part) not in ATOMS
-                and id(part) not in without
-                and (mark := settings_mark(part))
-            ):
-                found[id(part)] = mark
-        return found
+                marks[id(part)] = checksum(part, whole=not is_data)
+            elif mark := settings_mark(part):
+                marks[id(part)] = mark
+        return marks
 
     def _is_due(self, holder: Any, name: Any, part: Any) -> bool:
         if isinstance(holder, types.ModuleType):
