@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from covey import Dataset, frame
-from covey.analytics.columns import Column, Groups, distinct, key_of
+from covey.analytics.columns import Column, Groups, distinct, key_of, split_integers
 from covey.analytics.tokenizer import tokenize
 from covey.core.errors import Refusal
 from covey.data import ClientData, subset
@@ -87,10 +87,11 @@ class Values(View):
         if column.kind == "text":
             names, codes = distinct(values)
             return cells.as_text([summaries.escaped(name) for name in names]).take(codes)
-        low = (
-            values & 0x7FF if self.origin and values.dtype.kind in "iu" else 0
-        )  # float64 drops them
-        numbers = (values - low if self.origin else values).astype(np.float64) - self.origin + low
+        if self.origin and values.dtype.kind in "iu":
+            rounded, low_bits = split_integers(values)
+            numbers = rounded - self.origin + low_bits
+        else:
+            numbers = values.astype(np.float64) - self.origin
         return numbers if self.bounds is None else np.clip(numbers, *self.bounds)
 
 
@@ -127,7 +128,7 @@ class Grouping:
 
     clients: ClientData
     by: str | None
-    found: summaries.Groups
+    shown: summaries.Groups
     labels: dict[Any, Any]
 
     @classmethod
@@ -136,23 +137,24 @@ class Grouping:
     ) -> "Grouping":
         groups = Groups(clients.element_type, by, listed)
         rows = Values((), by).of(clients)
-        given = None if by is None or groups.listed is None else groups.listed
-        names = None if given is None else list(map(summaries.escaped, given))
-        found = await summaries.find_groups(rows, frame_for(0, by is not None), names)
+        names = None
+        if by is not None and groups.listed is not None:
+            names = list(map(summaries.escaped, groups.listed))
+        shown = await summaries.find_groups(rows, frame_for(0, by is not None), names)
         if by is None:
-            return cls(clients, by, found, {None: None})
-        keys = groups.in_order(map(summaries.unescaped, found.sizes))
+            return cls(clients, by, shown, {None: None})
+        keys = groups.in_order(map(summaries.unescaped, shown.sizes))
         labels = {summaries.escaped(key): groups.label(json.loads(key)) for key in keys}
-        return cls(clients, by, found, labels)
+        return cls(clients, by, shown, labels)
 
     def over(self, view: Values) -> summaries.Groups:
         """The same groups, in a view of some columns."""
         described = frame_for(len(view.columns), self.by is not None)
-        return replace(self.found, clients=view.of(self.clients), frame=described)
+        return replace(self.shown, clients=view.of(self.clients), frame=described)
 
-    def answer(self, shown: Iterable[Any], withheld: Any) -> Any:
+    def answer(self, by_group: Iterable[Any], withheld: Any) -> Any:
         """What the caller gets, given the answer for each group that is shown."""
-        by_name = dict(zip(self.found.sizes, shown, strict=True))
+        by_name = dict(zip(self.shown.sizes, by_group, strict=True))
         answers = {label: by_name.get(name, withheld) for name, label in self.labels.items()}
         return answers[None] if self.by is None else answers
 
@@ -161,7 +163,7 @@ async def summarize(clients: ClientData, by: str | None, exact: bool) -> Any:
     every = [each.checked() for each in Column.all_of(clients.element_type)]
     columns = [c for c in every if c.name != by and not c.name.startswith(ID_PREFIX)]
     grouping = await Grouping.of(clients, by)
-    if grouping.found.withheld:
+    if grouping.shown.withheld:
         raise Refusal(f"The table rests on {policy_of(clients).limits}.")
     plain = [column for column in columns if column.type.shape == ()]
     tables = [plain, *([column] for column in columns if column not in plain)]
@@ -169,7 +171,7 @@ async def summarize(clients: ClientData, by: str | None, exact: bool) -> Any:
     by_column = {name: each for table in described for name, each in table.items()}
     shown = (
         Summary(int(size.sites), int(size.rows), {c.name: by_column[c.name][n] for c in columns})
-        for n, size in enumerate(grouping.found.sizes.values())
+        for n, size in enumerate(grouping.shown.sizes.values())
     )
     return grouping.answer(shown, None)
 
@@ -181,7 +183,7 @@ async def describe(
     bounds: tuple[float, float] | None = None,
 ) -> dict[str, list[Any]]:
     """For each of the columns of one `Values`, its summary in each group that is shown."""
-    if not grouping.found.sizes or not columns:
+    if not grouping.shown.sizes or not columns:
         return {column.name: [] for column in columns}
     groups = grouping.over(Values(tuple(column.name for column in columns), grouping.by, bounds))
     by_position = {str(position): column for position, column in enumerate(columns)}

@@ -143,11 +143,11 @@ class Groups:
         places = np.where(kept, np.cumsum(kept) - 1, -1)
         return [key for key in keys if key in self.listed], places[codes]
 
-    def in_order(self, found: Iterable[str]) -> list[str]:
-        """The keys to report: those listed, or else those found, sorted with NaN last."""
+    def in_order(self, occurring: Iterable[str]) -> list[str]:
+        """The keys to report: those listed, or else those that occur, sorted with NaN last."""
         if self.listed is not None:
             return list(self.listed)
-        return sorted(found, key=lambda key: (key == "NaN", json.loads(key)))
+        return sorted(occurring, key=lambda key: (key == "NaN", json.loads(key)))
 
     def label(self, value: Any) -> Any:
         """A group as the user wrote it. NaN, which no dict can look up, is None."""
@@ -161,10 +161,16 @@ def distinct(values: Any) -> tuple[list[Any], np.ndarray]:
     """A column's distinct values, and each value's place among them."""
     if isinstance(values, np.ndarray):
         floats = values.dtype.kind not in "biu"
-        found, codes = np.unique(values.astype(float) if floats else values, return_inverse=True)
-        return found.tolist(), codes
+        unique, codes = np.unique(values.astype(float) if floats else values, return_inverse=True)
+        return unique.tolist(), codes
     encoded = values.dictionary_encode()
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.intp)
+
+
+def split_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Integers of 64 bits as floats that are exact, and the 11 low bits that those leave out."""
+    low_bits = values & 0x7FF
+    return (values - low_bits).astype(np.float64), low_bits
 
 
 def key_of(value: Any) -> str:

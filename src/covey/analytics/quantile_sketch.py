@@ -61,34 +61,35 @@ def merge(codes: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
 def deciding_bins(sketch: sparse.Keyed, cells: int) -> np.ndarray:
     """The bins of the values on either side of each quartile, in order, after one that is none."""
     each = _by_cell(_bins(sketch), sketch[1], cells)
-    found = [bins[_neighbours(counts)[0]].ravel() for bins, counts, _ in each if len(bins)]
-    return np.unique(np.concatenate([[-1], *found]))
+    deciding = [bins[_neighbours(counts)[0]].ravel() for bins, counts, _ in each if len(bins)]
+    return np.unique(np.concatenate([[-1], *deciding]))
 
 
 def read(
     sketch: sparse.Keyed, cells: int, listed: sparse.Keyed | None = None
 ) -> Iterator[tuple[list[float], list[int]]]:
-    """Each cell's quartiles, and its counts between `edges`. If the `deciding_bins` are `listed`,
-    the quartiles are exact, and interpolated as in definition 7 of Hyndman and Fan (1996)."""
+    """Each cell's quartiles, and its counts in ten equal bins. If the `deciding_bins` are
+    `listed`, the quartiles are exact, and interpolated as in definition 7 of Hyndman and Fan
+    (1996)."""
     bins, rows = _bins(sketch), sketch[1]
     if listed is not None:
         finer = _bins(listed)[::2]
         kept = ~np.isin(bins, finer)
         bins, rows = np.append(bins[kept], finer), np.concatenate([rows[kept], listed[1]])
-    for own, counts, values in _by_cell(bins, rows, cells):
-        if not len(own):
+    for cell_bins, counts, values in _by_cell(bins, rows, cells):
+        if not len(cell_bins):
             quartiles = [math.nan] * 3
         elif listed is None:
             quartiles = values[np.searchsorted(counts.cumsum(), counts.sum() * SHARES)].tolist()
         else:
             places, shares = _neighbours(counts)
             lower, upper = values[places].tolist()
-            quartiles = between(lower, upper, shares.tolist())
-        coarse = np.bincount(own >> _FINE_BITS & 15, counts, _COARSE)
+            quartiles = _between(lower, upper, shares.tolist())
+        coarse = np.bincount(cell_bins >> _FINE_BITS & 15, counts, _COARSE)
         yield quartiles, coarse.astype(np.int64).tolist()
 
 
-def between(lower: list[float], upper: list[float], shares: list[float]) -> list[float]:
+def _between(lower: list[float], upper: list[float], shares: list[float]) -> list[float]:
     triples = zip(lower, upper, shares, strict=True)
     return [a if a == b else (1 - share) * a + share * b for a, b, share in triples]
 
@@ -102,8 +103,8 @@ def _by_cell(bins: np.ndarray, rows: np.ndarray, cells: int) -> Iterator[tuple[n
     order = np.lexsort([rows[:, 1], bins >> _CELL_SHIFT])
     bins, (counts, values) = bins[order], rows[order].T
     starts = np.searchsorted(bins >> _CELL_SHIFT, np.arange(cells + 1))
-    for own in itertools.starmap(slice, itertools.pairwise(starts)):
-        yield bins[own], counts[own], values[own]
+    for cell in itertools.starmap(slice, itertools.pairwise(starts)):
+        yield bins[cell], counts[cell], values[cell]
 
 
 def _neighbours(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -131,7 +131,8 @@ class GroupSums(Query):
         cells, width = self.cells(values)
         count = rows.count(np.where(codes < 0, -1, codes * width + cells), size * width)
         sums = _weighed(statistic, values, codes, size, self.most).astype(np.float64)
-        sums = sums if self.most else sums.astype(np.int64)
+        if not self.most:  # then they are counts
+            sums = sums.astype(np.int64)
         return {"sums": sums, "count": count.reshape(size, width)}
 
     def answer(
@@ -162,7 +163,8 @@ class GroupSums(Query):
         groups, answers = grouping.over(view), []
         if groups.sizes:
             total = await self.ask(groups.clients, groups=[str(name) for name in groups.sizes])
-            answers = [statistic.plain(statistic.finish(row * 1.0)) for row in total["sums"]]
+            sums = total["sums"].astype(np.float64)
+            answers = [statistic.plain(statistic.finish(row)) for row in sums]
             answers = await self.shown(answers, total["count"], groups, policy_of(clients))
         return grouping.answer(answers, self.withheld())
 

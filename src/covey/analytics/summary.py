@@ -41,7 +41,7 @@ def summarize(
     def summary(data: Value) -> Any:
         nonlocal steps
         steps = _Summarizer(data, by)
-        numbers = f"<str,float64[?,{len(steps.numbers)},7]>"
+        numbers = f"<str,float64[?,{len(steps.numbers)},{variance.WIDTH}]>"
         sizes = sparse.aggregate_by_key(apply("sizes", steps.sizes, "<str,int64[?,2]>", data))
         texts = sparse.aggregate_by_key(apply("texts", steps.texts, sparse.COUNTS, data))
         if not steps.numbers:
@@ -93,17 +93,17 @@ class _Summarizer:
         for position, cells in enumerate(Column.read_each(self.text, dataset)):
             values, places = distinct(cells)
             pairs = self.text[position].repeat(dataset, codes) * len(values) + places
-            pairs, found = np.unique(pairs, return_counts=True)
+            pairs, tally = np.unique(pairs, return_counts=True)
             for group, value in (divmod(pair, len(values)) for pair in pairs.tolist()):
                 keys.append(f"{quoted[group]},{position},{json.dumps(values[value])}")
-            counts.append(found)
+            counts.append(tally)
         return sparse.pack(keys), np.concatenate(counts)
 
     def moments(self, dataset: Dataset) -> sparse.Keyed:
         def measure(keys: list[str], cells: np.ndarray, values: list[np.ndarray]) -> sparse.Keyed:
             rows = np.concatenate(list(map(variance.partials, values)))
             merged = variance.merge(cells, len(keys) * len(values), rows)
-            return sparse.pack(keys), merged.reshape(len(keys), len(values), 7)
+            return sparse.pack(keys), merged.reshape(len(keys), len(values), variance.WIDTH)
 
         return self._in_parts(dataset, measure, variance.merge)
 
@@ -111,7 +111,7 @@ class _Summarizer:
         self, dataset: Dataset, moments: sparse.Keyed, only: np.ndarray | None = None
     ) -> sparse.Keyed:
         places = {key: place for place, key in enumerate(sparse.unpack(moments[0]))}
-        width, ranges = len(self.numbers), moments[1].reshape(-1, 7)
+        width, ranges = len(self.numbers), moments[1].reshape(-1, variance.WIDTH)
 
         def measure(keys: list[str], cells: np.ndarray, values: list[np.ndarray]) -> sparse.Keyed:
             groups = np.array([places[key] for key in keys], np.intp)
@@ -150,11 +150,11 @@ class _Summarizer:
     ) -> dict[Any, Summary]:
         """Each group's summary, from the totals at the server."""
         counted = dict(zip(sparse.unpack(sizes[0]), sizes[1].tolist(), strict=True))
-        found = dict(self._text_summaries(texts))
-        found.update(self._number_summaries(*numbers) if numbers else ())
+        by_cell = dict(self._text_summaries(texts))
+        by_cell.update(self._number_summaries(*numbers) if numbers else ())
         summaries = {}
         for key in self.groups.in_order(counted):
-            columns = {c.name: found.get((key, c)) or _empty(c) for c in self.columns}
+            columns = {c.name: by_cell.get((key, c)) or _empty(c) for c in self.columns}
             clients, rows = counted.get(key, (0, 0))
             summaries[self.groups.label(json.loads(key))] = Summary(clients, rows, columns)
         return summaries
@@ -173,14 +173,14 @@ class _Summarizer:
     def _number_summaries(
         self, moments: sparse.Keyed, sketches: sparse.Keyed, listed: sparse.Keyed | None = None
     ) -> _Cells:
-        keys, rows = sparse.unpack(moments[0]), moments[1].reshape(-1, 7)
+        keys, rows = sparse.unpack(moments[0]), moments[1].reshape(-1, variance.WIDTH)
         for cell, (quartiles, histogram) in enumerate(
             quantile_sketch.read(sketches, len(rows), listed)
         ):
             group, position = divmod(cell, len(self.numbers))
-            found = variance.finish(rows[cell])
-            edges = bin_edges(found.min, found.max)
-            summary = NumberSummary(*found, quartiles, histogram if edges else [], edges)
+            finished = variance.finish(rows[cell])
+            edges = bin_edges(finished.min, finished.max)
+            summary = NumberSummary(*finished, quartiles, histogram if edges else [], edges)
             yield (keys[group], self.numbers[position]), summary
 
 

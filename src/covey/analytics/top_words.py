@@ -158,9 +158,9 @@ def heavy_hitters(
     table = BloomTable(check_integer("capacity", capacity, least=1), max_bytes)
 
     def decode(total: tuple[np.ndarray, int]) -> tuple[Any, int, int]:
-        found, undecoded = table.decode(total[0])
-        counts = np.array(list(found.values()), np.int64)
-        return _rank([word.decode() for word in found], counts, k), undecoded, total[1]
+        decoded, undecoded = table.decode(total[0])
+        counts = np.array(list(decoded.values()), np.int64)
+        return _rank([word.decode() for word in decoded], counts, k), undecoded, total[1]
 
     def hitters(data: Value) -> Value:
         text = Column.find(data, column, "text")

@@ -13,7 +13,7 @@ import numpy as np
 
 from covey import queries
 from covey.analytics import by_sums
-from covey.analytics.columns import Column
+from covey.analytics.columns import Column, split_integers
 from covey.analytics.noise import Privacy, as_count
 from covey.analytics.query import Clients
 from covey.analytics.statistic import GroupSums, Statistic, check_bounds
@@ -38,7 +38,8 @@ class Moments(NamedTuple):
 _TYPE = Moments._make(["int64"] * 2 + ["float64"] * 5)
 
 # A partial result. OFFSET is the mean less the least value; SQUARES adds up squared deviations.
-COUNT, MISSING, SUM, LEAST, GREATEST, OFFSET, SQUARES = range(7)
+WIDTH = 7
+COUNT, MISSING, SUM, LEAST, GREATEST, OFFSET, SQUARES = range(WIDTH)
 
 
 def moments(
@@ -99,12 +100,12 @@ def partials(values: np.ndarray) -> np.ndarray:
     """The partial result of each value by itself."""
     floats = values.astype(np.float64)
     missing = np.isnan(floats)
-    rows = np.zeros((7, len(values)))
+    rows = np.zeros((WIDTH, len(values)))
     rows[COUNT], rows[MISSING], rows[SUM] = ~missing, missing, np.where(missing, 0, floats)
     rows[LEAST] = rows[GREATEST] = floats
-    if values.dtype.kind in "iu" and values.itemsize == 8:  # keep the bits that a float64 drops
-        low = values & 0x7FF
-        rows[OFFSET] = (values - low).astype(np.float64) - floats + low
+    if values.dtype.kind in "iu" and values.itemsize == 8:
+        rounded, low_bits = split_integers(values)
+        rows[OFFSET] = rounded - floats + low_bits
     return rows.T
 
 
