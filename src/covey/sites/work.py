@@ -308,10 +308,8 @@ def _alone(stage: Any, task: Task) -> Partial:
 
 def _fault_of(site_stage: SiteStage, server: Names, uploads: Any, terms: list[Any]) -> Fault | None:
     for index in site_stage.bounded:
-        parts, (report,) = (
-            site_stage.sums[index],
-            prepared(site_stage, site_stage.stage.aggregations[index].report),
-        )
+        parts = site_stage.sums[index]
+        (report,) = prepared(site_stage, site_stage.stage.aggregations[index].report)
         try:
             report(server)(parts.accumulate.run((parts.zero.run(None), uploads[index])))
         except InputError:

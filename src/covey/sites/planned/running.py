@@ -52,7 +52,7 @@ def run_study(
     with state_folder(approved, hub, state) as folder:
         while True:
             box = None if mailbox is None else Mailbox(mailbox)
-            files = box.sizes() if box and wait else {}
+            sizes = box.sizes() if box and wait else {}
             finished = _Finished(approved, folder)
             plan_run = PlanRun(approved.plan, out, finished.results(), approved.settings["removed"])
             if box is None:
@@ -70,7 +70,7 @@ def run_study(
                 return progress
             time.sleep(PAUSE)
             if box and progress.waiting_for:
-                box.wait_for_change(files, PAUSE, _LONGEST_WAIT)
+                box.wait_for_change(sizes, PAUSE, _LONGEST_WAIT)
 
 
 def _by_mailbox(

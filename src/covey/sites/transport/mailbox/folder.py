@@ -40,8 +40,8 @@ class Mailbox:
         return {entry["name"].rpartition("/")[2]: entry["size"] for entry in files}
 
     def wait_for_change(self, sizes: dict[str, int], pause: float, most: float) -> None:
-        """Looks after each `pause` until its files are not those `sizes`, for at `most` so many
-        seconds."""
+        """Lists its files after each `pause`, until they differ from these `sizes` or `most`
+        seconds have passed."""
         until = time.monotonic() + most
         while self.sizes() == sizes and time.monotonic() < until:
             time.sleep(pause)
