@@ -61,6 +61,14 @@ def vgg():
     )
 
 
+def vgg9():
+    def stage(*widths):
+        return nn.Sequential(*itertools.starmap(block, itertools.pairwise(widths)), nn.MaxPool2d(2))
+
+    stages = stage(3, 64), stage(64, 128), stage(128, 256, 256), stage(256, 512, 512)
+    return nn.Sequential(*stages, pooled(512))
+
+
 def decoder():
     return nn.Sequential(
         *(nn.Conv2d(1, 8, 3, 2, 1), nn.InstanceNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 3, 2, 1)),
@@ -196,6 +204,7 @@ CASES = {
     "decoder": Case(decoder, (1, 32, 32)),
     "separable": Case(separable, (3, 32, 32), clients=8),
     "vgg": Case(vgg, (3, 32, 32), clients=6),
+    "vgg9": Case(vgg9, (3, 32, 32), clients=4),
     "resnet18": Case(resnet18, (3, 32, 32), clients=4),
     "letters": Case(letters, (1, 28, 28)),
     "grouped": Case(grouped, (3, 32, 32), clients=8),

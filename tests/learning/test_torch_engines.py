@@ -297,8 +297,8 @@ def test_the_choice_follows_the_module_and_the_optimiser(torch):
     assert "is compiled" in engine_of(regression(torch, viewing), torch.optim.SGD)
     large = network(
         torch,
-        lambda m, x: m.conv(m.head(x)[..., None, None].expand(-1, 64, 32, 32)).mean((1, 2))[:, :1],
-        conv=nn.Conv2d(64, 64, 3),
+        lambda m, x: m.conv(m.head(x)[..., None, None].expand(-1, 128, 32, 32)).mean((1, 2))[:, :1],
+        conv=nn.Conv2d(128, 128, 3),
     )
     assert "time goes to convolutions" in engine_of(regression(torch, large), torch.optim.SGD)
     model = regression(torch, viewing, "native")

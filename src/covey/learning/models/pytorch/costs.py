@@ -17,13 +17,14 @@ _ROWS = 32  # in a usual batch
 
 # Nanoseconds on one of two busy cores, natively and compiled, for each unit of a kind of work.
 # Compiling saves the calls, and the Python around each step. PyTorch has the better kernels for
-# LSTMs and convolutions, above all those with groups, or with strides, whose gradient XLA pads.
+# LSTMs, and for convolutions with many channels, with groups, or with strides.
 _COSTS = {
     "steps": (2_000_000, 0),
     "calls": (45_000, 3_000),
-    "elements": (0.5, 0.6),
+    "elements": (0.7, 0.6),
     "products": (0.04, 0.04),
-    "convolutions": (0.022, 0.025),
+    "convolutions": (0.025, 0.022),
+    "convolutions of many channels": (0.018, 0.027),
     "strided convolutions": (0.025, 0.08),
     "convolutions of few channels": (0.12, 0.13),
     "grouped convolutions": (0.7, 1.8),
@@ -95,6 +96,8 @@ def _convolution(
         kind = "grouped convolutions"
     elif min(weight.shape[:2]) < 16:
         kind = "convolutions of few channels"
+    elif max(strides) > 1:
+        kind = "strided convolutions"
     else:
-        kind = "strided convolutions" if max(strides) > 1 else "convolutions"
+        kind = "convolutions" if min(weight.shape[:2]) < 128 else "convolutions of many channels"
     return kind, (x if transposed else output).numel() * math.prod(weight.shape[1:])
