@@ -71,33 +71,48 @@ def test_a_zero_that_awaits_calculation_is_no_result(workbook):
     assert plain(read_table(path))["t"]["bmi"] == [21.6, 0]
 
 
+NAME = '<table:table-cell office:value-type="string" office:string-value="{}"/>'
+ONE = 'office:value-type="float" office:value="1"'
+
+
+def open_document(folder, *rows):
+    body = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    spaces = " ".join(
+        f'xmlns:{space}="urn:oasis:names:tc:opendocument:xmlns:{space}:1.0"'
+        for space in ("office", "table")
+    )
+    with zipfile.ZipFile(folder / "t.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        book.writestr(
+            "content.xml",
+            f'<office:document {spaces}><table:table table:name="s">{body}</table:table>'
+            "</office:document>",
+        )
+    return folder / "t.ods"
+
+
 def test_formulas_of_open_document(tmp_path):
     def save(result):
-        name = '<table:table-cell office:value-type="string" office:string-value="{}"/>'
-        one = 'office:value-type="float" office:value="1"'
-        rows = [
-            "".join(map(name.format, "abc")),
-            f'<table:table-cell {one} table:number-columns-repeated="2"/>'
-            f'<table:table-cell table:formula="of:=[.A2]" {one if result else ""}/>',
-        ]
-        body = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
-        spaces = " ".join(
-            f'xmlns:{space}="urn:oasis:names:tc:opendocument:xmlns:{space}:1.0"'
-            for space in ("office", "table")
+        row = (
+            f'<table:table-cell {ONE} table:number-columns-repeated="2"/>'
+            f'<table:table-cell table:formula="of:=[.A2]" {ONE if result else ""}/>'
         )
-        with zipfile.ZipFile(tmp_path / "t.ods", "w") as book:
-            book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
-            book.writestr("META-INF/manifest.xml", "<manifest/>")
-            book.writestr(
-                "content.xml",
-                f'<office:document {spaces}><table:table table:name="s">{body}</table:table>'
-                "</office:document>",
-            )
-        return tmp_path / "t.ods"
+        return open_document(tmp_path, "".join(map(NAME.format, "abc")), row)
 
     assert plain(read_table(save(True))) == {"t": {"a": [1], "b": [1], "c": [1]}}
     with pytest.raises(InputError, match=r"row 2, column 'c'.*without its result"):
         read_table(save(False))
+
+
+def test_a_cell_of_open_document_that_is_merged_down_counts_in_each_row(tmp_path):
+    path = open_document(
+        tmp_path,
+        "".join(map(NAME.format, "ab")),
+        f'{NAME.format("x")}<table:table-cell {ONE} table:number-rows-spanned="2"/>',
+        f"{NAME.format('y')}<table:covered-table-cell/>",
+    )
+    assert plain(read_table(path)) == {"t": {"a": ["x", "y"], "b": [1, 1]}}
 
 
 def test_dates_in_any_display_format(workbook):

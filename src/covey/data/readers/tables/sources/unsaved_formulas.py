@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
+from covey.data.readers.tables.sources import open_document
+
 Place = tuple[int, int]  # a cell's row from 1, and its column from 0
 
-_FORMULA = re.compile(rb"<(\w+:)?f[ >/]|:formula=")
-_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
-_OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
+_FORMULA = re.compile(rb"<(\w+:)?f[ >/]")
 
 
 def unsaved_formulas(path: Path, sheet: str) -> list[Place]:
@@ -22,7 +22,8 @@ def unsaved_formulas(path: Path, sheet: str) -> list[Place]:
         return []
     with zipfile.ZipFile(path) as book:
         if "content.xml" in book.namelist():
-            return list(_in_open_document(book.read("content.xml"), sheet))
+            places = open_document.unsaved_formulas(book.read("content.xml"), sheet)
+            return [(row + 1, column) for row, column in places]
         if "xl/workbook.xml" in book.namelist():
             return _in_excel(book, sheet)
     return []
@@ -84,19 +85,3 @@ def _column_of(reference: str) -> int:
     for letter in reference.rstrip("0123456789").upper():
         number = 26 * number + ord(letter) - ord("A") + 1
     return number - 1
-
-
-def _in_open_document(content: bytes, sheet: str) -> Iterator[Place]:
-    if not _FORMULA.search(content):
-        return
-    tables = ElementTree.fromstring(content).iter(f"{_TABLE}table")
-    table = next(each for each in tables if each.get(f"{_TABLE}name") == sheet)
-    row = 1
-    for element in table.iter(f"{_TABLE}table-row"):
-        column = 0
-        for cell in element:
-            has_result = f"{_OFFICE}value-type" in cell.attrib or len(cell) > 0
-            if f"{_TABLE}formula" in cell.attrib and not has_result:
-                yield row, column
-            column += int(cell.get(f"{_TABLE}number-columns-repeated", 1))
-        row += int(element.get(f"{_TABLE}number-rows-repeated", 1))

@@ -3,7 +3,7 @@
 import datetime
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from covey.core.errors import EmptyTableError, InputError, option, warn
 from covey.data.readers.tables.columns import arrays, cells
 from covey.data.readers.tables.names import key, listed
 from covey.data.readers.tables.options import Options
-from covey.data.readers.tables.sources import header
+from covey.data.readers.tables.sources import header, open_document
 from covey.data.readers.tables.sources.base import Chunk, Source
 from covey.data.readers.tables.sources.unsaved_formulas import unsaved_formulas
 from covey.data.variables import SECONDS, Variable
@@ -29,6 +29,7 @@ from covey.data.variables import SECONDS, Variable
 _PADDING = re.compile(rb'formatCode="0[-0\\ ]*0"')
 _DURATIONS = (datetime.timedelta, datetime.time)
 _FIRST_YEARS = (1900, 1904)  # of Excel's two calendars
+_Range = tuple[tuple[int, int], tuple[int, int]]  # its first and last row and column
 
 
 class Workbook(Source):
@@ -38,7 +39,7 @@ class Workbook(Source):
 
     def __init__(self, path: Path, options: Options) -> None:
         super().__init__(path)
-        self.options = options
+        self.options, self._is_open_document = options, path.suffix.lower() == ".ods"
 
     def chunks(self) -> Iterator[Chunk]:
         names, rows = self._table()
@@ -108,7 +109,7 @@ class Workbook(Source):
                 f"{self.name} cannot be read as a workbook ({error}). Save it again as .xlsx, "
                 "without a password."
             ) from None
-        rows = _cells(sheet)
+        rows = _cells(sheet, self._merged(sheet))
         above = sheet.start[0] if sheet.start else 0
         head: list[header.Row] = [[] for _ in range(above)]
         head += [list(map(_text, row)) for row in rows[: header.HEAD_ROWS]]
@@ -153,9 +154,9 @@ class Workbook(Source):
             if wanted not in names and len(names) != 1:
                 sheets = listed(each.name for each in worksheets)
                 raise InputError(f"{self.name} has no sheet {wanted!r}. Its sheets are {sheets}.")
-            return book.get_sheet_by_name(wanted if wanted in names else names[0])
+            return self._read(book, wanted if wanted in names else names[0])
         shown = (each for each in worksheets if each.visible == SheetVisibleEnum.Visible)
-        filled = [sheet for each in shown if (sheet := book.get_sheet_by_name(each.name)).height]
+        filled = [sheet for each in shown if (sheet := self._read(book, each.name)).height]
         if not filled:
             raise EmptyTableError(f"{self.name} has no rows.")
         if len(filled) == 1:
@@ -167,6 +168,15 @@ class Workbook(Source):
             raise InputError(f"{several} Choose one, as in {cure}.")
         warn(f"{several} Only one has the columns you named, and it alone is read, as with {cure}.")
         return fitting[0]
+
+    def _read(self, book: CalamineWorkbook, sheet: str) -> CalamineSheet:
+        return book.get_sheet_by_name(sheet, load_merged_cells=not self._is_open_document)
+
+    def _merged(self, sheet: CalamineSheet) -> Iterable[_Range]:
+        if not self._is_open_document:
+            return sheet.merged_cell_ranges
+        with zipfile.ZipFile(self.path) as book:
+            return open_document.merged_down(book.read("content.xml"), sheet.name)
 
     def _has_named_columns(self, sheet: CalamineSheet) -> bool:
         head = sheet.to_python(nrows=header.HEAD_ROWS)
@@ -200,11 +210,11 @@ class Workbook(Source):
             )
 
 
-def _cells(sheet: CalamineSheet) -> list[list[Any]]:
+def _cells(sheet: CalamineSheet, merged: Iterable[_Range]) -> list[list[Any]]:
     """Text loses the spaces around it. A cell that is merged down counts in each of its rows."""
     rows = [[c.strip() if isinstance(c, str) else c for c in row] for row in sheet.to_python()]
     top, left = sheet.start or (0, 0)
-    for (first, column), (last, _) in sheet.merged_cell_ranges or ():
+    for (first, column), (last, _) in merged:
         if first >= top and 0 <= column - left < sheet.width:
             for row in rows[first - top + 1 : last - top + 1]:
                 row[column - left] = rows[first - top][column - left]
