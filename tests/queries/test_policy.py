@@ -136,6 +136,30 @@ def test_what_rests_on_two_sites_needs_results_by_site(rows):
     assert math.isnan(stats.table_one(rows, select="local", **RULES).variables["local"].mean[0])
 
 
+def test_a_column_of_yes_and_no_is_withheld_for_its_true_reason(rows):
+    word = np.where(rows.ill, "yes", "no")
+    rows = rows[["site", "age", "died"]].assign(
+        recorded=np.where(rows.site > 0, word, None),
+        local=np.where(rows.site > 0, word, "no"),
+        rare=np.where(rows.index < 3, "yes", "no"),
+    )
+    table = stats.table_one(rows, **RULES)
+    assert table.notes == [
+        "The table leaves out 'recorded': it rests on fewer than 5 people or fewer than 3 sites."
+    ]
+    for name in ("local", "rare"):
+        counts = table.variables[name].counts
+        assert list(counts) == ["no", "(rare values)"]
+        assert np.isnan(list(counts.values())).all()
+    model = covey.tabular.train(rows, label="died", rounds=1, **RULES)
+    assert model.results["left_out"] == dict.fromkeys(
+        ["recorded", "local", "rare"],
+        "values too rare to leave the sites, or that too few sites have",
+    )
+    with pytest.raises(Refusal, match=r"local rests on fewer than 3 sites.*all sites record it"):
+        stats.glm(rows, "local ~ age", family="binomial", **RULES)
+
+
 def test_the_site_is_no_variable_without_results_by_site(rows):
     cohort = frame.read(rows, **RULES)
     with pytest.raises(Refusal, match="Make the study with --by-site"):
@@ -309,6 +333,51 @@ def test_five_outliers_and_a_skewed_column_have_their_mean(rows):
 
 
 @pytest.fixture
+def costs(rows):
+    """One of the 18 smokers costs 600, and the others about 100. Among all, that is no outlier."""
+    rng = np.random.default_rng(2)
+    cost = np.where(rows.smokes, rng.normal(100, 5, 180), rng.uniform(0, 900, 180)).round()
+    cost[10] = 600
+    return rows.assign(cost=cost, smoker=np.where(rows.smokes, "yes", "no"), coded=rows.smokes + 1)
+
+
+@pytest.mark.parametrize(
+    ("terms", "options"),
+    [
+        ("smokes", {"robust": True}),
+        ("smoker", {"robust": True}),
+        ("C(smokes, Treatment(1))", {"robust": True, "family": "quasipoisson"}),
+        ("smoker - 1", {"robust": "client"}),
+        ("ward / coded", {"robust": True}),
+        ("smokes", {"weights": "age / 60"}),
+    ],
+)
+def test_a_robust_error_does_not_give_the_outlier_of_a_level(costs, terms, options):
+    formula = f"cost ~ {terms} + days"
+    whole = stats.glm(costs, formula, client="site", **options)
+    with pytest.warns(UserWarning, match="robust errors of .* are withheld"):
+        fit = stats.glm(costs, formula, **options, **RULES)
+    assert fit.params == pytest.approx(whole.params)
+    assert [name for name, se in fit.bse.items() if not math.isnan(se)] == ["days"]
+    assert fit.bse["days"] == pytest.approx(whole.bse["days"])
+    assert np.isfinite(fit.covariance).sum() == 1
+
+
+def test_errors_that_give_no_outlier_are_shown(costs):
+    usual = costs.assign(cost=costs.cost.mask(costs.index == 10, 104))
+    for table, robust in ((costs, False), (usual, True)):
+        whole = stats.glm(table, "cost ~ smokes + ward", client="site", robust=robust)
+        fit = stats.glm(table, "cost ~ smokes + ward", robust=robust, **RULES)
+        assert fit.bse == pytest.approx(whole.bse)
+
+
+def test_a_sites_own_robust_error_does_not_give_its_outlier(costs):
+    fit = stats.glm(costs, "cost ~ smokes", robust=True, by_site=True, **RULES)
+    assert [name for name, site in fit.sites.items() if site.terms] == ["0", "2"]
+    assert "smokes" not in fit.random_effects
+
+
+@pytest.fixture
 def local_events(rows):
     """The ill of ward a are all at two sites, and the relapses at one."""
     ill = np.where(rows.ward == "a", rows.site > 0, rows.ill) * 1
@@ -395,6 +464,18 @@ def test_a_small_site_may_lack_a_levels_events_by_chance(local_events):
     ]
     rows = rows.assign(ill=rows.ill.mask(rows.index % 4 == 0, 0))
     assert stats.glm(rows, "ill ~ ward", family="binomial", **RULES).events == rows.ill.sum()
+
+
+@pytest.mark.parametrize(("events", "is_chance"), [(10, True), (13, True), (14, False)])
+def test_a_few_events_may_all_be_at_two_sites_by_chance(rows, events, is_chance):
+    """Two of three equal sites have all the events with the chance (2 / 3) ** events."""
+    ill = rows.index[(rows.ward == "a") & (rows.site > 0)][:events]
+    rows = rows.assign(ill=np.where(rows.ward == "a", rows.index.isin(ill), rows.ill) * 1)
+    if is_chance:
+        assert stats.glm(rows, "ill ~ ward", family="binomial", **RULES).events == rows.ill.sum()
+    else:
+        with pytest.raises(Refusal, match="fewer than 3 sites"):
+            stats.glm(rows, "ill ~ ward", family="binomial", **RULES)
 
 
 @pytest.fixture

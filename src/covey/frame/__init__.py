@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from covey.frame.ids import put_ids_away
     from covey.frame.models.effects import passes_alone
     from covey.frame.models.model import ModelFrame
+    from covey.frame.models.outliers import columns_with_outliers, has_outliers, outlier_requests
     from covey.frame.models.settling import MODEL_QUERIES, analyse, frame_requests, model_frame
     from covey.frame.options import (
         Columns,
@@ -72,11 +73,14 @@ __all__ = [
     "as_names",
     "cells",
     "column_types",
+    "columns_with_outliers",
     "frame_requests",
     "harmonised",
+    "has_outliers",
     "is_path",
     "is_remote",
     "model_frame",
+    "outlier_requests",
     "parse",
     "passes_alone",
     "person_of",
@@ -101,6 +105,7 @@ _NAMES = {
     ".ids": ["put_ids_away"],
     ".models.effects": ["passes_alone"],
     ".models.model": ["ModelFrame"],
+    ".models.outliers": ["columns_with_outliers", "has_outliers", "outlier_requests"],
     ".models.settling": ["MODEL_QUERIES", "analyse", "frame_requests", "model_frame"],
     ".options": [
         "Columns",

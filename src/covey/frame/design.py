@@ -291,6 +291,11 @@ class Design:
         return self._columns_of(coding.blocks(self.random, self._is_category))
 
     @property
+    def numbers(self) -> list[str]:
+        """The labels of the terms that are neither categories nor splines."""
+        return [label for label, term in self.terms.items() if isinstance(term, Number)]
+
+    @property
     def crossings(self) -> list[tuple[str, ...]]:
         """The labels of the categories in each product that has any."""
         crossed = (tuple(n.label for n in p if self._is_category(n)) for p in self.products)

@@ -129,10 +129,10 @@ class Policy:
 
     def is_local(self, outcomes: Count, elsewhere: np.ndarray) -> np.ndarray:
         """For each of two `outcomes` along the last axis, whether only one or two sites have it,
-        and not by chance: at their rate, the rows `elsewhere` would have had it five times. A 0 by
-        chance is a part of the total like any other, which no other site can know."""
-        where_it_occurs = outcomes.rows.sum(axis=-1, keepdims=True) - elsewhere
-        return self.few_sites(outcomes.sites) & (elsewhere * outcomes.rows >= 5 * where_it_occurs)
+        and not by chance: that all its people miss the rows `elsewhere` has a chance below 0.5%. A
+        0 by chance is a part of the total like any other, which no other site can know."""
+        share_elsewhere = elsewhere / np.maximum(outcomes.rows.sum(axis=-1, keepdims=True), 1)
+        return self.few_sites(outcomes.sites) & ((1 - share_elsewhere) ** outcomes.people < 0.005)
 
     def withholds_direction(self, people: Any, share: Any) -> np.ndarray:
         """Where a combination of a model's columns picks out a few `people`, who hold this `share`

@@ -23,6 +23,7 @@ _BY_MODULE = {
     "frame.cohort": ["Selection"],
     "frame.models.census": ["Census", "ColumnSums"],
     "frame.models.effects": ["EffectSums", "EffectSpreads", "EffectDirections"],
+    "frame.models.outliers": ["LevelMeans", "LevelSpreads"],
     "frame.summaries.levels": ["LevelSketch", "LevelTable"],
     "frame.summaries.categories": ["Tally"],
     "frame.summaries.numbers": ["Sums", "Deviations"],

@@ -84,6 +84,11 @@ def _together(count: Count) -> np.ndarray:
     return np.outer(present, present)
 
 
+def number_sums(cases: Cases) -> np.ndarray:
+    """The sum of each of the design's `numbers`, which need not be a column by itself."""
+    return np.array([cases.factors[label].sum() for label in cases.design.numbers], np.float64)
+
+
 @dataclass(frozen=True)
 class ColumnSums(Query):
     sends = "The sum of each of the model's columns, and of its squares"
@@ -103,6 +108,7 @@ class ColumnSums(Query):
         outcome = nothing if cases.outcome is None else cases.outcome
         return {
             "columns": sums,
+            "numbers": number_sums(cases),
             "weight": weight.sum(),
             "frequency": float(
                 len(cases) if cases.freq_weights is None else cases.freq_weights.sum()

@@ -17,7 +17,7 @@ import numpy as np
 from covey.core.errors import Refusal, option
 from covey.frame.design import Cases, Design, Frame, Learned
 from covey.frame.models.model import ModelFrame
-from covey.frame.terms import Category, Number
+from covey.frame.terms import Category
 from covey.queries import Count, Policy, Query, Request, Rows, check_size, run, sum_by
 
 _DIRECTIONS = 8  # the most that are looked at
@@ -67,9 +67,9 @@ def _cells(cases: Cases) -> Iterator[tuple[np.ndarray, int]]:
         yield np.ravel_multi_index(positions, shape, mode="clip"), math.prod(shape)
 
 
-def _with_numbers(design: Design) -> list[tuple[str, ...]]:
+def with_numbers(design: Design) -> list[tuple[str, ...]]:
     """The labels of each number, and of each product of numbers or of numbers and categories."""
-    numbers = [label for label, term in design.terms.items() if isinstance(term, Number)]
+    numbers = design.numbers
     products = [tuple(node.label for node in product) for product in design.products]
     crossed = [
         labels
@@ -79,18 +79,26 @@ def _with_numbers(design: Design) -> list[tuple[str, ...]]:
     return list(dict.fromkeys([*((label,) for label in numbers), *crossed]))
 
 
-def _by_sides(
-    cases: Cases, labels: tuple[str, ...], means: Mapping[str, float], outcome_mean: float
-) -> dict[str, Any]:
-    """About the cells of a product, in which each number is below its mean or not. So is the
-    outcome in `by_side`, and in `by_event` it is 0 or not."""
+def cells_by_sides(
+    cases: Cases, labels: tuple[str, ...], means: Mapping[str, float]
+) -> tuple[np.ndarray, int]:
+    """Each row's cell of a product, in which each number is below its mean or not, and the number
+    of cells."""
     shape, positions = [], []
     for label in labels:
         term, values = cases.design.terms[label], cases.factors[label]
         shape.append(len(term.levels) if isinstance(term, Category) else 2)
         positions.append(values if isinstance(term, Category) else values >= means[label])
     check_size(*shape, 32)
-    cell, size = np.ravel_multi_index(positions, shape, mode="clip"), math.prod(shape)
+    return np.ravel_multi_index(positions, shape, mode="clip"), math.prod(shape)
+
+
+def _by_sides(
+    cases: Cases, labels: tuple[str, ...], means: Mapping[str, float], outcome_mean: float
+) -> dict[str, Any]:
+    """About the cells of a product. In `by_side` the outcome is below its mean or not, and in
+    `by_event` it is 0 or not."""
+    cell, size = cells_by_sides(cases, labels, means)
     by_side, by_event = (
         cases.rows.count(2 * cell + is_higher, 2 * size).reshape(size, 2)
         for is_higher in (_outcome(cases) >= outcome_mean, _outcome(cases) != 0)
@@ -173,7 +181,7 @@ class EffectSpreads(Query):
         ]
         tables = [
             _by_sides(cases, labels, mean_of, outcomes[0][0])
-            for labels in _with_numbers(cases.design)
+            for labels in with_numbers(cases.design)
         ]
         return {
             "variables": tuple(
@@ -240,6 +248,10 @@ async def _check(
     means = {"means": totals / np.maximum(counts, 1), "outcomes": outcomes}
     spreads = await ask(EffectSpreads(frame), **means, transform=whitening, **scaling)
     for (name, _), spread in zip(_sorted_variables(no_cases), spreads["variables"], strict=True):
+        is_of_sites = policy.stands_for_sites(spread) & ~policy.sets_apart(spread)
+        if (spread.count.rows > 0).all():
+            cure = "See that all sites record it, or leave it out."
+            policy.require(spread.count[is_of_sites], f"In effect, {name}", cure)
         if not np.isfinite(spread.squares).all() or policy.withholds_spread(spread):
             raise Refusal(
                 f"In effect, {name} rests on {policy.limits}. Leave it out, or if it is very "
@@ -278,7 +290,7 @@ def _check_two_valued(no_cases: Cases, spreads: dict[str, Any]) -> None:
         counted, is_shown = "by_side", _shown_outcomes(design.frame)
     else:
         counted, is_shown = "by_event", np.array([False, True])
-    for labels, cell in zip(_with_numbers(design), spreads["by_sides"] or (), strict=True):
+    for labels, cell in zip(with_numbers(design), spreads["by_sides"] or (), strict=True):
         if set(labels) <= {*two_valued, *design.frame.categories}:
             name, cure = f"value of {':'.join(labels)}", "Leave the term out."
             policy.require(cell["count"], f"A {name}", cure)

@@ -14,7 +14,7 @@ from covey.frame.cohort import Cohort, Selection
 from covey.frame.design import Frame
 from covey.frame.formulas import syntax
 from covey.frame.formulas.expressions import BOOLEAN_LEVELS
-from covey.frame.models import checks, effects
+from covey.frame.models import checks, effects, outliers
 from covey.frame.models.census import Census, ColumnSums
 from covey.frame.models.model import Levels, ModelFrame
 from covey.frame.reading import Blanked, column_types
@@ -34,6 +34,7 @@ _MOST_GUESSED = 200  # columns or groups, beyond which the first round waits for
 MODEL_QUERIES: tuple[type[Request], ...] = (
     *(Blanked, Identified, Where, Selection, Census, ColumnSums),
     *map(type, effects.requests(Frame())),
+    *map(type, outliers.outlier_requests(Frame())),
     *map(type, numbers.requests(Frame())),
     *map(type, level_search.requests(Frame())),
 )

@@ -29,6 +29,7 @@ class Categories:
     missing: np.ndarray
     known: np.ndarray  # the weight of the rows that have a value
     holders: Count  # those rows
+    repeated: int  # those whose level is named and has other rows too. It is not for showing
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,9 @@ def _categories(names: Sequence[str], answer: dict[str, Any], policy: Policy) ->
     hidden = policy.withholds_cells(table if table.rows.shape[1] > 1 else table[:, 0])
     hidden = hidden.reshape(table.rows.shape)
     counts, weight = (np.where(hidden, np.nan, numbers) for numbers in (table.rows, weight))
-    return Categories(levels, counts, weight, missing, weights.sum(axis=0), answer["holders"])
+    repeated = int(tally.rows[named & (tally.rows[:, 0] > 1), 0].sum())
+    known = weights.sum(axis=0)
+    return Categories(levels, counts, weight, missing, known, answer["holders"], repeated)
 
 
 def _merged(count: Count) -> Count:

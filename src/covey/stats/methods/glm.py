@@ -1,8 +1,9 @@
 """Generalised linear models: linear, logistic and Poisson regression, and those for counts that
 vary more than Poisson's. With random terms they are mixed models."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
@@ -170,7 +171,7 @@ class Glm(Statistic[Fit]):
             *outcomes.requests(weighted, model.frame),
         ]
         queries = model.queries()
-        asked += [queries.start, queries.step]
+        asked += [queries.start, queries.step, *frames.outlier_requests(model.frame)]
         asked += [queries.own_fit, queries.site_scores] if self.by_site else []
         if self.random_terms is not None:
             asked += mixed.requests(
@@ -210,7 +211,11 @@ class Glm(Statistic[Fit]):
         if not family.lowest < mean < family.highest:
             raise InputError(f"The outcome, {outcome.label}, is the same in all complete rows.")
         intercept = family.link.of_mean(mean) - model.sums["weighted_offset"] / model.sums["weight"]
-        estimates, fields = await self._estimates(fitter, fitter.starts(start_sums, intercept))
+        estimating = self._estimates(fitter, fitter.starts(start_sums, intercept))
+        if clusters and not outcome.is_binary:
+            estimates, fields = await _without_outliers(fitter, estimating)
+        else:
+            estimates, fields = await estimating
         if (
             self.family in ("poisson", "quasipoisson")
             and not outcome.is_binary
@@ -304,6 +309,24 @@ class Glm(Statistic[Fit]):
         for name in ("weights", "freq_weights", "robust", "by_site"):
             if getattr(self, name):
                 raise InputError(f"A model with random terms takes no {option(name)}.")
+
+
+async def _without_outliers(
+    fitter: Fitter, estimating: Awaitable[tuple[Estimates, dict[str, Any]]]
+) -> tuple[Estimates, dict[str, Any]]:
+    """Withholds the robust errors that would give a few people's outcomes."""
+    model = fitter.model
+    (estimates, fields), hidden = await together(estimating, frames.columns_with_outliers(model))
+    names = list(itertools.compress(fitter.names, hidden))
+    if names:
+        model.warn(
+            f"The robust errors of {', '.join(names)} are withheld: at one of their levels, a few "
+            "outliers hold most of the outcome's variance. Merge levels, or if the outcome is very "
+            "skewed, take its logarithm."
+        )
+    for name in names:  # a summary of the sites may rest on the same error
+        fields.get("random_effects", {}).pop(name, None)
+    return estimates.without_errors(hidden), fields
 
 
 async def _negative_binomial(

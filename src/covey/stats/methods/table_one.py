@@ -12,7 +12,7 @@ from scipy import special
 from covey import frame as frames
 from covey.core.errors import option
 from covey.frame import Cohort, Frame, ModelFrame, cells, roles, summaries
-from covey.queries import Request, together
+from covey.queries import Policy, Request, together
 from covey.report import Block, Note, Table
 from covey.report.wording import NONE, WITHHELD, count, p_value, rounded, share
 from covey.stats.base import Statistic, Stored, Weights, name_for
@@ -300,19 +300,11 @@ async def _tabulate(
             del candidates[name]
     tables = await summaries.tabulate(model, candidates)
     for name, table in list(tables.items()):
-        named = [
-            rows
-            for level, rows in zip(table.levels, table.counts[:, 0], strict=True)
-            if level != summaries.RARE
-        ]
-        repeated = sum(
-            model.policy.least if math.isnan(rows) else rows for rows in named if rows != 1
-        )
         known = model.flow.analysed - table.missing[0]
         if not known:
             left_out[name] = "empty"
-        elif 2 * repeated < known and name in unlisted and not cohort.names(name):
-            left_out[name] = _free_text()
+        elif 2 * table.repeated < known and name in unlisted and not cohort.names(name):
+            left_out[name] = _unnamed(table, model.policy)
         elif (
             len({level.casefold() for level in table.levels}) < len(table.levels)
             and name in unlisted
@@ -321,6 +313,15 @@ async def _tabulate(
                 f"In {name!r}, levels that differ only in letter case count as different ones."
             )
     return {name: table for name, table in tables.items() if name not in left_out}
+
+
+def _unnamed(table: summaries.Categories, policy: Policy) -> str:
+    """Why most of a column's values have no level."""
+    if policy.withholds(table.holders[0]):
+        return f"it rests on {policy.limits}"
+    if policy.min_sites > 1:
+        return f"values that fewer than {policy.min_sites} sites share, or {_free_text()}"
+    return _free_text()
 
 
 def _free_text() -> str:

@@ -36,6 +36,11 @@ class Estimates:
     scaled: np.ndarray
     point: Point
 
+    def without_errors(self, columns: np.ndarray) -> "Estimates":
+        """With NaN for the variances and covariances of the columns that this mask chooses."""
+        covariance = np.where(columns | columns[:, None], np.nan, self.covariance)
+        return replace(self, covariance=covariance)
+
 
 def check_robust(robust: object) -> None:
     if robust is not None and not isinstance(robust, bool) and robust != "client":
@@ -189,8 +194,7 @@ class Fitter:
                 f"Errors that are clustered by site cannot be estimated for {names}: too few sites "
                 "decide them. They have no interval and no p-value."
             )
-        covariance = np.where(unseen | unseen[:, None], np.nan, estimates.covariance)
-        return replace(estimates, covariance=covariance)
+        return estimates.without_errors(unseen)
 
     def _collinearity(self, column: int, others: list[int]) -> NoEstimate:
         design, name = self.model.design, self.names[column]

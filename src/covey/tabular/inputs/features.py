@@ -19,7 +19,7 @@ from covey.tabular.inputs.profile import Profile
 
 MOST_CATEGORIES, MOST_INPUTS = 100, 20_000
 _FARTHEST = 1e6  # deviations from the mean; it keeps float32 finite
-_RARE = "values too rare to leave the sites"
+_RARE = "values too rare to leave the sites, or that too few sites have"
 _SHOWN = 5  # values in a warning
 
 
@@ -169,8 +169,8 @@ async def choose(
     rare = [p.name for p in profiles if p.withheld and p.name not in left_out]
     if rare:
         warn(
-            "Some categories are too rare to leave the sites, and so count as unseen, in "
-            f"{listed(rare, 10)}."
+            "Some categories are too rare to leave the sites, or too few sites have them, and so "
+            f"count as unseen, in {listed(rare, 10)}."
         )
     return features, left_out
 
@@ -249,7 +249,7 @@ def _feature_for(
         return _by_their_look() if column.kind == "id" else LeftOut("lists or bytes")
     if not column.count:
         return LeftOut(_RARE if column.is_hidden else "empty")
-    if column.constant and not column.missing:
+    if column.constant and not column.missing and not column.withheld:
         return LeftOut("only one value")
     if column.numbers is None:
         return _category_for(column, wanted, levels)
