@@ -458,6 +458,21 @@ def test_a_column_that_is_called_numeric_is_no_id(rows):
     assert "person" in stats.table_one(rows, numeric="person", **RULES).variables
 
 
+@pytest.mark.parametrize("model", ["linear", "trees"])
+@pytest.mark.parametrize("patient", [int, lambda number: f"P-{number % 11}"])
+def test_a_run_with_a_feature_like_patient_resumes(rows, model, patient, tmp_path, monkeypatch):
+    rows = rows[["site", "bp", "ill"]].assign(patient=list(map(patient, rows.index // 2)))
+    asked = {"label": "ill", "model": model, **RULES}
+    with monkeypatch.context() as patch:  # as da44ed0, which knew ids only by their names
+        patch.setattr("covey.frame.ids._are_ids", lambda *_: False)
+        covey.tabular.train(rows, rounds=2, out=tmp_path / "run", **asked)
+        never_stopped = covey.tabular.train(rows, rounds=3, **asked)
+    resumed = covey.tabular.train(rows, rounds=3, out=tmp_path / "run", **asked)
+    assert (resumed.features, resumed.results["resumed_after"]) == (["bp", "patient"], 2)
+    np.testing.assert_array_equal(resumed.predict_proba(rows), never_stopped.predict_proba(rows))
+    assert covey.tabular.train(rows, rounds=1, **asked).features == ["bp"]
+
+
 def test_a_small_site_may_lack_a_levels_events_by_chance(local_events):
     rows = local_events[
         (local_events.site > 0) | (local_events.ward != "a") | (local_events.index < 9)

@@ -222,6 +222,7 @@ def read(
     uses: Sequence[str] | None = None,
     needs: Sequence[str] = (),
     codes: Codes | None = None,
+    features: Sequence[str] = (),
     form: FileOptions,
     columns: Columns,
     people: People,
@@ -232,7 +233,8 @@ def read(
     `uses` are all the formulas and expressions that will be asked about, so that only their columns
     are read. The columns of `needs` are read whatever is selected. With `min_rows`, a simulation
     answers as sites with that limit would, and `by_site` lets them give results by site. A model
-    gives the `codes` for missing values that it was trained with.
+    gives the `codes` for missing values that it was trained with, and its `features`, which are no
+    ids whatever their values.
     """
     conditions = [*(people.where or ()), *([people.person] if people.person else [])]
     needed = _columns_in([*(uses or ()), *needs, *conditions], client)
@@ -245,7 +247,7 @@ def read(
         clients = with_policy(clients, Policy(rules.min_rows, by_site, held.clear))
     missing_codes.check(clients, policy_of(clients), read_by, codes, people.person)
     asked_for = [name for name in clients.variables if _is_asked_for(name, columns, needed, uses)]
-    declared = [*(columns.numeric or ()), *(columns.categorical or ())]
+    declared = [*(columns.numeric or ()), *(columns.categorical or ()), *features]
     identified = ids.put_ids_away(clients, people.person, declared, asked_for)
     invited = data.client_ids if reading.is_remote(data) else ()  # type: ignore[union-attr]
     absent = tuple(name for name in invited if name not in clients.client_ids)

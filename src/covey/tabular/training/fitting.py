@@ -83,6 +83,7 @@ def train(
         for dataset in data.datasets():
             require_original_rows(dataset)
     reading = vars(form) | vars(columns) | vars(people) | vars(rules)
+    reading["features"] = _stored_features(out)
     with contextlib.nullcontext() if ray is None else runtime.ray(ray):
         with report.progress_bar("Reading the table") if progress else contextlib.nullcontext():
             cohort = frame.read(data, client=client, needs=analysis.needs(), **reading)
@@ -404,6 +405,14 @@ def _candidates(cohort: Cohort, label: str) -> tuple[str, ...]:
     others = profile.columns_in(cohort, but=label)
     ruled_out = features.ruled_out(cohort, others)
     return tuple(name for name in others if name not in ruled_out)
+
+
+def _stored_features(out: PathLike | None) -> list[str]:
+    """A run that held out rows and not people keeps its features, even one like `patient`."""
+    if out is None or not Folder(out).has_begun():
+        return []
+    stored = Preprocessing.of(program.open_run(out))
+    return [] if stored.flags.get("by_person") else [each.name for each in stored.features]
 
 
 def _begun(out: Path, flags: Json) -> tuple[int, Preprocessing | None]:
