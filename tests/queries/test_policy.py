@@ -371,6 +371,46 @@ def test_errors_that_give_no_outlier_are_shown(costs):
         assert fit.bse == pytest.approx(whole.bse)
 
 
+@pytest.mark.parametrize(("term", "noise"), [("died", 0), ("died", 0.5), ("C(died)", 0.5)])
+def test_the_residual_variance_does_not_give_the_outlier_of_a_level(rows, term, noise):
+    """All who died had a dose of 500, but for one. Among all doses, that one is no outlier."""
+    dose = np.where(rows.died, 500, 20) + np.random.default_rng(0).normal(0, noise, 180)
+    usual = rows.assign(dose=dose)
+    rows = rows.assign(dose=np.where(rows.index == 5, 750, dose))
+    with pytest.raises(Refusal, match="fewer than 5 people"):
+        stats.glm(rows, f"dose ~ {term}", **RULES)
+    assert stats.glm(usual, f"dose ~ {term} + age", **RULES).nobs == 180
+
+
+def test_one_person_is_not_set_apart_at_a_value_of_a_number(costs):
+    costs = costs.assign(cost=costs.cost.mask((costs.smokes == 1) & (costs.index != 10), 100))
+    with pytest.raises(Refusal, match="Within the levels of smokes"):
+        stats.glm(costs, "cost ~ smokes", **RULES)
+
+
+@pytest.mark.parametrize("call", [stats.rates, stats.kaplan_meier])
+def test_a_groups_time_at_risk_is_not_that_of_one_person(rows, call):
+    rows = rows.assign(days=rows.days.mask(rows.index == 10, 20_000))
+    with pytest.raises(Refusal, match="Most of a group's time at risk"):
+        call(rows, by="smokes", **TIMES, **RULES)
+    assert call(rows, **TIMES, **RULES).flow.analysed == 180
+
+
+@pytest.mark.parametrize(("highest", "is_shown"), [(3, False), (6, True)])
+def test_a_tables_mean_and_variance_do_not_count_a_rare_digit(rows, highest, is_shown):
+    rows = rows.assign(ecog=np.where(rows.index < highest, 2, rows.ill))
+    ecog = stats.table_one(rows, select="ecog", numeric="ecog", **RULES).variables["ecog"]
+    expected = [rows.ecog.mean(), rows.ecog.std()] if is_shown else [np.nan, np.nan]
+    np.testing.assert_allclose([ecog.mean[0], ecog.sd[0]], expected)
+
+
+def test_a_table_does_not_count_the_rows_of_the_one_site_with_a_column(rows):
+    rows = rows.assign(flag=rows.ill.where(rows.site == 0), dose=rows.bp.where(rows.site == 0))
+    table = stats.table_one(rows, by="died", select=["flag", "dose", "age"], **RULES)
+    assert "flag" not in table.variables
+    assert np.isnan(table.variables["dose"].missing).all()
+
+
 def test_a_sites_own_robust_error_does_not_give_its_outlier(costs):
     fit = stats.glm(costs, "cost ~ smokes", robust=True, by_site=True, **RULES)
     assert [name for name, site in fit.sites.items() if site.terms] == ["0", "2"]

@@ -18,7 +18,7 @@ from covey.core.errors import Refusal, option
 from covey.frame.design import Cases, Design, Frame, Learned
 from covey.frame.models.model import ModelFrame
 from covey.frame.terms import Category
-from covey.queries import Count, Policy, Query, Request, Rows, check_size, run, sum_by
+from covey.queries import Count, Policy, Query, Request, Rows, Spread, check_size, run, sum_by
 
 _DIRECTIONS = 8  # the most that are looked at
 _SMALLEST_SHARE = 0.005  # of a direction, from which a person counts as one of those who hold it
@@ -119,6 +119,12 @@ def _sizes(cases: Cases, cell: np.ndarray, size: int) -> dict[str, Any]:
     }
 
 
+def _durations(cases: Cases) -> tuple[Spread, Spread]:
+    """How the times at risk lie around 0, in all and by group."""
+    by_group = cases.rows.spread(cases.duration, cases.group, len(cases.design.groups))
+    return cases.rows.spread(cases.duration), by_group
+
+
 def _outcome(cases: Cases) -> np.ndarray:
     return np.zeros(len(cases)) if cases.outcome is None else cases.outcome
 
@@ -190,7 +196,7 @@ class EffectSpreads(Query):
             ),
             "outcomes": tuple((spread, _elsewhere(spread.count)) for spread in by_cell),
             "by_sides": tuple(tables),
-            "duration": () if cases.time is None else cases.rows.spread(cases.duration),
+            "duration": () if cases.time is None else _durations(cases),
             "by_leverage": (columns.T * leverage) @ columns,
         }
 
@@ -266,9 +272,8 @@ async def _check(
         if frame.time is None or frame.baseline:
             policy.require(spread.count[is_local & _shown_outcomes(frame)], what, _MERGE)
     _check_two_valued(no_cases, spreads)
-    if frame.time is not None and policy.withholds_sum(spreads["duration"]):
-        cure = "If it has a code such as 99999, give that as `missing` in a schema."
-        raise _too_few(policy, "Most of the time at risk", cure)
+    if frame.time is not None:
+        _check_durations(frame, policy, *spreads["duration"])
     sizes, axes = np.linalg.eigh(spreads["by_leverage"])
     suspects = axes[:, sizes * policy.min_rows > 1][:, -_DIRECTIONS:]
     if suspects.size:
@@ -298,6 +303,16 @@ def _check_two_valued(no_cases: Cases, spreads: dict[str, Any]) -> None:
             table, elsewhere = cell[counted]
             too_little = policy.few_people(table.people) | policy.is_local(table, elsewhere)
             policy.require(table[too_little & is_shown], f"The outcome at a {name}", cure)
+
+
+def _check_durations(frame: Frame, policy: Policy, overall: Spread, by_group: Spread) -> None:
+    """In a small group one time often outweighs the rest, so it must be an outlier among all rows
+    too. A model of hazards shows no group's time."""
+    cure = "If it has a code such as 99999, give that as `missing` in a schema."
+    if policy.withholds_sum(overall):
+        raise _too_few(policy, "Most of the time at risk", cure)
+    if not frame.baseline and policy.dominate(overall) and policy.withholds_sum(by_group).any():
+        raise _too_few(policy, "Most of a group's time at risk", cure)
 
 
 def _shown_outcomes(frame: Frame) -> np.ndarray:

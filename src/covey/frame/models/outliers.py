@@ -1,6 +1,6 @@
-"""Robust errors give the outcome's variance at each level of a model, as its estimates give the
-mean. Where a few outliers hold that variance, the two give their values. A number that has only two
-values counts as a category."""
+"""A regression's estimates give the outcome's mean at each level. Its errors give the variance
+within all levels together, and robust errors that of each. Where a few outliers hold such a
+variance, the two give their values. A number that has only two values counts as a category."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from covey.core.errors import Refusal
 from covey.frame.design import Cases, Design, Frame, Learned
 from covey.frame.models.census import number_sums
 from covey.frame.models.effects import cells_by_sides, with_numbers
 from covey.frame.models.model import ModelFrame
-from covey.queries import Policy, Query, Request, Rows, Spread, sum_by
+from covey.queries import Count, Policy, Query, Request, Rows, Spread, sum_by
 
 
 @dataclass(frozen=True)
 class LevelMeans(Query):
-    sends = "The sum of the outcome at each level of the model, to check its robust errors"
+    sends = "The sum of the outcome at each level of the model, to check its errors"
     frame: Frame
 
     def measure(self, rows: Rows, learned: Learned, means: Any) -> dict[str, Any]:
@@ -26,7 +27,7 @@ class LevelMeans(Query):
 
 @dataclass(frozen=True)
 class LevelSpreads(Query):
-    sends = "Sums of the outcome's distances from each level's mean, to check the robust errors"
+    sends = "Sums of the outcome's distances from each level's mean, to check the errors"
     frame: Frame
 
     def measure(self, rows: Rows, learned: Learned, means: Any, sums: Any) -> tuple[Spread, ...]:
@@ -39,7 +40,8 @@ def outlier_requests(frame: Frame) -> list[Request]:
 
 
 async def columns_with_outliers(model: ModelFrame) -> np.ndarray:
-    """Which of the model's columns must have no robust error."""
+    """Which of the model's columns must have no robust error. It refuses a model whose own errors,
+    or estimates alone, would give a few people's outcomes."""
     design, frame = model.design, model.frame
     labels: set[str] = set()
     if not model.policy.is_open and _products(design):
@@ -52,14 +54,18 @@ async def columns_with_outliers(model: ModelFrame) -> np.ndarray:
     return np.array([bool(each & labels) for each in factors], bool)
 
 
-def has_outliers(cases: Cases) -> bool:
-    """At a client: whether robust errors from its rows alone would give a few people's outcomes."""
+def has_outliers(cases: Cases, robust: bool) -> bool:
+    """At a client: whether a fit to its rows alone would give a few people's outcomes."""
     if cases.rows.policy.is_open:
         return False
     means = number_sums(cases) / len(cases)
     first = _sums(cases, means)
     spreads = _spreads(cases, means, first["sums"])
-    return bool(_with_outliers(cases.design, cases.rows.policy, first["numbers"], spreads))
+    try:
+        labels = _with_outliers(cases.design, cases.rows.policy, first["numbers"], spreads)
+    except Refusal:
+        return True
+    return robust and bool(labels)
 
 
 def _products(design: Design) -> list[tuple[str, ...]]:
@@ -96,8 +102,22 @@ def _with_outliers(design: Design, policy: Policy, numbers: Any, spreads: Any) -
     two_valued = {label for label, spread in by_label if spread.is_constant.all()}
     labels: set[str] = set()
     for product, spread in zip(_products(design), spreads, strict=True):
-        has_levels = set(product) <= {*two_valued, *design.frame.categories}
         varies = (spread.count.rows > 0).all(axis=-1)
-        if has_levels and (varies & policy.dominate(spread)).any():
+        if not varies.any() or not set(product) <= {*two_valued, *design.frame.categories}:
+            continue
+        if policy.sets_apart(spread).any() or policy.dominate(_of_all_cells(spread)):
+            raise Refusal(
+                f"Within the levels of {':'.join(product)}, the outcome rests on fewer than "
+                f"{policy.min_rows} people in effect. Merge levels, or if it is very skewed, take "
+                "its logarithm. If it has a code such as -999, give that as `missing` in a schema."
+            )
+        if (varies & policy.dominate(spread)).any():
             labels.update(product)
     return labels
+
+
+def _of_all_cells(spread: Spread) -> Spread:
+    """How all rows lie around their own cells' means."""
+    count = Count(*(field.sum(axis=0) for field in vars(spread.count).values()))
+    sums = {name: field.sum(axis=0) for name, field in vars(spread).items() if name != "count"}
+    return Spread(count, **sums)

@@ -25,11 +25,12 @@ from covey.frame.summaries.columns import (
     look_like_ids,
     of_numbers,
     of_text,
+    summarise,
     unescaped,
     withheld_numbers,
 )
 from covey.frame.summaries.levels import find as find_levels
-from covey.frame.summaries.numbers import FirstPass, Numbers, first_pass, summarise
+from covey.frame.summaries.numbers import FirstPass, Numbers, first_pass
 from covey.queries import Request
 
 __all__ = [

@@ -183,6 +183,32 @@ async def first_passes(groups: Groups, names: Sequence[str]) -> dict[str, number
     return await numbers.first_pass(model, list(itertools.compress(names, ~hidden)))
 
 
+async def summarise(
+    model: ModelFrame,
+    first: dict[str, numbers.FirstPass],
+    shares: Sequence[float] = (),
+    interpolated: bool = True,
+) -> dict[str, numbers.Numbers]:
+    """The summaries of the variables that have had their `first` pass.
+
+    The quantiles are those of R and NumPy by default. With weights, or unless `interpolated`, each
+    is the least value up to which that share of the weight lies. The shares 0 and 1 give the
+    extremes.
+    """
+    first = {name: each.of_cells(model.kept_cells(len(each.below))) for name, each in first.items()}
+    digits = [name for name in first if first[name].are_digits and not model.policy.is_open]
+    summaries, tallies = await together(
+        numbers.moments_and_quantiles(model, first, shares, interpolated),
+        categories.tally(model, dict.fromkeys(digits, categories.DIGITS)),
+    )
+    for name, answer in zip(digits, tallies, strict=True):
+        hidden = model.policy.withholds_moments(answer["count"][:-1])
+        if model.frame.groups:
+            hidden[1:] = model.policy.withholds_cells(first[name].count[1:], also=hidden[1:])
+        summaries[name].mean[hidden] = summaries[name].variance[hidden] = math.nan
+    return summaries
+
+
 async def of_numbers(
     groups: Groups,
     first: dict[str, numbers.FirstPass],
@@ -192,16 +218,8 @@ async def of_numbers(
 ) -> dict[str, list[NumberSummary]]:
     """For each variable that has had its `first` pass, the summary in each group. Unless `ranked`,
     it takes one more round, and has neither quartiles nor extremes."""
-    model, shares = groups.model, (0, *_QUARTILES, 1) if ranked else ()
-    digits = {name: categories.DIGITS for name in first if first[name].are_digits}
-    found, tallies = await together(
-        numbers.summarise(model, first, shares, interpolated), categories.tally(model, digits)
-    )
-    for name, answer in zip(digits, tallies, strict=True):
-        hidden = model.policy.withholds_moments(answer["count"][:-1])
-        if groups.frame.groups:
-            hidden[1:] = model.policy.withholds_cells(first[name].count[1:], also=hidden[1:])
-        found[name].mean[hidden] = found[name].variance[hidden] = math.nan
+    shares = (0, *_QUARTILES, 1) if ranked else ()
+    found = await summarise(groups.model, first, shares, interpolated)
     histograms = await _histograms(groups, found, first) if ranked else {}
     return {
         name: [_in_cell(summary, cell, histograms.get((name, cell))) for cell in groups.cells]

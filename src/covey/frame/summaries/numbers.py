@@ -161,19 +161,13 @@ def looks_like_ids(sums: dict[str, Any]) -> bool:
     return bool(total >= 1e5 * weight)
 
 
-async def summarise(
+async def moments_and_quantiles(
     model: ModelFrame,
     first: dict[str, FirstPass],
-    shares: Sequence[float] = (),
-    interpolated: bool = True,
+    shares: Sequence[float],
+    interpolated: bool,
 ) -> dict[str, Numbers]:
-    """The summaries of the variables that have had their `first` pass.
-
-    The quantiles are those of R and NumPy by default. With weights, or unless `interpolated`, each
-    is the least value up to which that share of the weight lies. The shares 0 and 1 give the
-    extremes.
-    """
-    first = {name: each.of_cells(model.kept_cells(len(each.below))) for name, each in first.items()}
+    """What `summarise` gives, before it looks at the counts of digits."""
     moments, ranked = await together(
         _moments(model, first), quantiles(model, first, shares, interpolated)
     )

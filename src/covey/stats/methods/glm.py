@@ -212,10 +212,10 @@ class Glm(Statistic[Fit]):
             raise InputError(f"The outcome, {outcome.label}, is the same in all complete rows.")
         intercept = family.link.of_mean(mean) - model.sums["weighted_offset"] / model.sums["weight"]
         estimating = self._estimates(fitter, fitter.starts(start_sums, intercept))
-        if clusters and not outcome.is_binary:
-            estimates, fields = await _without_outliers(fitter, estimating)
-        else:
+        if outcome.is_binary:
             estimates, fields = await estimating
+        else:
+            estimates, fields = await _without_outliers(fitter, estimating)
         if (
             self.family in ("poisson", "quasipoisson")
             and not outcome.is_binary
@@ -314,16 +314,17 @@ class Glm(Statistic[Fit]):
 async def _without_outliers(
     fitter: Fitter, estimating: Awaitable[tuple[Estimates, dict[str, Any]]]
 ) -> tuple[Estimates, dict[str, Any]]:
-    """Withholds the robust errors that would give a few people's outcomes."""
+    """Refuses a fit that would give a few people's outcomes, or withholds its robust errors."""
     model = fitter.model
     (estimates, fields), hidden = await together(estimating, frames.columns_with_outliers(model))
+    if not (fitter.clusters and hidden.any()):
+        return estimates, fields
     names = list(itertools.compress(fitter.names, hidden))
-    if names:
-        model.warn(
-            f"The robust errors of {', '.join(names)} are withheld: at one of their levels, a few "
-            "outliers hold most of the outcome's variance. Merge levels, or if the outcome is very "
-            "skewed, take its logarithm."
-        )
+    model.warn(
+        f"The robust errors of {', '.join(names)} are withheld: at one of their levels, a few "
+        "outliers hold most of the outcome's variance. Merge levels, or if the outcome is very "
+        "skewed, take its logarithm."
+    )
     for name in names:  # a summary of the sites may rest on the same error
         fields.get("random_effects", {}).pop(name, None)
     return estimates.without_errors(hidden), fields

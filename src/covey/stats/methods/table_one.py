@@ -303,8 +303,10 @@ async def _tabulate(
         known = model.flow.analysed - table.missing[0]
         if not known:
             left_out[name] = "empty"
+        elif model.policy.withholds(table.holders[0]):
+            left_out[name] = f"it rests on {model.policy.limits}"
         elif 2 * table.repeated < known and name in unlisted and not cohort.names(name):
-            left_out[name] = _unnamed(table, model.policy)
+            left_out[name] = _unnamed(model.policy)
         elif (
             len({level.casefold() for level in table.levels}) < len(table.levels)
             and name in unlisted
@@ -315,10 +317,8 @@ async def _tabulate(
     return {name: table for name, table in tables.items() if name not in left_out}
 
 
-def _unnamed(table: summaries.Categories, policy: Policy) -> str:
+def _unnamed(policy: Policy) -> str:
     """Why most of a column's values have no level."""
-    if policy.withholds(table.holders[0]):
-        return f"it rests on {policy.limits}"
     if policy.min_sites > 1:
         return f"values that fewer than {policy.min_sites} sites share, or {_free_text()}"
     return _free_text()
@@ -331,6 +331,7 @@ def _free_text() -> str:
 @np.errstate(all="ignore")
 def _of_numbers(summary: summaries.Numbers, has_tests: bool) -> Characteristic:
     variance = summary.variance * summary.count / (summary.count - 1)
+    has_count = not math.isnan(summary.count[0])  # else it would follow from the missing cells
     tests: dict[str, Any] = {}
     if len(variance) > 2:
         counts, means, variances = summary.count[1:], summary.mean[1:], variance[1:]
@@ -343,7 +344,7 @@ def _of_numbers(summary: summaries.Numbers, has_tests: bool) -> Characteristic:
         mean=summary.mean.tolist(),
         sd=np.sqrt(variance).tolist(),
         quartiles=summary.quantiles.tolist(),
-        missing=summary.missing.tolist(),
+        missing=summary.missing.tolist() if has_count else [math.nan] * len(variance),
         **tests,
     )
 

@@ -70,7 +70,7 @@ class OwnFit(Query):
             return own | {"reason": TOO_SMALL}
         if not frames.passes_alone(rows, frame, learned, centre, scale):
             return own | {"reason": SMALL_CELL}
-        if clusters and not frame.baseline and frames.has_outliers(cases):
+        if not frame.baseline and frames.has_outliers(cases, robust=bool(clusters)):
             return own | {"reason": SMALL_CELL}
         try:
             own["terms"] = _own_fit(self.likelihood, cases, Scaling(centre, scale), beta, clusters)
