@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from covey.backends.jax.cpu_rules import MAX_UNROLLED, pad, positions, take
+from covey.backends.jax.cpu_rules.slices import MAX_UNROLLED, pad, positions, take
 
 
 def exact(primitive: core.Primitive) -> Callable[..., jax.Array | None]:
