@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from covey.backends.jax import gpu_rules
+from covey.backends.jax import cpu_rules, gpu_rules
 from covey.backends.jax.xla import rewritten, tuned_jit
 
 
@@ -102,6 +102,7 @@ def test_convolution_keeps_types_and_their_precision(dtype, result, unit):
     [
         ((8, 3, 30, 29), (6, 3, 5, 5), (1, 1), [(0, 0), (0, 0)]),
         ((8, 10, 16, 17), (9, 10, 2, 7), (2, 1), [(1, 0), (3, -2)]),
+        ((8, 16, 12, 13), (24, 16, 3, 3), (1, 1), [(1, 1), (1, 1)]),
         ((40, 8, 65), (2, 8, 2), (1,), [(-1, 4)]),
     ],
 )
@@ -164,10 +165,40 @@ def test_dense_layer(seed):
     assert_same_with_gradients(rng, lambda x, w, b: x @ w + b, *operands)
 
 
-def test_dense_layer_over_sequences():
+@pytest.mark.parametrize("rows", [(11, 13), (143,)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(70, 60), (9, 70), (70, 9)])
+def test_dense_layer_over_many_rows(rows, inputs, outputs):
     rng = np.random.default_rng(0)
-    operands = (integers(rng, shape) for shape in [(11, 13, 70), (70, 60), 60])
+    operands = (integers(rng, shape) for shape in [(*rows, inputs), (inputs, outputs), outputs])
     assert_same_with_gradients(rng, lambda x, w, b: x @ w + b, *operands)
+
+
+@pytest.mark.parametrize("right", ["bhkd", "bhdk", "bkhd"])
+def test_stacks_of_products(right):
+    rng, sizes = np.random.default_rng(0), {"b": 9, "h": 4, "k": 17, "q": 15, "d": 6}
+    operands = (integers(rng, [sizes[axis] for axis in axes]) for axes in ("bhkq", right))
+    assert_same_with_gradients(rng, functools.partial(jnp.einsum, f"bhkq,{right}->bhqd"), *operands)
+
+
+def test_a_sum_over_tokens():
+    assert_same(lambda x: x.sum(1), integers(np.random.default_rng(0), (20, 21, 22)))
+
+
+@pytest.mark.parametrize("mode", ["clip", "fill"])
+def test_a_plain_step_on_embeddings_touches_only_their_rows(mode):
+    rng = np.random.default_rng(0)
+    table, slopes = integers(rng, (900, 20)), integers(rng, (8, 5, 20))
+    tokens = rng.choice(np.int32([-950, -1, 0, 3, 7, 899, 900]), (8, 5))
+
+    def step(table, rate):
+        def loss(table):
+            return (table.at[tokens].get(mode=mode, fill_value=0) * slopes).sum()
+
+        return table + rate * jax.grad(loss)(table)
+
+    assert_same(step, table, np.float32(-0.5))
+    assert_same(step, table + 2**24, np.float32(0.25))  # each part alone would be rounded away
+    assert "scatter-max" in str(jax.make_jaxpr(rewritten(step, cpu_rules.RULES))(table, -0.5))
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2), (2, 0, 1), (0, 1), (0, 1, 2, 3)])

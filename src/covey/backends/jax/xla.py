@@ -9,6 +9,7 @@ import jax
 from jax.extend import core
 
 from covey.backends.jax import cpu_rules, gpu_rules
+from covey.backends.jax.cpu_rules import sparse_steps
 from covey.backends.jax.disk_cache import disk_cache
 from covey.backends.jax.sharing import is_sharing, shared
 
@@ -97,12 +98,18 @@ def _rewrite(root: core.ClosedJaxpr, rules: Rules) -> core.ClosedJaxpr:
 
     @functools.cache
     def visit_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
-        eqns = [visit_eqn(eqn) for eqn in jaxpr.eqns]
+        makers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
+        eqns = [visit_eqn(eqn, makers) for eqn in jaxpr.eqns]
         return jaxpr if all(map(operator.is_, eqns, jaxpr.eqns)) else jaxpr.replace(eqns=eqns)
 
-    def visit_eqn(eqn: core.JaxprEqn) -> core.JaxprEqn:
+    def visit_eqn(eqn: core.JaxprEqn, makers: sparse_steps.Makers) -> core.JaxprEqn:
         if eqn.primitive in rules:
             return _apply(rules[eqn.primitive], eqn, replacement)
+        if rules is cpu_rules.RULES and (found := sparse_steps.match(eqn, makers)):
+            step, operands = found
+            call = _replacement(step, *(each.aval for each in operands))
+            if call:
+                return eqn.replace(primitive=call.primitive, params=call.params, invars=operands)
         params = {name: visit(value) for name, value in eqn.params.items()}
         same = all(map(operator.is_, params.values(), eqn.params.values()))
         return eqn if same else eqn.replace(params=params)

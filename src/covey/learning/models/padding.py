@@ -70,7 +70,7 @@ def masked(
         results.append(jax.tree.structure(result))
         return jax.tree.leaves(result)
 
-    @jax.jit
+    @functools.partial(jax.jit, inline=True)  # so that the CPU's rules see the whole step
     def replay(count: Array, leaves: list[Array], columns: list[Array]) -> list[Array]:
         return _Replay(len(columns[0]), count).run(traced, [*leaves, *columns])
 

@@ -46,24 +46,24 @@ class _Window:
     def is_thin(self, x: jax.Array, kernel: jax.Array) -> bool:
         """Whether it has too few channels to fill a vector, and `convolve_by_blocks` applies."""
         is_plain = self.strides[-1] == self.input_dilation[-1] == self.kernel_dilation[-1] == 1
-        is_wide = 1 < kernel.shape[-3] <= 2 * _BLOCK + 1 and x.shape[-2] >= 2 * _BLOCK
+        is_wide = 1 < kernel.shape[-3] <= 9 and x.shape[-2] >= 8
         inputs, outputs = kernel.shape[-2:]
-        is_narrow = outputs < 8 or (inputs < 16 and inputs % 8 > 0)
+        is_narrow = min(inputs, outputs) < 8 or max(inputs, outputs) < 32
         return is_plain and is_wide and is_narrow and x.size > CACHED
 
     def convolve_by_blocks(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """Takes neighbours along the last spatial axis as further channels, in and out. That is
         more arithmetic, on matrices that suit the kernel."""
         (*outer, size, _, channels_out), (low, high) = kernel.shape, self.padding[-1]
-        width = x.shape[-2] + low + high - size + 1
-        blocks, before = -(-width // _BLOCK), [(0, 0)] * len(outer)
-        more = -(-(size - 1) // _BLOCK)  # the further blocks that a window reaches
-        x = pad(x, [(0, 0), *before, (low, (blocks + more) * _BLOCK - x.shape[-2] - low), (0, 0)])
+        width, block = x.shape[-2] + low + high - size + 1, 2 if size <= 3 else 4
+        blocks, before = -(-width // block), [(0, 0)] * len(outer)
+        more = -(-(size - 1) // block)  # the further blocks that a window reaches
+        x = pad(x, [(0, 0), *before, (low, (blocks + more) * block - x.shape[-2] - low), (0, 0)])
         shifted = [
-            pad(kernel, [*before, (shift, (1 + more) * _BLOCK - size - shift), (0, 0), (0, 0)])
-            for shift in range(_BLOCK)
+            pad(kernel, [*before, (shift, (1 + more) * block - size - shift), (0, 0), (0, 0)])
+            for shift in range(block)
         ]
-        wide = jnp.concatenate(shifted, -1).reshape(*outer, 1 + more, -1, _BLOCK * channels_out)
+        wide = jnp.concatenate(shifted, -1).reshape(*outer, 1 + more, -1, block * channels_out)
         window = dataclasses.replace(self, padding=[*self.padding[:-1], (0, 0)])
         y = window.convolve(x.reshape(*x.shape[:-2], blocks + more, -1), wide)
         return y.reshape(*y.shape[:-2], -1, channels_out)[..., :width, :]

@@ -1,4 +1,4 @@
-"""What the rules share: sliding windows as slices, which XLA fuses into the code that reads them."""
+"""What the rules share: windows as slices, which XLA fuses into the code that reads them."""
 
 import itertools
 from collections.abc import Callable, Sequence
