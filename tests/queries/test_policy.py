@@ -396,6 +396,16 @@ def test_a_groups_time_at_risk_is_not_that_of_one_person(rows, call):
     assert call(rows, **TIMES, **RULES).flow.analysed == 180
 
 
+@pytest.mark.parametrize(("terms", "days"), [("1", 1e6), ("smokes", 2e4), ("C(smokes)", 2e4)])
+@pytest.mark.parametrize("offset", ["log(days)", "np.log(days)"])
+def test_an_offset_does_not_give_one_persons_time_at_risk(rows, terms, days, offset):
+    asked = {"family": "poisson", "offset": offset, **RULES}
+    assert stats.glm(rows, f"died ~ {terms}", **asked).nobs == 180
+    rows = rows.assign(days=rows.days.mask(rows.index == 10, days))
+    with pytest.raises(Refusal, match="time at risk"):
+        stats.glm(rows, f"died ~ {terms}", **asked)
+
+
 @pytest.mark.parametrize(("highest", "is_shown"), [(3, False), (6, True)])
 def test_a_tables_mean_and_variance_do_not_count_a_rare_digit(rows, highest, is_shown):
     rows = rows.assign(ecog=np.where(rows.index < highest, 2, rows.ill))

@@ -119,10 +119,22 @@ def _sizes(cases: Cases, cell: np.ndarray, size: int) -> dict[str, Any]:
     }
 
 
-def _durations(cases: Cases) -> tuple[Spread, Spread]:
-    """How the times at risk lie around 0, in all and by group."""
-    by_group = cases.rows.spread(cases.duration, cases.group, len(cases.design.groups))
-    return cases.rows.spread(cases.duration), by_group
+def _durations(cases: Cases, means: Mapping[str, float]) -> tuple[Spread, ...]:
+    """How the times at risk lie around 0: in all, by group, and in the cells of each product. An
+    offset like `log(days)` has them too. Without any, it is empty."""
+    design = cases.design
+    if cases.time is not None:
+        durations = cases.duration
+    elif cases.offset is not None and design.roles["offset"].node.calls("log", "np.log"):
+        durations = np.exp(cases.offset)
+    else:
+        return ()
+    cells = list(_cells(cases))
+    if design.frame.baseline:  # a model of hazards shows only the time of all rows
+        cells = cells[:1]
+    else:
+        cells += [cells_by_sides(cases, labels, means) for labels in with_numbers(design)]
+    return tuple(cases.rows.spread(durations, cell, size) for cell, size in cells)
 
 
 def _outcome(cases: Cases) -> np.ndarray:
@@ -196,7 +208,7 @@ class EffectSpreads(Query):
             ),
             "outcomes": tuple((spread, _elsewhere(spread.count)) for spread in by_cell),
             "by_sides": tuple(tables),
-            "duration": () if cases.time is None else _durations(cases),
+            "durations": _durations(cases, mean_of),
             "by_leverage": (columns.T * leverage) @ columns,
         }
 
@@ -272,8 +284,8 @@ async def _check(
         if frame.time is None or frame.baseline:
             policy.require(spread.count[is_local & _shown_outcomes(frame)], what, _MERGE)
     _check_two_valued(no_cases, spreads)
-    if frame.time is not None:
-        _check_durations(frame, policy, *spreads["duration"])
+    if spreads["durations"]:
+        _check_durations(policy, *spreads["durations"])
     sizes, axes = np.linalg.eigh(spreads["by_leverage"])
     suspects = axes[:, sizes * policy.min_rows > 1][:, -_DIRECTIONS:]
     if suspects.size:
@@ -305,13 +317,13 @@ def _check_two_valued(no_cases: Cases, spreads: dict[str, Any]) -> None:
             policy.require(table[too_little & is_shown], f"The outcome at a {name}", cure)
 
 
-def _check_durations(frame: Frame, policy: Policy, overall: Spread, by_group: Spread) -> None:
+def _check_durations(policy: Policy, overall: Spread, *by_cell: Spread) -> None:
     """In a small group one time often outweighs the rest, so it must be an outlier among all rows
-    too. A model of hazards shows no group's time."""
+    too."""
     cure = "If it has a code such as 99999, give that as `missing` in a schema."
-    if policy.withholds_sum(overall):
+    if policy.withholds_sum(overall).any():
         raise _too_few(policy, "Most of the time at risk", cure)
-    if not frame.baseline and policy.dominate(overall) and policy.withholds_sum(by_group).any():
+    if policy.dominate(overall).any() and any(policy.withholds_sum(each).any() for each in by_cell):
         raise _too_few(policy, "Most of a group's time at risk", cure)
 
 
