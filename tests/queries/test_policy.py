@@ -503,6 +503,44 @@ def test_such_a_column_with_categories_is_a_variable(rows, name, values):
             assert name not in frame.read(rows, **options, **rules).variables
 
 
+@pytest.mark.parametrize("name", ["encounter", "Record", "admission", "visit", "episode", "case"])
+def test_serial_numbers_of_the_rows_are_not_described(rows, name):
+    for serial in (rows.index + 1, rows.index // 3 + 1):  # through all sites, or at each
+        table = rows[["site", "bp"]].assign(**{name: serial})
+        assert covey.tabular.stats(table, **RULES)["columns"][name] == {"kind": "id"}
+    assert list(stats.table_one(table, **RULES).variables) == ["bp"]
+    with pytest.raises(covey.CoveyError, match=r"record number.*name it in categorical"):
+        stats.glm(table, f"{name} ~ 1", **RULES)
+    declared = covey.tabular.stats(table, numeric=name, **RULES)["columns"][name]
+    assert declared["mean"] == pytest.approx(30.5)
+
+
+def test_serial_numbers_do_not_say_whose_rows_these_are(rows):
+    table = rows.assign(encounter=np.maximum(rows.index // 3, 3))  # four rows of a site share one
+    fit = stats.glm(table, "bp ~ encounter", client="site")
+    declared = stats.glm(table, "bp ~ encounter", client="site", numeric="encounter")
+    assert fit.terms == declared.terms and fit.flow.people is None
+    visits = rows.loc[rows.index.repeat(6)].reset_index(names="patient").reset_index(names="visit")
+    columns = covey.tabular.stats(visits, select=["age", "visit"], **RULES)["columns"]
+    assert columns["visit"] == {"kind": "id"} and math.isnan(columns["age"]["max"])
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("visit", [1, 2, 3, 4, 5]),
+        ("visit", np.arange(1, 14)),
+        ("case", [0, 1]),
+        ("admission", np.arange(180) / 7),
+    ],
+)
+def test_a_column_like_visit_may_be_a_variable(rows, name, values):
+    table = rows[["site", "bp"]].assign(**{name: np.resize(values, len(rows))})
+    column = covey.tabular.stats(table, **RULES)["columns"][name]
+    assert column["mean"] == pytest.approx(table[name].mean())
+    assert stats.glm(table, f"bp ~ {name}", **RULES).flow.people is None
+
+
 def test_a_column_that_is_called_numeric_is_no_id(rows):
     rows = rows.assign(person=rows.index % 7)
     assert "person" in stats.table_one(rows, numeric="person", **RULES).variables

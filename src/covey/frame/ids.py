@@ -1,7 +1,8 @@
-"""Decides whether a column with a name like `patient` or `subject` says whose each row is.
+"""Decides whether a column with a name like `patient` or `subject` says whose each row is, and
+whether one like `encounter` or `visit` numbers the rows.
 
-Such a name does not settle it, as `patient_id` does: it may mark the cases, or a topic. So the
-clients add up what its values look like.
+Such a name does not settle it, as `patient_id` does: it may mark the cases, a topic, or the first
+to fifth visit. So the clients add up what its values look like.
 """
 
 import re
@@ -11,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from covey import queries
-from covey.data import ClientData
-from covey.data.readers.tables.names import key
+from covey.data import ClientData, Variable
+from covey.data.readers.tables.names import key, may_number_rows
 from covey.data.variables import is_id, may_be_id
 from covey.frame import cells
 from covey.frame.views import Identified, visible_ids
@@ -22,12 +23,13 @@ _CODE = re.compile(r"(?!-?\d*\.\d+$)\S*\d\S*")  # like 17 or P-017, and no fract
 # Of the names of ids, those that cannot mean a row or a visit, as `id` can.
 _SURELY_A_PERSON = re.compile("pat|person|subj|participant|mrn|ssn|nhs", re.IGNORECASE)
 _MANY = 10  # values at one client, which are more than a category usually has
+_UNIQUE = 0.9  # serial numbers have at least this many different values for each row
 
 
 @dataclass(frozen=True)
 class IdMarks(Query):
     name = "data.IdMarks"
-    sends = "Whether a column with a name like `patient` has values that look like ids"
+    sends = "Whether a column with a name like `patient` or `visit` has values like ids"
     columns: tuple[str, ...]
 
     def measure(self, rows: Rows) -> tuple[dict[str, int], ...]:
@@ -37,13 +39,18 @@ class IdMarks(Query):
 
 def _marks(column: cells.Column) -> dict[str, int]:
     """Of the different values. Rows would let one frequent word outweigh all ids."""
-    values = set(filter(None, cells.categories(column)[0]))
+    names, positions = cells.categories(column)
+    values = set(filter(None, names))
+    whole = [value for value in values if value.isdecimal()]
     codes = set(filter(_CODE.fullmatch, values))
     return {
         "values": len(values),
         "codes": len(codes),
         "beyond_flags": bool(codes - {"0", "1", "2"}),
         "many": len(values) >= _MANY,
+        "whole": len(whole),
+        "beyond_digits": any(len(value) > 1 for value in whole),
+        "rows": np.count_nonzero(np.array(list(map(bool, names)), bool)[positions]),
     }
 
 
@@ -61,16 +68,23 @@ def put_ids_away(
     undecided = [
         name
         for name, variable in variables.items()
-        if may_be_id(name, variable) and not is_id(name, variable)
-        if cells.find_column([*named, *declared], name) is None
+        if may_be_id(name, variable) or (name in asked_for and _may_be_serial(name, variable))
+        if not is_id(name, variable) and cells.find_column([*named, *declared], name) is None
     ]
-    by_values = _by_values(clients, undecided) if undecided else ()
-    ids = [*visible_ids(clients), *by_values]
+    found = _by_values(clients, undecided) if undecided else ()
+    serial = tuple(filter(may_number_rows, found))
+    by_values = tuple(name for name in found if name not in serial)
+    ids = [*visible_ids(clients), *found]
     unwanted = tuple(name for name in undecided if name not in ids and name not in asked_for)
     if not (named or ids or unwanted):
         return clients
     keep = (name for name in ids if name in asked_for and not cells.find_column(named, name))
-    return Identified(person, () if hides_ids else tuple(keep), by_values, unwanted).of(clients)
+    view = Identified(person, () if hides_ids else tuple(keep), by_values, unwanted, serial)
+    return view.of(clients)
+
+
+def _may_be_serial(name: str, variable: Variable) -> bool:
+    return may_number_rows(name) and variable.type == "number" and not variable.from_schema
 
 
 def _by_values(clients: ClientData, columns: list[str]) -> tuple[str, ...]:
@@ -81,6 +95,8 @@ def _by_values(clients: ClientData, columns: list[str]) -> tuple[str, ...]:
 
 
 def _are_ids(name: str, marks: dict[str, np.ndarray], has_person: bool) -> bool:
+    if may_number_rows(name):
+        return bool(marks["beyond_digits"] and marks["whole"] >= _UNIQUE * marks["rows"])
     are_codes = bool(marks["beyond_flags"] and 2 * marks["codes"] > marks["values"])
     if key(name) == "subject":  # words are topics
         return are_codes

@@ -47,16 +47,19 @@ class Identified(View):
     """Puts the ids away, where they serve only to count people. `person` is one more, which
     outranks the others. Those to `keep` also stay as columns, unless the policy hides ids. Of the
     columns whose names do not settle it, some are ids `by_values`, and some `unwanted` were read
-    only to find that out."""
+    only to find that out. Those with `serial` numbers of the rows say nothing of people, so only
+    their names are put away."""
 
     name = "data.Identified"
     person: str | None = None
     keep: tuple[str, ...] = ()
     by_values: tuple[str, ...] = ()
     unwanted: tuple[str, ...] = ()
+    serial: tuple[str, ...] = ()
 
     def derive(self, clients: ClientData) -> ClientData:
-        hidden = {name: ID_PREFIX + name for name in [*visible_ids(clients), *self.by_values]}
+        ids = [*visible_ids(clients), *self.by_values, *self.serial]
+        hidden = {name: ID_PREFIX + name for name in ids}
         if self.person is not None:
             by_name = {_HIDDEN.sub("", name): name for name in clients.variables}
             person = cells.spelled(by_name, self.person)
@@ -67,7 +70,9 @@ class Identified(View):
 
         def change(columns: dict[str, Any]) -> dict[str, Any]:
             kept = {name: columns[name] for name in columns if name not in gone}
-            return kept | {new_name: columns[name] for name, new_name in hidden.items()}
+            blank = {name: np.full(len(columns[name]), np.nan) for name in self.serial}
+            put_away = columns | blank
+            return kept | {new_name: put_away[name] for name, new_name in hidden.items()}
 
         if not hidden and not gone:
             return clients

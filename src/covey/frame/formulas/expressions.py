@@ -13,7 +13,7 @@ import numpy as np
 
 from covey.core.errors import InputError, option
 from covey.data import Variable, as_days
-from covey.data.readers.tables.names import is_record_number, may_be_record_number
+from covey.data.readers.tables.names import is_record_number, may_be_record_number, may_number_rows
 from covey.frame import cells
 from covey.frame.formulas.syntax import COMPARISONS, CONDITIONS, Node, parse
 
@@ -307,7 +307,8 @@ class _Checker:
         variable = self._variables[cells.spelled(self._variables, name)]
         if variable.type == "id":
             cure = "Leave it out"
-            if not (variable.from_schema or is_record_number(name)) and may_be_record_number(name):
+            is_by_values = may_be_record_number(name) or may_number_rows(name)
+            if is_by_values and not (variable.from_schema or is_record_number(name)):
                 cure += (
                     f", or if it holds no ids, name it in {option('categorical')} or "
                     f"{option('numeric')}"

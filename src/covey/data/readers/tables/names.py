@@ -30,6 +30,9 @@ _PERHAPS_A_PERSON = re.compile(
     rf"|study{_NUMBER}",
     re.IGNORECASE,
 )
+_PERHAPS_A_ROW = re.compile(
+    rf"record|(encounter|admission|visit|episode|case)({_NUMBER})?", re.IGNORECASE
+)
 
 
 class NoColumnError(InputError):
@@ -64,6 +67,11 @@ def is_record_number(name: str) -> bool:
 def may_be_record_number(name: str) -> bool:
     """Whether it `is_record_number`, or has a name like `patient`, for which the values decide."""
     return is_record_number(name) or bool(_PERHAPS_A_PERSON.fullmatch(name.strip()))
+
+
+def may_number_rows(name: str) -> bool:
+    """Whether it has a name like `encounter` or `visit`, which serial numbers often have."""
+    return bool(_PERHAPS_A_ROW.fullmatch(name.strip()))
 
 
 def listed(names: Iterable[str], most: int = 30) -> str:
