@@ -552,7 +552,7 @@ def test_a_run_with_a_feature_like_patient_resumes(rows, model, patient, tmp_pat
     rows = rows[["site", "bp", "ill"]].assign(patient=list(map(patient, rows.index // 2)))
     asked = {"label": "ill", "model": model, **RULES}
     with monkeypatch.context() as patch:  # as da44ed0, which knew ids only by their names
-        patch.setattr("covey.frame.ids._are_ids", lambda *_: False)
+        patch.setattr("covey.frame.tables.ids._are_ids", lambda *_: False)
         covey.tabular.train(rows, rounds=2, out=tmp_path / "run", **asked)
         never_stopped = covey.tabular.train(rows, rounds=3, **asked)
     resumed = covey.tabular.train(rows, rounds=3, out=tmp_path / "run", **asked)

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from covey.frame.events import EVENT_CODINGS
     from covey.frame.formulas.expressions import BOOLEAN_LEVELS, Expression
     from covey.frame.formulas.syntax import Node, parse, quoted, sides
-    from covey.frame.ids import put_ids_away
     from covey.frame.models.effects import passes_alone
     from covey.frame.models.model import ModelFrame
     from covey.frame.models.outliers import columns_with_outliers, has_outliers, outlier_requests
@@ -32,11 +31,19 @@ if TYPE_CHECKING:
         as_names,
         with_keywords,
     )
-    from covey.frame.reading import Data, column_types, is_path, is_remote, read_columns
     from covey.frame.results import Findings, Limits
-    from covey.frame.site_tables import harmonised
+    from covey.frame.tables.ids import put_ids_away
+    from covey.frame.tables.reading import Data, column_types, is_path, is_remote, read_columns
+    from covey.frame.tables.site_tables import harmonised
+    from covey.frame.tables.views import (
+        Derived,
+        Identified,
+        Where,
+        person_of,
+        variables_of,
+        visible_ids,
+    )
     from covey.frame.terms import Category, NaturalSpline, Number, Term
-    from covey.frame.views import Derived, Identified, Where, person_of, variables_of, visible_ids
 
 __all__ = [
     "BOOLEAN_LEVELS",
@@ -102,7 +109,7 @@ _NAMES = {
     ".events": ["EVENT_CODINGS"],
     ".formulas.expressions": ["BOOLEAN_LEVELS", "Expression"],
     ".formulas.syntax": ["Node", "parse", "quoted", "sides"],
-    ".ids": ["put_ids_away"],
+    ".tables.ids": ["put_ids_away"],
     ".models.effects": ["passes_alone"],
     ".models.model": ["ModelFrame"],
     ".models.outliers": ["columns_with_outliers", "has_outliers", "outlier_requests"],
@@ -116,10 +123,10 @@ _NAMES = {
         "as_names",
         "with_keywords",
     ],
-    ".reading": ["Data", "column_types", "is_path", "is_remote", "read_columns"],
+    ".tables.reading": ["Data", "column_types", "is_path", "is_remote", "read_columns"],
     ".results": ["Findings", "Limits"],
-    ".site_tables": ["harmonised"],
+    ".tables.site_tables": ["harmonised"],
     ".terms": ["Category", "NaturalSpline", "Number", "Term"],
-    ".views": ["Derived", "Identified", "Where", "person_of", "variables_of", "visible_ids"],
+    ".tables.views": ["Derived", "Identified", "Where", "person_of", "variables_of", "visible_ids"],
 }
 __getattr__, __dir__ = lazy_names(__name__, __all__, _NAMES)

@@ -10,10 +10,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 from covey import queries
 from covey.formats import PathLike
 from covey.frame import cohort as cohorts
-from covey.frame import options, reading
+from covey.frame import options
 from covey.frame.cohort import Cohort
 from covey.frame.options import Columns, FileOptions, People, Rules
 from covey.frame.results import Findings, Limits
+from covey.frame.tables import reading
 from covey.queries import Question, Request
 
 Found = TypeVar("Found")

@@ -13,12 +13,13 @@ from covey.core.errors import InputError, Refusal, option, warn
 from covey.data import ClientData, Variable
 from covey.data.readers.tables.missing import Codes
 from covey.data.readers.tables.names import key
-from covey.frame import cells, codings, ids, missing_codes, reading
+from covey.frame import cells, codings
 from covey.frame.design import SITE
 from covey.frame.formulas.expressions import Expression
 from covey.frame.formulas.syntax import parse
 from covey.frame.options import Columns, FileOptions, People, Rules, with_keywords
-from covey.frame.views import Where, variables_of
+from covey.frame.tables import ids, missing_codes, reading
+from covey.frame.tables.views import Where, variables_of
 from covey.queries import (
     Count,
     Policy,

@@ -15,11 +15,11 @@ CLEAR = {
 
 # Each request's module, and the names of its classes there.
 _BY_MODULE = {
-    "frame.reading": ["Blanked"],
-    "frame.site_tables": ["ColumnKinds", "TableCounts"],
-    "frame.missing_codes": ["CodeMatches"],
-    "frame.views": ["Identified", "Derived", "Where"],
-    "frame.ids": ["IdMarks"],
+    "frame.tables.reading": ["Blanked"],
+    "frame.tables.site_tables": ["ColumnKinds", "TableCounts"],
+    "frame.tables.missing_codes": ["CodeMatches"],
+    "frame.tables.views": ["Identified", "Derived", "Where"],
+    "frame.tables.ids": ["IdMarks"],
     "frame.cohort": ["Selection"],
     "frame.models.census": ["Census", "ColumnSums"],
     "frame.models.effects": ["EffectSums", "EffectSpreads", "EffectDirections"],
@@ -61,8 +61,8 @@ REQUESTS = {name: f"{module}:{name}" for module, names in _BY_MODULE.items() for
 
 # Those whose names are not their classes', since stored runs and sites' `--unprotected` have them.
 REQUESTS |= {
-    "own_columns": "frame.site_tables:OwnColumns",
-    "agreed_columns": "frame.site_tables:AgreedColumns",
+    "own_columns": "frame.tables.site_tables:OwnColumns",
+    "agreed_columns": "frame.tables.site_tables:AgreedColumns",
     "split": "data.split:Split",
     "split_by_person": "tabular.training.splitting:SplitByPerson",
     "labelled": "tabular.inputs.preprocessing:Labelled",

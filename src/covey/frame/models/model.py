@@ -11,7 +11,7 @@ from covey.frame import cells
 from covey.frame.cohort import Cohort, Flow
 from covey.frame.design import Cases, Column, Frame, Learned
 from covey.frame.formulas.expressions import Expression
-from covey.frame.reading import column_types
+from covey.frame.tables.reading import column_types
 from covey.frame.terms import Category, NaturalSpline
 from covey.queries import Query, Question, Rows
 

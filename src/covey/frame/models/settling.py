@@ -17,12 +17,12 @@ from covey.frame.formulas.expressions import BOOLEAN_LEVELS
 from covey.frame.models import checks, effects, outliers
 from covey.frame.models.census import Census, ColumnSums
 from covey.frame.models.model import Levels, ModelFrame
-from covey.frame.reading import Blanked, column_types
 from covey.frame.summaries import levels as level_search
 from covey.frame.summaries import numbers
 from covey.frame.summaries.categories import DIGITS
+from covey.frame.tables.reading import Blanked, column_types
+from covey.frame.tables.views import Identified, Where
 from covey.frame.terms import SplineSettings
-from covey.frame.views import Identified, Where
 from covey.queries import Request, together
 
 Found = TypeVar("Found")

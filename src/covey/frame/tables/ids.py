@@ -16,7 +16,7 @@ from covey.data import ClientData, Variable
 from covey.data.readers.tables.names import key, may_number_rows
 from covey.data.variables import is_id, may_be_id
 from covey.frame import cells
-from covey.frame.views import Identified, visible_ids
+from covey.frame.tables.views import Identified, visible_ids
 from covey.queries import Query, Rows, policy_of
 
 _CODE = re.compile(r"(?!-?\d*\.\d+$)\S*\d\S*")  # like 17 or P-017, and no fraction
@@ -42,6 +42,7 @@ def _marks(column: cells.Column) -> dict[str, int]:
     names, positions = cells.categories(column)
     values = set(filter(None, names))
     whole = [value for value in values if value.isdecimal()]
+    has_value = np.array([name != "" for name in names], bool)
     codes = set(filter(_CODE.fullmatch, values))
     return {
         "values": len(values),
@@ -50,7 +51,7 @@ def _marks(column: cells.Column) -> dict[str, int]:
         "many": len(values) >= _MANY,
         "whole": len(whole),
         "beyond_digits": any(len(value) > 1 for value in whole),
-        "rows": np.count_nonzero(np.array(list(map(bool, names)), bool)[positions]),
+        "rows": int(has_value[positions].sum()),
     }
 
 

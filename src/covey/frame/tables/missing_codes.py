@@ -17,9 +17,9 @@ from covey.data.readers.tables.missing import Codes
 from covey.data.remote import RemoteClients
 from covey.data.variables import columns_of
 from covey.frame import cells
-from covey.frame.reading import Blanked
-from covey.frame.site_tables import OwnTable, Tallied, renamed
-from covey.frame.views import Identified
+from covey.frame.tables.reading import Blanked
+from covey.frame.tables.site_tables import OwnTable, Tallied, renamed
+from covey.frame.tables.views import Identified
 from covey.queries import Policy, Rows
 
 Reader = Callable[[Codes], ClientData]

@@ -20,8 +20,9 @@ from covey.data.readers.tables.names import category, key, listed
 from covey.data.readers.tables.read import TableLike
 from covey.data.remote import RemoteClients
 from covey.data.variables import columns_of, may_be_id
-from covey.frame import cells, site_tables
+from covey.frame import cells
 from covey.frame.options import Columns, FileOptions
+from covey.frame.tables import site_tables
 from covey.queries import ID_PREFIX, View, ViewSpec
 
 Data = TableLike | ClientData
