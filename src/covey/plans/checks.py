@@ -119,7 +119,8 @@ class Differences(Check):
     async def require(self, clients: ClientData, shown: Collection[str]) -> None:
         """The second of each pair counts only if it is among the variables that are `shown`."""
         answer, policy = await self.ask(clients), policy_of(clients)
-        for (first, second), differing, varying in zip(self.pairs, *answer.values(), strict=True):
+        by_pair = zip(self.pairs, answer["differing"], answer["varying"], strict=True)
+        for (first, second), differing, varying in by_pair:
             # A variable that only a few people have is withheld by itself.
             if second in shown and (varying >= policy.least).all():
                 what = f"The difference between {first} and the plan's {second}"

@@ -93,6 +93,16 @@ class Spread:
         return self.distance**2 >= self.count.rows * self.squares * (1 - 1e-9)
 
     @property
+    def varies(self) -> np.ndarray:
+        """Whether there are rows on both sides."""
+        return np.asarray((self.count.rows > 0).all(axis=-1))
+
+    @property
+    def has_two_values(self) -> np.ndarray:
+        """Whether each side has at most one value."""
+        return np.asarray(self.is_constant.all(axis=-1))
+
+    @property
     def others_are_equal(self) -> np.ndarray:
         """For each side, whether the other has several rows, and all of one value."""
         return (self.is_constant & (self.count.rows > 1))[..., ::-1]

@@ -96,11 +96,9 @@ class Policy:
         return self.few_people(spread.count.people) & spread.others_are_equal
 
     def outweigh(self, spread: Spread) -> np.ndarray:
-        """For each side of a mean, whether a few people lie so far out that they outweigh the rest.
-        A small sample has few people on each side anyway, so its limit is lower."""
+        """For each side of a mean, whether a few people far out outweigh the rest."""
         people = spread.count.people.sum(axis=-1, keepdims=True)
-        limit = np.minimum(self.min_rows - 0.5, people / 6)
-        return (spread.distance > 0) & (spread.effective_people < limit)
+        return (spread.distance > 0) & self._are_few_among(spread.effective_people, people)
 
     def dominate(self, spread: Spread) -> np.ndarray:
         """Whether a variance would give the values of a few outliers, such as a -999 among blood
@@ -112,20 +110,24 @@ class Policy:
             are_far = share / few > 36 * (1 - share) / (people - few)
             highest = ((people - 1) ** 2 + 1 / (people - 1)) / people**2
             is_alone = fourths / squares**2 > 0.97 * highest
-        are_few = few < np.minimum(self.min_rows - 0.5, people / 6)
+        are_few = self._are_few_among(few, people)
         cannot_tell = ~np.isfinite(sixths) | (sixths < 1e-280)  # a scale that floats do not hold
         return ((are_few & are_far & (share > 0.85)) | is_alone | cannot_tell) & (self.min_rows > 1)
 
+    def _are_few_among(self, effective: np.ndarray, people: np.ndarray) -> np.ndarray:
+        """A small sample has few people on each side anyway, so its limit is lower."""
+        return effective < np.minimum(self.min_rows - 0.5, people / 6)
+
     def stands_for_sites(self, spread: Spread) -> np.ndarray:
-        """For each side of a mean, whether only one or two sites have values there, and all other
-        rows have one value. The variable's quantiles are then those sites' too."""
-        return self.few_sites(spread.count.sites) & spread.others_are_equal
+        """For each side of a mean, whether enough people lie there but at only one or two sites,
+        and all others have one value. The variable's quantiles are then those sites' too."""
+        of_few_sites = self.few_sites(spread.count.sites) & ~self.few_people(spread.count.people)
+        return of_few_sites & spread.others_are_equal
 
     def withholds_spread(self, spread: Spread) -> np.ndarray:
         """Where a variable rests on too few people or sites in effect, however many rows it has."""
         too_little = self.sets_apart(spread) | self.outweigh(spread) | self.stands_for_sites(spread)
-        varies = (spread.count.rows > 0).all(axis=-1)
-        return varies & (too_little.any(axis=-1) | self.dominate(spread))
+        return spread.varies & (too_little.any(axis=-1) | self.dominate(spread))
 
     def is_local(self, outcomes: Count, elsewhere: np.ndarray) -> np.ndarray:
         """For each of two `outcomes` along the last axis, whether only one or two sites have it,

@@ -8,7 +8,7 @@ high leverage, which shows where to look.
 """
 
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,10 @@ from covey.queries import Count, Policy, Query, Request, Rows, Spread, check_siz
 _DIRECTIONS = 8  # the most that are looked at
 _SMALLEST_SHARE = 0.005  # of a direction, from which a person counts as one of those who hold it
 _MERGE = "Merge levels, or leave the term out."
+IF_SKEWED = (
+    "if it is very skewed, take its logarithm. If it has a code such as -999, give that as "
+    "`missing` in a schema."
+)
 
 
 def _variables(cases: Cases) -> Iterator[tuple[str, np.ndarray]]:
@@ -77,6 +81,12 @@ def with_numbers(design: Design) -> list[tuple[str, ...]]:
         if set(labels) & set(numbers) and set(labels) <= {*numbers, *design.frame.categories}
     ]
     return list(dict.fromkeys([*((label,) for label in numbers), *crossed]))
+
+
+def categorical(design: Design, numbers: Iterable[tuple[str, Spread]]) -> set[str]:
+    """The labels of the categories, and of those of these `numbers` that have only two values."""
+    two_valued = (label for label, spread in numbers if spread.has_two_values)
+    return {*design.frame.categories, *two_valued}
 
 
 def cells_by_sides(
@@ -265,25 +275,12 @@ async def _check(
     outcomes = tuple(cell["outcome"] / np.maximum(cell["count"].rows, 1) for cell in sums["cells"])
     means = {"means": totals / np.maximum(counts, 1), "outcomes": outcomes}
     spreads = await ask(EffectSpreads(frame), **means, transform=whitening, **scaling)
-    for (name, _), spread in zip(_sorted_variables(no_cases), spreads["variables"], strict=True):
-        is_of_sites = policy.stands_for_sites(spread) & ~policy.sets_apart(spread)
-        if (spread.count.rows > 0).all():
-            cure = "See that all sites record it, or leave it out."
-            policy.require(spread.count[is_of_sites], f"In effect, {name}", cure)
-        if not np.isfinite(spread.squares).all() or policy.withholds_spread(spread):
-            raise Refusal(
-                f"In effect, {name} rests on {policy.limits}. Leave it out, or if it is very "
-                "skewed, take its logarithm. If it has a code such as -999, give that as `missing` "
-                "in a schema."
-            )
-    for labels, (spread, elsewhere) in zip(design.crossings, spreads["outcomes"][2:], strict=True):
-        what = f"The outcome in a level of {':'.join(labels)}"
-        if frame.time is None and policy.sets_apart(spread).any():
-            raise _too_few(policy, what, _MERGE)
-        is_local = policy.is_local(spread.count, elsewhere) & spread.others_are_equal
-        if frame.time is None or frame.baseline:
-            policy.require(spread.count[is_local & _shown_outcomes(frame)], what, _MERGE)
-    _check_two_valued(no_cases, spreads)
+    names = [name for name, _ in _sorted_variables(no_cases)]
+    variables = list(zip(names, spreads["variables"], strict=True))
+    for name, spread in variables:
+        _check_variable(policy, name, spread)
+    _check_outcome_by_level(design, policy, spreads["outcomes"])
+    _check_two_valued(design, policy, categorical(design, variables), spreads)
     if spreads["durations"]:
         _check_durations(policy, *spreads["durations"])
     sizes, axes = np.linalg.eigh(spreads["by_leverage"])
@@ -294,21 +291,38 @@ async def _check(
             raise _too_few(policy, "A combination of the terms", "Leave one of them out.")
 
 
-def _check_two_valued(no_cases: Cases, spreads: dict[str, Any]) -> None:
+def _check_variable(policy: Policy, name: str, spread: Spread) -> None:
+    if spread.varies:
+        cure = "See that all sites record it, or leave it out."
+        policy.require(spread.count[policy.stands_for_sites(spread)], f"In effect, {name}", cure)
+    if not np.isfinite(spread.squares).all() or policy.withholds_spread(spread):
+        raise Refusal(f"In effect, {name} rests on {policy.limits}. Leave it out, or {IF_SKEWED}")
+
+
+def _check_outcome_by_level(design: Design, policy: Policy, outcomes: tuple[Any, ...]) -> None:
+    frame, (_everyone, _by_group, *crossed) = design.frame, outcomes
+    for labels, (spread, elsewhere) in zip(design.crossings, crossed, strict=True):
+        what = f"The outcome in a level of {':'.join(labels)}"
+        if frame.time is None and policy.sets_apart(spread).any():
+            raise _too_few(policy, what, _MERGE)
+        is_local = policy.is_local(spread.count, elsewhere) & spread.others_are_equal
+        if frame.time is None or frame.baseline:
+            policy.require(spread.count[is_local & _shown_outcomes(frame)], what, _MERGE)
+
+
+def _check_two_valued(
+    design: Design, policy: Policy, categories: set[str], spreads: dict[str, Any]
+) -> None:
     """A number with two values is a category in effect, alone or in a product. The estimates and
     their errors give the counts of an outcome of two values in each cell, and the events of a
     count."""
-    design, policy = no_cases.design, no_cases.rows.policy
-    names = [name for name, _ in _sorted_variables(no_cases)]
-    by_name = zip(names, spreads["variables"], strict=True)
-    two_valued = {name for name, spread in by_name if spread.is_constant.all()}
     outcome, _ = spreads["outcomes"][0]
-    if outcome.is_constant.all():
+    if outcome.has_two_values:
         counted, is_shown = "by_side", _shown_outcomes(design.frame)
     else:
         counted, is_shown = "by_event", np.array([False, True])
     for labels, cell in zip(with_numbers(design), spreads["by_sides"] or (), strict=True):
-        if set(labels) <= {*two_valued, *design.frame.categories}:
+        if categories.issuperset(labels):
             name, cure = f"value of {':'.join(labels)}", "Leave the term out."
             policy.require(cell["count"], f"A {name}", cure)
             _check_weights(policy, cell, f"a {name}")
@@ -336,8 +350,8 @@ def _shown_outcomes(frame: Frame) -> np.ndarray:
 def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ...]) -> None:
     everyone, _, *crossed = cells
     levels = [f"a level of {':'.join(labels)}" for labels in design.crossings]
-    for name, cell in zip(levels, crossed, strict=True):
-        policy.require(cell["count"], "A" + name[1:], _MERGE)
+    for labels, cell in zip(design.crossings, crossed, strict=True):
+        policy.require(cell["count"], f"A level of {':'.join(labels)}", _MERGE)
     for name, cell in zip(["all rows", "a group", *levels], cells, strict=True):
         _check_weights(policy, cell, name)
     events = everyone["events"]
@@ -345,8 +359,9 @@ def _check_cells(design: Design, policy: Policy, cells: tuple[dict[str, Any], ..
         raise _too_few(policy, "The event in all rows", "")
     if design.frame.time is not None and not policy.few_people(events.people).any():
         policy.require(events, "The event", "See that all sites record it.")
-    for name, cell in zip(levels, crossed, strict=True) if design.frame.baseline else ():
-        policy.require(cell["events"].of_people, f"The event in {name}", _MERGE)
+    if design.frame.baseline:
+        for name, cell in zip(levels, crossed, strict=True):
+            policy.require(cell["events"].of_people, f"The event in {name}", _MERGE)
 
 
 def _check_weights(policy: Policy, cell: dict[str, Any], name: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from covey.core.errors import Refusal
 from covey.frame.design import Cases, Design, Frame, Learned
 from covey.frame.models.census import number_sums
-from covey.frame.models.effects import cells_by_sides, with_numbers
+from covey.frame.models.effects import IF_SKEWED, categorical, cells_by_sides, with_numbers
 from covey.frame.models.model import ModelFrame
 from covey.queries import Count, Policy, Query, Request, Rows, Spread, sum_by
 
@@ -98,20 +98,17 @@ def _spreads(cases: Cases, means: Any, sums: Any) -> tuple[Spread, ...]:
 
 def _with_outliers(design: Design, policy: Policy, numbers: Any, spreads: Any) -> set[str]:
     """The factors of the products that have a cell whose variance a few outliers hold."""
-    by_label = zip(design.numbers, numbers or (), strict=True)
-    two_valued = {label for label, spread in by_label if spread.is_constant.all()}
+    categories = categorical(design, zip(design.numbers, numbers or (), strict=True))
     labels: set[str] = set()
     for product, spread in zip(_products(design), spreads, strict=True):
-        varies = (spread.count.rows > 0).all(axis=-1)
-        if not varies.any() or not set(product) <= {*two_valued, *design.frame.categories}:
+        if not (spread.varies.any() and categories.issuperset(product)):
             continue
         if policy.sets_apart(spread).any() or policy.dominate(_of_all_cells(spread)):
             raise Refusal(
                 f"Within the levels of {':'.join(product)}, the outcome rests on fewer than "
-                f"{policy.min_rows} people in effect. Merge levels, or if it is very skewed, take "
-                "its logarithm. If it has a code such as -999, give that as `missing` in a schema."
+                f"{policy.min_rows} people in effect. Merge levels, or {IF_SKEWED}"
             )
-        if (varies & policy.dominate(spread)).any():
+        if (spread.varies & policy.dominate(spread)).any():
             labels.update(product)
     return labels
 

@@ -233,7 +233,7 @@ def _of_few_sites(cells: int, spreads: Sequence[Spread], policy: Policy) -> np.n
     those in which only a few people differ."""
     if not spreads:
         return np.zeros(cells, bool)
-    sides = [policy.stands_for_sites(each) & ~policy.sets_apart(each) for each in spreads]
+    sides = [policy.stands_for_sites(each) for each in spreads]
     by_cell = np.asarray(np.concatenate(sides).any(axis=-1))
     return by_cell | by_cell[0]
 
