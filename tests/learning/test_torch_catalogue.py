@@ -502,6 +502,14 @@ def stateful(t, kind):
             return module.head(x) * float(module.calls[0])
 
         return t.Net(counting, head=t.mlp(), calls=np.zeros(1)), t.F.cross_entropy
+    if kind == "key":
+
+        def rekeying(module, x):
+            calls, _ = module.last.popitem()
+            module.last[calls + 1] = True
+            return module.head(x) * calls
+
+        return t.Net(rekeying, head=t.mlp(), last={1: True}), t.F.cross_entropy
     if kind in ("tensor", "scalar"):
         return t.mlp(), Normalised(t.torch.ones(()) if kind == "tensor" else np.float64(1))
     if kind == "object":
@@ -511,7 +519,7 @@ def stateful(t, kind):
     )
 
 
-@pytest.mark.parametrize("kind", ["module", "array", "object", "tensor", "scalar", "buffer"])
+@pytest.mark.parametrize("kind", ["module", "array", "key", "object", "tensor", "scalar", "buffer"])
 def test_python_state_starts_anew_for_each_client(t, kind):
     (module, loss), columns = stateful(t, kind), {"x": TABLE, "y": CLASSES}
     losses = clients_losses(adapted(module, columns, "auto", loss=loss), t)

@@ -300,8 +300,10 @@ class FusedStage:
 
 def _only(value: RuntimeValue, paths: set[tuple[int, ...]]) -> RuntimeValue:
     """`value`, with None for each part to which no path leads."""
-    if () in paths or not paths:
-        return value if paths else None
+    if not paths:
+        return None
+    if () in paths:
+        return value
     return tuple(_only(part, {p[1:] for p in paths if p[0] == i}) for i, part in enumerate(value))
 
 

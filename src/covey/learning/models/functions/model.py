@@ -220,7 +220,9 @@ class FunctionsModel(Model):
                 "like the one that it got."
             )
         named = self._named(weights)
-        for name in sorted(named.keys() ^ self._first.keys(), key=str):
+        unmatched = named.keys() ^ self._first.keys()
+        if unmatched:
+            name = min(unmatched, key=str)
             problem = "returned the unknown" if name in named else "did not return the"
             raise InputError(f"{source} {problem} weight {name!r}. Return those that it got.")
         for name, first in self._first.items():

@@ -3,7 +3,7 @@
 import collections
 import copy
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,8 @@ class Attributes:
                     (container.update if isinstance(container, set) else container.extend)(saved)
         for array, saved in self._arrays:
             if torch.is_tensor(array):
-                array.data = array if torch.equal(array, saved) else saved.clone()
+                if not torch.equal(array, saved):
+                    array.data = saved.clone()
             elif array.flags.writeable:
                 array[...] = saved
 
@@ -95,6 +96,10 @@ def _items(container: Any) -> Any:
 def _holds(container: Any, saved: Any) -> bool:
     if len(container) != len(saved):
         return False
-    if isinstance(container, dict):
-        return all(map(operator.is_, container.values(), saved.values()))
-    return all(map(operator.is_, container, saved))
+    if isinstance(container, dict) and not _are_same(container.values(), saved.values()):
+        return False
+    return _are_same(container, saved)
+
+
+def _are_same(items: Iterable[Any], saved: Iterable[Any]) -> bool:
+    return all(map(operator.is_, items, saved))

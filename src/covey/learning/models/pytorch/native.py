@@ -273,7 +273,8 @@ class NativeModel(AdaptedModel):
         self.initial_weights = weights = ModelWeights({}, {})
         for name, tensor in tensors_of(module).items():
             array = to_numpy(tensor)
-            weights[not tensor.requires_grad][name] = array if name in base else array.copy()
+            part = weights.trainable if tensor.requires_grad else weights.non_trainable
+            part[name] = array if name in base else array.copy()
         rest = {name: x for name, x in weights.non_trainable.items() if name not in base}
         parts = Parts(weights.trainable, rest, {name: weights.non_trainable[name] for name in base})
         replica = Replicas(module, self.objective, shared=base).new()
@@ -349,7 +350,10 @@ class NativeModel(AdaptedModel):
             try:
                 with torch.set_grad_enabled(training), stream.step():
                     loss = replica.objective(replica.module, batch).loss
-                    loss.backward() if loss.requires_grad else losses.append(loss.item())
+                    if loss.requires_grad:
+                        loss.backward()
+                    else:
+                        losses.append(loss.item())
             except (RuntimeError, ValueError, IndexError):
                 return False
         return bool(np.allclose(losses[: len(losses) // 2], losses[len(losses) // 2 :], 1e-4))
@@ -385,6 +389,7 @@ class _Batches:
 
 
 def _joined(one: list[Any] | None, other: list[Any] | None) -> list[Any] | None:
+    """Two lists of generators for `Stream`'s `outside`, in which None is no draw at all."""
     if one is None or other is None:
         return other if one is None else one
     return list({id(each): each for each in (*one, *other)}.values())

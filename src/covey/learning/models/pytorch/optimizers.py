@@ -62,10 +62,8 @@ def stepper(
     toward, offset = jax.tree.map(
         lambda array: to_torch(array).to(replica.device), (None if pull is None else toward, offset)
     )
-    searches, fusable = (
-        _needs_closure(type(recipe.optimizer).step),
-        _fusable_groups(recipe.optimizer),
-    )
+    searches = _needs_closure(type(recipe.optimizer).step)
+    fusable = _fusable_groups(recipe.optimizer)
     period, steps = len(session.data) if recipe.interval == "epoch" else 1, itertools.count(1)
 
     def differentiate(loss: torch.Tensor) -> torch.Tensor:
@@ -98,7 +96,8 @@ def stepper(
         else:
             differentiate(loss)
             for group in fusable:  # those kernels need a dense gradient for all, in every step
-                group["fused"] = group["fused"] is not False and all(map(_is_due, group["params"]))
+                if group["fused"] is not False:
+                    group["fused"] = all(map(_suits_fused_step, group["params"]))
             recipe.optimizer.step()
         if recipe.scheduler and next(steps) % period == 0:
             recipe.scheduler.step()
@@ -129,7 +128,7 @@ def _fusable_groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     ]
 
 
-def _is_due(parameter: torch.Tensor) -> bool:
+def _suits_fused_step(parameter: torch.Tensor) -> bool:
     gradient = parameter.grad
     if gradient is None:
         return not parameter.requires_grad
@@ -169,7 +168,7 @@ def describe(optimizer: Optimizer, replica: Replica) -> tuple[list[str], str]:
             ]
             found.append((type(scheduler).__name__, [*numbers, ("interval", recipe.interval)]))
         limits = [(k, v) for k, v in vars(recipe).items() if k.startswith("clip") and v is not None]
-        return found + [("clipping", limits)] * bool(limits)
+        return [*found, ("clipping", limits)] if limits else found
 
     def text(round_number: int) -> str:
         return "; ".join(
@@ -188,7 +187,8 @@ def make(optimizer: Any, replica: Replica, round_number: int) -> Recipe:
         "parameter it also gets the round number."
     )
     try:
-        made = optimizer(Parameters(replica), *[round_number] * takes_round(optimizer))
+        further = (round_number,) if takes_round(optimizer) else ()
+        made = optimizer(Parameters(replica), *further)
         made = (made.optimizer, made) if isinstance(made, lr_scheduler.LRScheduler) else made
         parts = made if isinstance(made, tuple) else (made,)
         recipe = Recipe(**made) if isinstance(made, dict) else Recipe(*parts)

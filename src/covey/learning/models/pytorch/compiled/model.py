@@ -107,11 +107,10 @@ class CompiledModel(JaxModel):
         self, start: Parts, session: Session, optimizer: Optimizer, correction: Correction
     ) -> Outcome:
         self.program(training=True)
-        if not optimizers.is_optax(optimizer):
-            optimizers.require_no_state(correction)
-        corrected = correction.pull is not None or correction.offset is not None
         if optimizers.is_optax(optimizer):
             return super().train(start, session, optimizer, correction)
+        optimizers.require_no_state(correction)
+        corrected = correction.pull is not None or correction.offset is not None
         schedule = Schedule(optimizer, self._native.replicas.new())
         steps = session.batches()[0].size if schedule.form.interval else 0
         period = jnp.maximum(session.data.size, 1) if schedule.form.interval == "epoch" else 1
