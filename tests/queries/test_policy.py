@@ -541,6 +541,16 @@ def test_a_column_like_visit_may_be_a_variable(rows, name, values):
     assert stats.glm(table, f"bp ~ {name}", **RULES).flow.people is None
 
 
+@pytest.mark.parametrize(("high", "is_shown"), [(3, False), (6, True)])
+def test_a_mean_is_withheld_if_a_few_people_are_all_that_lie_above_it(rows, high, is_shown):
+    """Six people far below hold over a quarter of the variance, and the others differ."""
+    balance = np.linspace(0, 1, len(rows))
+    balance[:high], balance[-6:] = 3000 / high, -450
+    table = rows[["site"]].assign(balance=balance)
+    mean = covey.tabular.stats(table, **RULES)["columns"]["balance"]["mean"]
+    assert mean == pytest.approx(balance.mean() if is_shown else math.nan, nan_ok=True)
+
+
 def test_a_column_that_is_called_numeric_is_no_id(rows):
     rows = rows.assign(person=rows.index % 7)
     assert "person" in stats.table_one(rows, numeric="person", **RULES).variables
