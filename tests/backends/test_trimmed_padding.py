@@ -1,22 +1,42 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import covey
 from covey.backends.jax import traced_dataset
 
 
+def convolved(batch):
+    return jnp.convolve(jnp.pad(batch, (0, 1)), jnp.array([0.0, 1.0]), "valid")
+
+
+def recurrent(batch):
+    return lax.scan(lambda x, _: (x @ jnp.ones((1, 1)), None), batch[:, None], length=2)[0][:, 0]
+
+
+def dense(batch):
+    return batch[:, None] @ jnp.full((1, 2), 0.5) @ jnp.ones(2)
+
+
+TRIMMED = [5, 5, 5, 9, 9, 14, 23]
+
+
 @pytest.mark.parametrize(
-    ("convolves", "slow", "padded"),
-    [(True, 18, [5, 5, 5, 9, 9, 14, 23]), (True, 19, None), (False, 18, None)],
+    ("layer", "slow", "padded"),
+    [
+        (convolved, 18, TRIMMED),
+        (convolved, 19, None),
+        (recurrent, 18, TRIMMED),
+        (recurrent, 19, None),
+        (dense, 18, None),
+    ],
 )
-def test_trimming_changes_only_the_padding(convolves, slow, padded, monkeypatch):
+def test_trimming_changes_only_the_padding(layer, slow, padded, monkeypatch):
     monkeypatch.setattr(traced_dataset, "_SLOW_STEP", slow)  # 9 rows take 18 multiplications
 
     def step(state, batch, mask):
-        rows = jnp.pad(batch, (0, 1))
-        values = jnp.convolve(rows, jnp.array([0.0, 1.0]), "valid") if convolves else batch
-        return state[0] + jnp.sum(values, where=mask), state[1] + len(mask)
+        return state[0] + jnp.sum(layer(batch), where=mask), state[1] + len(mask)
 
     @covey.federated_computation("{float32[?]*}@CLIENTS")
     def totals(data):

@@ -7,7 +7,8 @@ it in a compiled loop.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -16,9 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import Jaxpr, jaxpr_as_fun, jaxprs_in_params
 
-from covey.backends.jax.xla import equations
 from covey.core.checks import check_integer
 from covey.core.datasets import permutation
 from covey.core.datasets.dataset import not_batched
@@ -31,7 +31,7 @@ from covey.core.types import Type, join
 
 # `reduce` compiles its step once for each size that a batch may have, up to this many.
 MAX_SIZES = 32
-_FEW_CONVOLUTIONS = 8  # three layers, with their gradients
+_FEW_PRODUCTS = 8  # three layers, with their gradients
 _SLOW_STEP = 10**8  # multiplications, which take some milliseconds
 _MOST = np.iinfo(np.int32).max
 
@@ -197,10 +197,10 @@ class TracedDataset:
             return loop(min(batches.width, 3))
         outline = structs.outline(state)
         whole = jax.make_jaxpr(lambda: structs.leaves_of(loop(batches.width), outline))()
-        # A convolution's cost is in its rows, so less padding is worth compiling the step twice,
-        # if that is short and slow. A dense layer's cost is in reading its weights.
-        found = [e for e in equations(whole.jaxpr) if e.primitive is lax.conv_general_dilated_p]
-        if len(found) <= _FEW_CONVOLUTIONS and sum(map(_multiplications, found)) >= _SLOW_STEP:
+        # Where the cost is in the rows, less padding is worth compiling the step twice, if that is
+        # short and slow.
+        found = list(_products_by_row(whole.jaxpr))
+        if len(found) <= _FEW_PRODUCTS and sum(found) >= _SLOW_STEP:
             return loop(batches.width, -(-batches.width // 2))
         return structs.build(jaxpr_as_fun(whole)(), outline)
 
@@ -279,10 +279,22 @@ class TracedDataset:
         raise AttributeError(f"A Dataset has no attribute {name!r}.")
 
 
-def _multiplications(convolution: Any) -> int:
-    kernel, result = convolution.invars[1].aval, convolution.outvars[0].aval
-    channels = kernel.shape[convolution.params["dimension_numbers"].rhs_spec[0]]
-    return result.size * kernel.size // max(channels, 1)
+def _products_by_row(jaxpr: Jaxpr, times: int = 1) -> Iterator[int]:
+    """The multiplications of each product that uses its weights many times for a row: over an
+    image, or over a sequence. The cost of a plain dense layer is in reading its weights."""
+    for each in jaxpr.eqns:
+        operands: list[Any] = [variable.aval for variable in (*each.invars, *each.outvars)]
+        if each.primitive is lax.conv_general_dilated_p:
+            _, kernel, result = operands
+            channels = kernel.shape[each.params["dimension_numbers"].rhs_spec[0]]
+            yield times * result.size * kernel.size // max(channels, 1)
+        elif each.primitive is lax.dot_general_p and (times > 1 or operands[0].ndim > 2):
+            left, _, result = operands
+            (summed, _), _ = each.params["dimension_numbers"]
+            yield times * result.size * math.prod(left.shape[axis] for axis in summed)
+        steps = each.params["length"] if each.primitive is lax.scan_p else 1
+        for inner in jaxprs_in_params(each.params):
+            yield from _products_by_row(inner, times * steps)
 
 
 def regular_span(size: int, rows: Array) -> Callable[[Array], tuple[Array, Array]]:

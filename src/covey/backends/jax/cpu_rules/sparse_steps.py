@@ -1,7 +1,8 @@
 """A plain gradient step on a table of embeddings, which touches only the rows that were looked up.
 
 JAX gives the gradient as a whole table, with a few rows added into zeros. Scaling that and adding
-it to the weights takes three passes over the table in every step.
+it to the weights takes three passes over the table in every step. The result is the same, but
+that a rate which is not finite spoils only the rows that were looked up.
 """
 
 import functools
@@ -66,7 +67,8 @@ def _step(
         return None
     index, rows = index.ravel(), rows.reshape(index.size, -1)
     options: dict[str, Any] = {"mode": mode, "wrap_negative_indices": False}
-    places = jnp.zeros(len(table), jnp.int32).at[index].max(jnp.arange(index.size), **options)
+    numbers = jnp.arange(index.size, dtype=jnp.int32)
+    places = jnp.zeros(len(table), jnp.int32).at[index].max(numbers, **options)
     place = places.at[index].get(fill_value=index.size, **options)
     sums = jnp.zeros_like(rows).at[place].add(rows, mode="drop")
     return table.at[index].add(rate * sums, **options)

@@ -28,7 +28,7 @@ _COSTS = {
     "strided convolutions": (0.025, 0.08),
     "convolutions of few channels": (0.12, 0.13),
     "grouped convolutions": (0.7, 1.8),
-    "LSTM products": (0.033, 0.047),
+    "LSTM products": (0.033, 0.041),
     "attention": (0.06, 0.1),
 }
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # the position of the left operand
