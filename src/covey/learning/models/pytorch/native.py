@@ -20,7 +20,7 @@ from covey.core.kernel import Kernel
 from covey.core.representation import structs
 from covey.core.representation.values import type_of
 from covey.core.types import Type
-from covey.core.user_code.draws import SeededDraws, generators_in, global_position
+from covey.core.user_code.draws import generators_in, global_position
 from covey.core.user_code.edits import Edits
 from covey.learning.metrics.conventions import Order
 from covey.learning.metrics.sums import summed
@@ -28,24 +28,28 @@ from covey.learning.models.adapted import AdaptedModel
 from covey.learning.models.base import (
     ROUNDING,
     Clipper,
-    ModelWeights,
     Outcome,
     Parts,
 )
-from covey.learning.models.batches import TRIAL_ROWS, batch_spec, example_batch, trial_batch
+from covey.learning.models.batches import batch_spec, example_batch, trial_batch
 from covey.learning.models.in_python import MOST_STEPS, is_trial, python_kernel
 from covey.learning.models.local_work import Correction, LocalWork, Session
 from covey.learning.models.pytorch import borrowing, optimizers
-from covey.learning.models.pytorch.attributes import Attributes, watched_parts
-from covey.learning.models.pytorch.costs import Census
+from covey.learning.models.pytorch.attributes import watched_parts
 from covey.learning.models.pytorch.isolation import Draws, Stream, in_turn, use_one_thread
 from covey.learning.models.pytorch.objective import (
     Objective,
     Scored,
-    backward_nodes,
-    require_own_weights,
 )
-from covey.learning.models.pytorch.replicas import Replica, Replicas, tensors_of, to_numpy, to_torch
+from covey.learning.models.pytorch.replicas import (
+    Replica,
+    Replicas,
+    tensors,
+    tensors_of,
+    to_numpy,
+    to_torch,
+)
+from covey.learning.models.pytorch.trial import Trial
 from covey.learning.optimizers import Optimizer
 from covey.learning.trees import Array, Batch, Tree, Weights
 
@@ -70,15 +74,20 @@ class NativeModel(AdaptedModel):
             if tensor.device.type != "cpu":
                 raise InputError(f"{name} is on {tensor.device}. Pass module.cpu().")
         own = loss.parameters() if isinstance(loss, torch.nn.Module) else ()
-        outside, base = [*module.parameters(), *own], borrowing.base_of(module)
+        originals, base = [*module.parameters(), *own], borrowing.base_of(module)
         self._call: Callable[..., Any] = in_turn if base else operator.call
         try:
-            self._call(self._try_out, module, base, outside)
+            trial = self._call(Trial, module, self.objective, self.input_spec, base, originals)
         except borrowing.Written:
             base = {}
-            self._call(self._try_out, module, base, outside)
-        self.replicas = Replicas(module, self.objective, self.split(self.initial_weights).frozen)
-        self.replicas.channels_last = self.convolves and self._suits_channels_last()
+            trial = self._call(Trial, module, self.objective, self.input_spec, base, originals)
+        self.initial_weights, self.buffer_names = trial.weights, trial.buffer_names
+        self.no_metrics, self.census = trial.no_metrics, trial.census
+        self._draws, self._outside = trial.draws, trial.generators
+        self.draws_outside = trial.draws_outside
+        parts = self.split(self.initial_weights)
+        self.replicas = Replicas(module, self.objective, parts.frozen)
+        self.replicas.channels_last = trial.suits_channels_last(self.replicas, parts)
         self.edits = Edits(objects=watched_parts(module, loss), guards=[borrowing.Unchanged(base)])
         self._lent_draws: list[Any] | None = None
         self._keep("objective", "replicas")
@@ -265,99 +274,6 @@ class NativeModel(AdaptedModel):
             return self.no_metrics
         return summed(jax.tree.map(lambda *batches: np.concatenate(batches), *statistics))
 
-    def _try_out(
-        self, module: Any, base: Mapping[str, torch.Tensor], outside: list[torch.nn.Parameter]
-    ) -> None:
-        """Finds the weights, the metrics' types, the buffers and the random draws, by running one
-        batch. The `base` is read in place."""
-        self.initial_weights = weights = ModelWeights({}, {})
-        for name, tensor in tensors_of(module).items():
-            array = to_numpy(tensor)
-            part = weights.trainable if tensor.requires_grad else weights.non_trainable
-            part[name] = array if name in base else array.copy()
-        rest = {name: x for name, x in weights.non_trainable.items() if name not in base}
-        parts = Parts(weights.trainable, rest, {name: weights.non_trainable[name] for name in base})
-        replica = Replicas(module, self.objective, shared=base).new()
-        generators, names_random = generators_in((module, self.objective))
-        own = set(map(id, Attributes((module, self.objective.loss), ()).generators))
-        generators = [generator for generator in generators if id(generator) not in own]
-        self._outside = generators if generators or names_random else None
-        self._draws: dict[bool, Draws] = {}
-        self.draws_outside, self.census = False, dict[bool, Census]()
-        self.convolves = any(isinstance(each, torch.nn.Conv2d) for each in module.modules())
-        with borrowing.ReadOnly(base.values()) if base else contextlib.nullcontext():
-            self._try_once(replica, parts, False, outside)
-            first = self._try_once(replica, parts, True, outside)
-            versions = replica.versions()
-            again = self._try_once(replica, parts, True, outside, versions)
-        if not np.allclose(first["loss"], again["loss"], rtol=1e-5, equal_nan=True):
-            raise InputError(
-                "The same batch gave another loss the second time, so the module or the loss has a "
-                "state that all clients would share: a global, a class's attribute, a closure's "
-                "variable, or a generator without a seed. Make it an attribute of the module or of "
-                "a loss object, which starts anew for each client, or a buffer, which lasts."
-            )
-        self.no_metrics = jax.tree.map(np.zeros_like, first)
-        self.buffer_names = replica.changed(weights.non_trainable, versions)
-        for name in self.buffer_names & base.keys():
-            weights.non_trainable[name] = weights.non_trainable[name].copy()
-
-    def _try_once(
-        self,
-        replica: Replica,
-        parts: Parts,
-        training: bool,
-        outside: list[torch.nn.Parameter],
-        versions: dict[str, Any] | None = None,
-    ) -> Tree:
-        """Gives the batch's metrics, and fills in the `versions` that the weights had before."""
-        replica.set_mode(training)
-        replica.load(parts)
-        replica.reseed([0])
-        if versions is not None:
-            versions.update(replica.versions())
-        batch = tensors(example_batch(self.input_spec), self.input_spec)
-        seeded = SeededDraws([0], [torch.default_generator, *(self._outside or ())])
-        census = self.census[training] = Census(TRIAL_ROWS)
-        with torch.set_grad_enabled(training), seeded, census.counting():
-            position, first = global_position(), torch.get_rng_state()
-            loss, _, statistics = replica.objective(replica.module, batch)
-            second, drawn = torch.get_rng_state(), census.draws
-            draws = Draws.NEVER if torch.equal(first, second) else Draws.FORWARD
-            if loss.requires_grad:
-                require_own_weights(loss, outside)
-                kinds = {type(node).__name__ for node in backward_nodes(loss)}
-                self.convolves |= "ConvolutionBackward0" in kinds
-                loss.backward()
-                replica.forget_gradients()
-            # An activation checkpoint puts the generator back after its own draws.
-            recomputes = draws is Draws.FORWARD and census.draws > drawn
-            drew_again = recomputes or not torch.equal(second, torch.get_rng_state())
-            self._draws[training] = Draws.ANYWHERE if drew_again else draws
-            if global_position() != position:
-                self._outside, self.draws_outside = self._outside or [], True
-        return summed(statistics)
-
-    def _suits_channels_last(self) -> bool:
-        """A layout shows only to code that takes a `view`, which fails, or that reads strides."""
-        batch, losses = tensors(trial_batch(self.input_spec), self.input_spec), []
-        for channels_last, training in itertools.product((False, True), repeat=2):
-            replica = self.replicas.new(channels_last)
-            replica.set_mode(training)
-            replica.load(self.split(self.initial_weights))
-            replica.reseed([0])
-            stream = Stream(Draws.ANYWHERE, [0], outside=self._outside)
-            try:
-                with torch.set_grad_enabled(training), stream.step():
-                    loss = replica.objective(replica.module, batch).loss
-                    if loss.requires_grad:
-                        loss.backward()
-                    else:
-                        losses.append(loss.item())
-            except (RuntimeError, ValueError, IndexError):
-                return False
-        return bool(np.allclose(losses[: len(losses) // 2], losses[len(losses) // 2 :], 1e-4))
-
     def _shapes_in(self, target: Any) -> dict[str, tuple[int, ...]]:
         return {name: tuple(tensor.shape) for name, tensor in tensors_of(target).items()}
 
@@ -393,13 +309,3 @@ def _joined(one: list[Any] | None, other: list[Any] | None) -> list[Any] | None:
     if one is None or other is None:
         return other if one is None else one
     return list({id(each): each for each in (*one, *other)}.values())
-
-
-def tensors(batch: Batch, type_: Type, device: str = "cpu") -> Batch:
-    """A copy that the module may write to. PyTorch wants its labels and indices in 64 bits."""
-    wide = (
-        x.astype(np.int64 if x.dtype == np.int32 else x.dtype)
-        for x in structs.leaves_of(batch, type_)
-    )
-    columns = map(to_torch, wide)
-    return structs.build(columns if device == "cpu" else (x.to(device) for x in columns), type_)

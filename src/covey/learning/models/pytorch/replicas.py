@@ -15,11 +15,14 @@ from covey.core.datasets.from_pytorch import to_numpy
 from covey.core.datasets.table import aligned
 from covey.core.errors import InputError
 from covey.core.kernel import PLATFORM
+from covey.core.representation import structs
+from covey.core.types import Type
 from covey.core.user_code.draws import reseed
 from covey.core.user_code.freezing import Holder
 from covey.learning.models.base import Parts
 from covey.learning.models.pytorch import private
 from covey.learning.models.pytorch.attributes import Attributes
+from covey.learning.trees import Batch
 
 _SMALL = 1 << 14  # bytes. Aligning a smaller array costs more than copying it.
 
@@ -205,6 +208,16 @@ def to_torch(array: Any) -> Any:
         layout["data"] = (layout["data"][0], False)
         array = np.asarray(SimpleNamespace(__array_interface__=layout, owner=array))
     return torch.from_numpy(array)
+
+
+def tensors(batch: Batch, type_: Type, device: str = "cpu") -> Batch:
+    """A copy that the module may write to. PyTorch wants its labels and indices in 64 bits."""
+    wide = (
+        x.astype(np.int64 if x.dtype == np.int32 else x.dtype)
+        for x in structs.leaves_of(batch, type_)
+    )
+    columns = map(to_torch, wide)
+    return structs.build(columns if device == "cpu" else (x.to(device) for x in columns), type_)
 
 
 def _final(operation: Callable[..., object], first: np.ndarray, *others: Any) -> np.ndarray:

@@ -39,9 +39,9 @@ from covey.learning.models.pytorch.compiled.graph import Graph, NotCompiled
 from covey.learning.models.pytorch.compiled.layers import Draws
 from covey.learning.models.pytorch.compiled.operators import poisoned
 from covey.learning.models.pytorch.compiled.schedules import Schedule
-from covey.learning.models.pytorch.native import NativeModel, tensors
+from covey.learning.models.pytorch.native import NativeModel
 from covey.learning.models.pytorch.objective import backward_nodes
-from covey.learning.models.pytorch.replicas import Replica, to_numpy
+from covey.learning.models.pytorch.replicas import Replica, tensors, to_numpy
 from covey.learning.optimizers import Optimizer
 from covey.learning.trees import Array, Batch, Tree
 
