@@ -169,7 +169,10 @@ def test_what_is_no_date_is_refused():
 
 def test_decimals_are_what_numpy_prints():
     stored = np.random.default_rng(0).integers(0, 2**32, 5000, np.uint32).view(np.float32)
-    np.testing.assert_equal(as_decimals(stored), [float(str(each)) for each in stored])
+    decimals = [float(str(each)) for each in stored]
+    np.testing.assert_equal(as_decimals(stored), decimals)
+    times = 100_000 // len(stored) + 1
+    np.testing.assert_equal(as_decimals(np.tile(stored, (times, 1))), np.tile(decimals, (times, 1)))
 
 
 def test_a_32_bit_float_is_the_decimal_that_it_shows(tmp_path, need):

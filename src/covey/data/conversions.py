@@ -14,6 +14,8 @@ ISO_DATE = (
     r"(?P<zone>Z|[+-]\d\d(?::?\d\d)?|)$"
 )
 
+_AT_ONCE = 1 << 16  # numbers are printed. Each takes some 150 bytes meanwhile.
+
 
 def as_days(dates: Any) -> np.ndarray:
     """A column of dates as float64 days since 1970, with NaN for "", "NA" and their like.
@@ -62,9 +64,13 @@ def as_decimals(numbers: np.ndarray) -> np.ndarray:
         return numbers.astype(np.float64, copy=False)
     import pyarrow as pa
 
-    encoded = pa.array(numbers.ravel()).dictionary_encode()  # printing is slow, and values repeat
-    decimals = encoded.dictionary.cast(pa.large_string()).cast(pa.float64())
-    return decimals.to_numpy()[encoded.indices.to_numpy()].reshape(numbers.shape)
+    flat, found = numbers.ravel(), np.empty(numbers.size)
+    for start in range(0, numbers.size, _AT_ONCE):
+        part = slice(start, start + _AT_ONCE)
+        encoded = pa.array(flat[part]).dictionary_encode()  # printing is slow, and values repeat
+        decimals = encoded.dictionary.cast(pa.large_string()).cast(pa.float64())
+        found[part] = decimals.to_numpy()[encoded.indices.to_numpy()]
+    return found.reshape(numbers.shape)
 
 
 def _no_date(text: str) -> InputError:
