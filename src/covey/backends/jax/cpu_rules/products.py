@@ -90,20 +90,22 @@ def reduce_sum(x: jax.Array, *, axes: Sequence[int], **_: Any) -> jax.Array | No
     A sum of slices fuses with the code that makes the array, and leaves an eighth to store. A few
     terms, as in the gradient of upsampling, are added that way too.
     """
+    if x.dtype != jnp.float32:
+        return None
     terms = [x.shape[axis] for axis in axes]
-    if x.dtype == jnp.float32 and x.size > CACHED and math.prod(terms) <= _CHAINS:
+    if x.size > CACHED and math.prod(terms) <= _CHAINS:
         front = jnp.moveaxis(x, axes, range(len(axes)))
         return _total([front[index] for index in positions(terms)])
-    if len(axes) == x.ndim and x.dtype == jnp.float32 and x.size > 2 * CACHED and len(x) >= 8:
+    if len(axes) == x.ndim and x.size > 2 * CACHED and len(x) >= 8:
         rows = len(x) // 8
         folded = _total([x[start : start + rows] for start in range(0, 8 * rows, rows)])
         return stored(jnp.sum, folded) + x[8 * rows :].sum()
     leading = x.ndim > 1 and sorted(axes) == list(range(x.ndim - 1))
-    if leading and x.dtype == jnp.float32 and x.size > _TRIVIAL and x.shape[-1] > 1:
+    if leading and x.size > _TRIVIAL and x.shape[-1] > 1:
         sums = partial(column_sums, axes=len(axes))
         return stored(sums, x) if x.ndim > 2 else sums(x)  # code fused into a reshape is scalar
     over_tokens = tuple(axes) == (1,) and x.ndim == 3 and x.shape[1] <= _SHORT_SUM
-    if over_tokens and x.dtype == jnp.float32 and x.size > _TRIVIAL and x.shape[2] > 1:
+    if over_tokens and x.size > _TRIVIAL and x.shape[2] > 1:
         return (jnp.ones((len(x), 1, x.shape[1]), x.dtype) @ x)[:, 0]
     return None
 
